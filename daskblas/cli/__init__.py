@@ -1,0 +1,64 @@
+"""The `daskblas` command."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import dask
+
+import daskblas
+from daskblas.cli import demo, matmul
+from daskblas.storage.remote import redact
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {redact(message)} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    shared = argparse.ArgumentParser(add_help=False)
+    shared.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
+    shared.add_argument("--memory", metavar="AMOUNT", help="array memory for one task, such as 600MB")
+    shared.add_argument("--explain", action="store_true", help="print the plan and compute nothing")
+    shared.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser = _Parser(prog="daskblas", description="Linear algebra on zarr arrays larger than memory.")
+    parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (demo, matmul):
+        name = module.__name__.rsplit(".", 1)[-1]
+        command = commands.add_parser(name, parents=[shared], help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def _say(kind: str, message: Any) -> None:
+    print(f"daskblas: {kind}: {' '.join(redact(str(message)).split())}", file=sys.stderr)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. A failure is one line on standard error, and a status other than 0."""
+    args = _parser().parse_args(argv)
+    settings = {} if args.memory is None else {"daskblas.memory": args.memory}
+    logging.disable(logging.ERROR)  # libraries log the failures that they also raise
+    try:
+        with dask.config.set(settings), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _say("warning", message)
+            args.run(args)
+    except KeyboardInterrupt:
+        _say("interrupted", "run the same command again to resume")
+        return 130
+    except Exception as error:
+        expected = isinstance(error, daskblas.errors.DaskblasError | OSError)
+        message = str(error) if expected else f"{type(error).__name__}: {error}"
+        _say("error", message.replace("overwrite=True", "--overwrite").replace("daskblas.memory", "--memory"))
+        return 1
+    finally:
+        logging.disable(logging.NOTSET)
+    return 0

@@ -1,0 +1,1 @@
+"""What the workers offer, the tags on tasks, and running a graph."""

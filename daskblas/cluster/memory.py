@@ -1,0 +1,33 @@
+"""How much of a worker's memory its tasks may use."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from distributed.system import MEMORY_LIMIT
+
+from daskblas.errors import BudgetError
+from daskblas.plan.summary import format_bytes
+
+_SPILL_FRACTION = 0.7  # Dask's defaults: above this share of its limit a worker spills,
+_PAUSE_FRACTION = 0.8  # and above this one it starts no task
+_PROCESS_BYTES = 200_000_000  # the interpreter, the libraries and BLAS's own buffers
+
+
+def limit_of(reported: int | None, neighbours: int = 1) -> int:
+    """A worker without a limit shares its machine with its `neighbours`."""
+    return reported or MEMORY_LIMIT // max(neighbours, 1)
+
+
+def usable_bytes(limit: int) -> int:
+    """What the tasks of a worker may hold together without making it spill."""
+    return int(max(_SPILL_FRACTION * limit - _PROCESS_BYTES, limit / 8))
+
+
+def check_fits(needed: int, limit: int | None, worker: Any) -> None:
+    if limit and needed > _PAUSE_FRACTION * limit:
+        raise BudgetError(
+            f"a task needs {format_bytes(needed)}, but {worker} has a memory limit of {format_bytes(limit)}: "
+            "lower daskblas.memory, use smaller chunks, or create the client before the result",
+            needed,
+        )

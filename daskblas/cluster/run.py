@@ -1,0 +1,81 @@
+"""Running a graph to its end, with a progress bar, and adding up what its tasks measured."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dask.array as da
+import dask.multiprocessing
+import dask.threaded
+from dask.base import get_scheduler
+from dask.blockwise import Blockwise
+from tqdm import tqdm
+
+from daskblas.cluster.events import Event, listening
+from daskblas.cluster.machine import active_client
+from daskblas.cluster.tags import Tag, TaggedTask
+from daskblas.plan.summary import Cost
+
+_FLOPS_PER_BYTE = 100  # how the bar weighs moving data against computing
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
+
+
+def tags_in(graph: Any) -> dict[str, Tag]:
+    """The tags of a graph's tasks, by the text of their keys."""
+    layers = (layer for layer in graph.layers.values() if not isinstance(layer, Blockwise))
+    return {str(k): task.tag for layer in layers for k, task in layer.items() if isinstance(task, TaggedTask)}
+
+
+def _work(counts: Mapping[str, float]) -> float:
+    return counts.get("flops", 0) + _FLOPS_PER_BYTE * (
+        counts.get("bytes_read", 0) + counts.get("bytes_written", 0)
+    )
+
+
+class _Tally:
+    """The latest counts of every attempt at the tasks of one run."""
+
+    def __init__(self, costs: Mapping[str, Cost]) -> None:
+        self._planned = {key: _work(cost._asdict()) + 1 for key, cost in costs.items()}
+        self._progress: dict[str, float] = {}
+        self._attempts: dict[str, Event] = {}
+        self._lock = threading.Lock()
+        self.bar = tqdm(total=sum(self._planned.values()), desc="daskblas", bar_format=_BAR, disable=None)
+
+    def __call__(self, event: Event) -> None:
+        key = event["key"]
+        if (planned := self._planned.get(key)) is None:
+            return
+        with self._lock:
+            if not self._attempts.get(event["attempt"], event)["done"] or event["done"]:
+                self._attempts[event["attempt"]] = event
+            before = self._progress.get(key, 0)
+            self._progress[key] = max(
+                before, planned if event["done"] else min(planned, _work(event["counts"]))
+            )
+            self.bar.update(min(self._progress[key] - before, self.bar.total - self.bar.n))
+
+    def totals(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        with self._lock:
+            events = list(self._attempts.values())
+        for event in events:
+            totals.update(event["counts"])
+        totals["peak_bytes"] = int(max((event["counts"].get("peak_bytes", 0) for event in events), default=0))
+        totals["tasks"] = len({event["key"] for event in events})
+        totals["retries"] += len(events) - totals["tasks"]
+        return totals
+
+
+def run(graph: Any, keys: Sequence[Any], tags: Mapping[str, Tag]) -> Counter[str]:
+    """Compute `keys` on the active scheduler, and return the sums of the meters of the tasks in `tags`."""
+    get = get_scheduler()
+    if get is None or get is dask.multiprocessing.get:  # meters cannot leave a process pool
+        get = dask.threaded.get
+    tally = _Tally({key: tag.cost for key, tag in tags.items() if tag.cost is not None})
+    with tally.bar, listening(active_client(), tally):
+        get(da.optimize(graph, list(keys)), list(keys))
+    return tally.totals()

@@ -1,0 +1,69 @@
+"""Tasks that carry their priority, memory and planned cost with them.
+
+Layer annotations are lost when Dask optimises an array's graph. A field of the task itself survives every
+route to the scheduler, where a plugin applies it; without the plugin it is ignored, so nothing can hang.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from dask.task_spec import Task
+from distributed import get_worker
+
+from daskblas.cluster.events import reporting
+from daskblas.cluster.memory import check_fits
+from daskblas.kernels.threads import blas_threads_at_most
+from daskblas.plan.summary import Cost
+
+EAGER = 0.5
+"""The priority of tasks that free memory. All lie within ±0.5, so that a user's own outrank them."""
+
+
+def in_turn(position: int, count: int) -> float:
+    """The priority of tasks that fill memory: in order, and after whatever can use their results."""
+    return -0.5 * (position + 1) / count
+
+
+@dataclass(frozen=True)
+class Tag:
+    priority: float
+    memory: int
+    cost: Cost | None = None
+    """None for a task that only hands data on, and is not metered."""
+    threads: int = 1
+
+
+class TaggedTask(Task):
+    tag: Tag
+    __slots__ = ("tag",)
+
+    def __init__(self, key: Any, func: Callable[..., Any], /, *args: Any, tag: Tag, **kwargs: Any) -> None:
+        super().__init__(key, func, *args, **kwargs)
+        self.tag = tag
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+    def copy(self) -> TaggedTask:
+        return TaggedTask(self.key, self.func, *self.args, tag=self.tag, **self.kwargs)
+
+    def __dask_tokenize__(self) -> Any:
+        """The key hashes the recipe and the plan, which is all that decides the task's value."""
+        return "TaggedTask", self.key, sorted(map(str, self.dependencies))
+
+    def __call__(self, values: Any = ()) -> Any:
+        try:
+            worker = get_worker()
+        except ValueError:
+            worker = None
+        else:
+            check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
+        if self.tag.cost is None:
+            return super().__call__(values)
+        threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)
+        with reporting(self.key, worker), blas_threads_at_most(threads):
+            return super().__call__(values)

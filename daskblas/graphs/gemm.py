@@ -1,0 +1,188 @@
+"""The graph of a product: for each tile, chains of tasks along the inner axes and a tree that adds them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task
+
+from daskblas.cluster.tags import EAGER, Tag, in_turn
+from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, add_up, finish, multiply
+from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.sinks import Mirror, Sink, Tile
+from daskblas.kernels.gemm import GemmKernel
+from daskblas.operands.expression import Operand, Scalar
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.sources import Source
+from daskblas.plan import grid as g
+from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, plan_gemm
+from daskblas.plan.summary import Cost
+
+
+@dataclass(frozen=True)
+class Product:
+    """alpha · a·bᵀ + beta · c, with axes as in `plan.gemm`, then transposed by `result_axes`."""
+
+    a: Operand
+    b: Operand
+    c: Operand | None
+    batch_ndim: int
+    inner_ndim: int
+    result_axes: g.Shape
+    kernel: GemmKernel
+    beta: Any
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.kernel.dtype
+
+    @property
+    def shape(self) -> g.Shape:
+        a, b = (x.shape[: len(x.shape) - self.inner_ndim] for x in (self.a, self.b))
+        return tuple((a + b[self.batch_ndim :])[axis] for axis in self.result_axes)
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.a, self.b) if self.c is None else (self.a, self.b, self.c)
+
+    @property
+    def mirror(self) -> Mirror:
+        """How one triangle of the result follows from the other."""
+        if (
+            self.c is not None
+            or self.batch_ndim
+            or len(self.shape) != 2
+            or not self.kernel.has_symmetric_form
+        ):
+            return Mirror.NONE
+        if self.a == self.b:
+            return Mirror.TRANSPOSE
+        return (
+            Mirror.CONJUGATE if self.a == self.b.conjugate() and np.isreal(self.kernel.alpha) else Mirror.NONE
+        )
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        factors = [Scalar.of(x).text for x in (self.kernel.alpha, self.beta)]
+        operands = [x.describe(name_of) for x in self.operands]
+        return [
+            "product",
+            operands,
+            self.batch_ndim,
+            self.inner_ndim,
+            self.result_axes,
+            self.dtype.str,
+            factors,
+        ]
+
+    def build(self, graph: Graph, sink: Sink) -> None:
+        target = sink.target.transposed(tuple(np.argsort(self.result_axes).tolist()))
+
+        def plan_for(a: Operand, b: Operand, c: Operand | None = None) -> tuple[GemmProblem, GemmPlan]:
+            problem = GemmProblem(
+                layout_of(a, "a"),
+                layout_of(b, "b"),
+                c and layout_of(c, "c"),
+                self.batch_ndim,
+                self.inner_ndim,
+                self.kernel.item_bytes(a.dtype, b.dtype, batched=self.batch_ndim > 0),
+                self.kernel.flops_per_term,
+                symmetric=self.mirror is not Mirror.NONE,
+            )
+            return problem, plan_gemm(problem, target, graph.machine)
+
+        (a, b, *c), (problem, plan) = graph.planned(self.operands, plan_for)
+        graph.algorithms.append(plan.describe())
+        graph.lower_bound_bytes += lower_bound_bytes(problem, graph.machine)
+        _Builder(replace(self, a=a, b=b, c=c[0] if c else None), problem, plan, graph, sink).add_tiles()
+
+
+class _Builder:
+    def __init__(
+        self, product: Product, problem: GemmProblem, plan: GemmPlan, graph: Graph, sink: Sink
+    ) -> None:
+        self.problem, self.plan, self.graph, self.sink = problem, plan, graph, sink
+        self.mirror = product.mirror if plan.triangular else Mirror.NONE
+        self.job = GemmJob(
+            product.a,
+            product.b,
+            product.c,
+            product.kernel,
+            product.beta,
+            self.mirror is Mirror.CONJUGATE,
+            product.result_axes,
+            plan.prefetch,
+            plan.read_lanes,
+        )
+        described = product.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
+        self.token = token_of(described, repr(plan), sink.token, graph.salt)
+        segments = list(g.boxes(plan.segments))
+        cuts = [i * len(segments) // plan.splits for i in range(plan.splits + 1)]
+        self.chains = [segments[start:stop] for start, stop in itertools.pairwise(cuts)]
+
+    def add_tiles(self) -> None:
+        tiles = list(self._tiles())
+        threads = self.graph.machine.blas_threads(len(tiles) * self.plan.splits)
+        for number, tile in enumerate(tiles):
+            self._add_tile(
+                number, tile, Tag(in_turn(number, len(tiles)), self.plan.task_memory, None, threads)
+            )
+
+    def _tiles(self) -> Iterator[TileSpec]:
+        """Those still to be computed, the costly ones first."""
+        plan, axes = self.plan, self.job.result_axes
+        nb, nr, _ = self.problem.ndims
+        every = list(g.boxes(plan.batch + plan.rows + plan.cols))
+        if plan.triangular:
+            every = [x for x in every if x[0].start > x[1].start] + [x for x in every if x[0] == x[1]]
+        for box in every:
+            needed = self.sink.still_needed(tuple(box[axis] for axis in axes), self.mirror)
+            if needed is not None:
+                box = tuple(needed[axis] for axis in np.argsort(axes))
+                rows = box[nb : nb + nr]
+                strips = g.clip((plan.strips,), rows[:1]) + g.outline(rows[1:]) if nr else ()
+                yield TileSpec(box[:nb], rows, box[nb + nr :], strips, plan.triangular and box[0] == box[1])
+
+    def _add_tile(self, number: int, tile: TileSpec, tag: Tag) -> None:
+        """Each step is held back until it is known not to be the last, which the sink has to add."""
+        steps = [self._add_chain((number, i), tile, chain, tag) for i, chain in enumerate(self.chains)]
+        name, level = f"gemm-{self.token}", 0
+        while len(steps) > 1:
+            parts = [self.graph.add((name, number, level, i), *step) for i, step in enumerate(steps)]
+            groups = g.spans(g.coarsen(tuple(range(len(parts) + 1)), self.plan.fan_in))
+            adding = replace(tag, priority=EAGER, cost=Cost())
+            steps = [(adding, add_up, *parts[group.start : group.stop]) for group in groups]
+            name, level = f"gemm-sum-{self.token}", level + 1
+        [(last, function, *args)] = steps
+        box = tuple(tile.box[axis] for axis in self.job.result_axes)
+        made = Tile((name, number), box, Mirror.NONE if tile.diagonal else self.mirror, self.plan.write_lanes)
+        self.sink.add(self.graph, made, last, finish, self.job, tile, Task(None, function, *args))
+
+    def _add_chain(
+        self, number: tuple[int, int], tile: TileSpec, chain: list[g.Box], tag: Tag
+    ) -> tuple[Any, ...]:
+        """Add all tasks of a chain but the last, which is returned as (tag, function, *args)."""
+        job, step = self.job, ()
+        for link, segment in enumerate(chain):
+            so_far = self.graph.add((f"gemm-chain-{self.token}", *number, link), *step) if step else None
+            panels, add_c = g.clip(self.plan.panels, segment), number[1] == link == 0
+            reads = [(job.a, tile.batch + tile.rows + segment), (job.b, tile.batch + tile.cols + segment)]
+            inputs = self.graph.inputs([*reads, (job.c, tile.box)] if add_c and job.c else reads)
+            cost = self._cost(tile, panels, g.size_of(segment), add_c)
+            step = (replace(tag, cost=cost), multiply, job, tile, panels, inputs, add_c, so_far)
+        return step
+
+    def _cost(self, tile: TileSpec, panels: g.Grid, depth: int, add_c: bool) -> Cost:
+        problem, kernel, batch = self.problem, self.job.kernel, g.outline(tile.batch)
+        if tile.diagonal:
+            return Cost(kernel.lower_flops(g.size_of(tile.rows), depth)) + problem.a.cost(
+                g.outline(tile.rows) + panels
+            )
+        cost = Cost(kernel.flops_per_term * g.size_of(tile.box) * depth)
+        cost += problem.a.cost(batch + tile.strips + panels) + problem.b.cost(
+            batch + g.outline(tile.cols) + panels
+        )
+        return cost + problem.c.cost(g.outline(tile.box)) if add_c and problem.c else cost

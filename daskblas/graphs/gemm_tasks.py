@@ -1,0 +1,149 @@
+"""What the tasks of a product do on a worker. Axes are ordered as in `plan.gemm`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.gemm import GemmKernel, mirror_lower
+from daskblas.meter import holding, phase
+from daskblas.operands.expression import Operand
+from daskblas.operands.reading import memory_order, read
+from daskblas.operands.sources import Inputs
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Box, Grid
+from daskblas.storage.lanes import prefetched
+
+
+@dataclass(frozen=True, repr=False)
+class GemmJob:
+    """What all tasks of one product share."""
+
+    a: Operand
+    b: Operand
+    c: Operand | None
+    kernel: GemmKernel
+    beta: Any
+    hermitian: bool
+    result_axes: g.Shape
+    prefetch: bool
+    lanes: int
+
+
+@dataclass(frozen=True)
+class TileSpec:
+    batch: Box
+    rows: Box
+    cols: Box
+    strips: Grid
+    """`rows`, cut for streaming A."""
+    diagonal: bool
+    """The tile lies on the diagonal of a symmetric result: only its lower triangle is summed."""
+
+    @property
+    def box(self) -> Box:
+        return self.batch + self.rows + self.cols
+
+
+def multiply(
+    job: GemmJob, tile: TileSpec, panels: Grid, inputs: Inputs, add_c: bool, so_far: NDArray[Any] | None
+) -> NDArray[Any]:
+    """The sum over `panels`, added to `so_far`, as a stack of matrices."""
+    shape = [g.size_of(box) for box in (tile.batch, tile.rows, tile.cols)]
+    total = np.zeros(shape, job.kernel.tile_dtype) if so_far is None else np.array(so_far, order="C")
+    with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):
+        if add_c and job.c is not None:
+            with phase("read"):
+                read(job.c, tile.box, total.reshape(g.shape_of(tile.box)), inputs, job.lanes)
+            if job.beta != 1:
+                total *= job.beta
+        accumulate = _accumulate_lower if tile.diagonal else _accumulate
+        accumulate(job, tile, list(g.boxes(panels)), inputs, total)
+    return total
+
+
+def _accumulate(job: GemmJob, tile: TileSpec, inner: list[Box], inputs: Inputs, total: NDArray[Any]) -> None:
+    strips = list(g.boxes(tile.strips))
+    places = g.spans((0, *itertools.accumulate(map(g.size_of, strips))))
+    a = _Panels(job, job.a, tile.batch, strips, inner, inputs)
+    b = _Panels(job, job.b, tile.batch, [tile.cols], inner, inputs)
+    with (
+        holding(a.nbytes + b.nbytes),
+        prefetched(iter(a), job.prefetch) as a_strips,
+        prefetched(iter(b), job.prefetch) as b_panels,
+    ):
+        for b_panel in b_panels:
+            for place in places:
+                job.kernel.accumulate(total[:, place.start : place.stop], next(a_strips), b_panel)
+
+
+def _accumulate_lower(
+    job: GemmJob, tile: TileSpec, inner: list[Box], inputs: Inputs, total: NDArray[Any]
+) -> None:
+    a = _Panels(job, job.a, tile.batch, [tile.rows], inner, inputs, by_rows=job.hermitian)
+    with holding(a.nbytes), prefetched(iter(a), job.prefetch) as panels:
+        for panel in panels:
+            job.kernel.accumulate_lower(total[0], panel[0], job.hermitian)
+
+
+class _Panels:
+    """The pieces of an operand, as stacks of matrices, read in turn into one buffer or two.
+
+    A buffer has the source's own order of rows and depth, so chunks land in it without being transposed.
+    """
+
+    def __init__(
+        self,
+        job: GemmJob,
+        operand: Operand,
+        batch: Box,
+        outer: Sequence[Box],
+        inner: Sequence[Box],
+        inputs: Inputs,
+        by_rows: bool = False,
+    ) -> None:
+        self._operand, self._inputs, self._lanes = operand, inputs, job.lanes
+        self._batch, self._outer, self._inner = batch, outer, inner
+        order, first_inner = memory_order(operand), len(batch) + len(outer[0])
+        self._by_rows = by_rows or not order or order[-1] >= first_inner
+        size = g.size_of(batch) * max(map(g.size_of, outer)) * max(map(g.size_of, inner))
+        count = min(1 + job.prefetch, len(outer) * len(inner))
+        self._buffers = [np.empty(size, job.kernel.panel_dtype(operand.dtype)) for _ in range(count)]
+        self.nbytes = sum(buffer.nbytes for buffer in self._buffers)
+
+    def __iter__(self) -> Iterator[NDArray[Any]]:
+        pieces = itertools.product(self._inner, self._outer)
+        for (inner, outer), buffer in zip(pieces, itertools.cycle(self._buffers)):
+            slow, fast = (outer, inner) if self._by_rows else (inner, outer)
+            sizes = [g.size_of(box) for box in (self._batch, slow, fast)]
+            stack = buffer[: math.prod(sizes)].reshape(sizes)
+            out = stack.reshape(g.shape_of(self._batch + slow + fast))
+            if not self._by_rows:
+                nb, nk = len(self._batch), len(inner)
+                out = out.transpose([*range(nb), *range(nb + nk, out.ndim), *range(nb, nb + nk)])
+                stack = stack.swapaxes(1, 2)
+            read(self._operand, self._batch + outer + inner, out, self._inputs, self._lanes)
+            yield stack
+
+
+def add_up(*parts: NDArray[Any]) -> NDArray[Any]:
+    """A new array: the parts belong to Dask, and a retry needs them unchanged."""
+    with holding(parts[0].nbytes * (len(parts) + 1)), phase("kernel"):
+        total = np.array(parts[0], order="C")
+        for part in parts[1:]:
+            total += part
+    return total
+
+
+def finish(job: GemmJob, tile: TileSpec, total: NDArray[Any]) -> NDArray[Any]:
+    """A finished sum, which the task owns, as a tile with the result's axes."""
+    if tile.diagonal:
+        mirror_lower(total[0], job.hermitian)
+    return total.reshape(g.shape_of(tile.box)).transpose(job.result_axes)

@@ -1,0 +1,101 @@
+"""Recipes: computations that can be planned anew for any machine and any destination."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import dask.array as da
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.cluster.machine import scratch_root
+from daskblas.cluster.tags import EAGER, Tag
+from daskblas.graphs.graph import Graph, held_bytes, token_of
+from daskblas.graphs.sinks import ChunkSink, Sink, Tile
+from daskblas.meter import holding, phase
+from daskblas.operands.arguments import Argument, Chunks
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.reading import read
+from daskblas.operands.results import Described, lazy_array, recipe_in
+from daskblas.operands.sources import Inputs, Source
+from daskblas.plan import grid as g
+from daskblas.plan.copy import CopyPlan, plan_copy
+from daskblas.plan.layout import bytes_once
+from daskblas.plan.machine import Machine
+from daskblas.storage.scratch import scratch_until_exit
+
+
+class Recipe(Described, Protocol):
+    @property
+    def shape(self) -> g.Shape: ...
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def build(self, graph: Graph, sink: Sink) -> None:
+        """Plan for the graph's machine and the sink's target, and add the tasks. Not for empty results."""
+
+
+def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
+    """The dask array of a recipe. Its name hashes the recipe and the plan."""
+    root = scratch_root()
+    graph = Graph(machine, scratch_until_exit(root), salt=root)
+    sink = ChunkSink(g.grid_of(chunks), recipe.dtype, machine)
+    if 0 not in recipe.shape:
+        recipe.build(graph, sink)
+    name = f"{label}-{token_of(sink.tile_name, chunks, recipe.dtype.str)}"
+    sink.add_chunks(graph, name)
+    if graph.uses_scratch:
+        graph.scratch.create()
+    return lazy_array(graph.finished(name, recipe), name, chunks, recipe.dtype)
+
+
+def recipe_of(x: Argument) -> Recipe:
+    """The recipe that a daskblas result carries; for any other array, that of copying it."""
+    return recipe_in(x.array.dask, x.array.name) or Copy(x.operand())
+
+
+@dataclass(frozen=True)
+class Copy:
+    operand: Operand
+
+    @property
+    def shape(self) -> g.Shape:
+        return self.operand.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.operand.dtype
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.operand,)
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        return ["copy", self.operand.describe(name_of)]
+
+    def build(self, graph: Graph, sink: Sink) -> None:
+        def plan_for(operand: Operand) -> CopyPlan:
+            return plan_copy(layout_of(operand, "x"), self.dtype.itemsize, sink.target, graph.machine)
+
+        # Blocks stream through the tasks that write them, however many there are.
+        [operand], plan = graph.planned(self.operands, plan_for, streamed=True)
+        layout = layout_of(operand, "x")
+        graph.algorithms.append(f"copy: tiles of {' x '.join(map(str, g.largest(plan.tiles))) or 1}")
+        graph.lower_bound_bytes += bytes_once(layout)
+        name = f"write-{token_of(self.describe(lambda s: s.token), repr(plan), sink.token, graph.salt)}"
+        for i, tile in enumerate(g.boxes(plan.tiles)):
+            if (box := sink.still_needed(tile)) is not None:
+                tag = Tag(EAGER, plan.task_memory, layout.cost(g.outline(box)))
+                args = operand, box, plan.read_lanes, graph.inputs([(operand, box)])
+                sink.add(graph, Tile((name, i), box, write_lanes=plan.write_lanes), tag, _read_tile, *args)
+
+
+def _read_tile(operand: Operand, box: g.Box, lanes: int, inputs: Inputs) -> NDArray[Any]:
+    tile = np.empty(g.shape_of(box), operand.dtype)
+    with holding(tile.nbytes + held_bytes(inputs)), phase("read"):
+        read(operand, box, tile, inputs, lanes)
+    return tile

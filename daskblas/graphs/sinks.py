@@ -1,0 +1,178 @@
+"""Where finished tiles go: into a store, or into the chunks of a lazy array."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from numpy.typing import NDArray
+
+from daskblas.cluster.tags import EAGER, Tag
+from daskblas.graphs.graph import Graph
+from daskblas.meter import holding
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Box, Grid, Shape
+from daskblas.plan.layout import Target
+from daskblas.plan.machine import Machine
+from daskblas.plan.summary import Cost
+from daskblas.storage.writer import Writer
+
+
+class Mirror(Enum):
+    """Whether a tile of a matrix also gives the tile across the diagonal."""
+
+    NONE = 0
+    TRANSPOSE = 1
+    CONJUGATE = 2
+
+
+class Tile(NamedTuple):
+    key: Any
+    box: Box
+    mirror: Mirror = Mirror.NONE
+    write_lanes: int = 1
+
+
+class Sink(ABC):
+    target: Target
+    token: str
+
+    def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
+        """The part of a tile that has to be computed."""
+        return box
+
+    @abstractmethod
+    def add(
+        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
+    ) -> None:
+        """Add the task that makes `tile` as function(*args), a new array."""
+
+
+class StoreSink(Sink):
+    """The task that makes a tile writes it. `missing` marks the objects that are not stored yet."""
+
+    def __init__(self, writer: Writer, missing: NDArray[np.bool_]) -> None:
+        self._writer, self._missing = writer, missing
+        self.target = Target(writer.grid, buffer_bytes=writer.buffer_bytes)
+        self.token = writer.run
+        self.keys: list[Any] = []
+        self.skipped = 0
+
+    def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
+        unit = self._writer.encoding.object.shape
+        index = tuple(slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box, unit, strict=True))
+        missing = self._missing[(*index, ...)]
+        if mirror is not Mirror.NONE:
+            if unit[0] != unit[1]:  # the images of the objects are no objects, so the tile stays whole
+                across = tuple(
+                    slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box[::-1], unit, strict=True)
+                )
+                missing = np.broadcast_to(missing.any() or self._missing[across].any(), missing.shape)
+            else:
+                missing = missing | self._missing[index[::-1]].T
+        if not missing.any():
+            self.skipped += 1
+            return None
+        if missing.all():
+            return box
+        places = missing.nonzero()
+        return tuple(
+            span[p.min() * n : (p.max() + 1) * n] for span, p, n in zip(box, places, unit, strict=True)
+        )
+
+    def add(
+        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
+    ) -> None:
+        cost = (tag.cost or Cost()) + self._writer.cost(tile.box)
+        if tile.mirror is not Mirror.NONE:
+            cost += self._writer.cost(tile.box[::-1])
+        graph.add(tile.key, replace(tag, cost=cost), _write, self._writer, tile, Task(None, function, *args))
+        self.keys.append(tile.key)
+
+
+def _write(writer: Writer, tile: Tile, values: NDArray[Any]) -> None:
+    with holding(values.nbytes):
+        writer.write(tile.box, values, tile.write_lanes)
+        if tile.mirror is Mirror.CONJUGATE:
+            np.conjugate(values, out=values)
+        if tile.mirror is not Mirror.NONE:
+            writer.write(tile.box[::-1], values.T, tile.write_lanes)
+
+
+class _Piece(NamedTuple):
+    tile: Any
+    tile_bytes: int
+    mirror: Mirror
+    in_tile: tuple[slice, ...]
+    in_chunk: tuple[slice, ...]
+
+
+class ChunkSink(Sink):
+    """Tiles are cut into the chunks of a dask array. One too large for a task is joined from several."""
+
+    def __init__(self, chunks: Grid, dtype: np.dtype[Any], machine: Machine) -> None:
+        self._chunks, self._dtype = chunks, dtype
+        # A worker holds a tile and its chunks while it makes the next tile.
+        self.target = Target(g.refine(chunks, machine.memory // 8 // dtype.itemsize), tile_copies=3)
+        self.token = "chunks"
+        self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
+        self.tile_name = ""
+
+    def add(
+        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
+    ) -> None:
+        graph.add(tile.key, tag, function, *args)
+        self.tile_name = tile.key[0]
+        nbytes = g.size_of(tile.box) * self._dtype.itemsize
+        images = {Mirror.NONE: tile.box} | (
+            {} if tile.mirror is Mirror.NONE else {tile.mirror: tile.box[::-1]}
+        )
+        for mirror, box in images.items():
+            for index, in_chunk, in_tile in g.overlaps(self._chunks, box):
+                self._pieces[index].append(_Piece(tile.key, nbytes, mirror, in_tile, in_chunk))
+
+    def add_chunks(self, graph: Graph, name: str) -> None:
+        """Add the tasks (name, *index), once all tiles are there."""
+        dtype, cut = self._dtype, f"cut-{name}"
+        sizes = [list(map(len, g.spans(edges))) for edges in self._chunks]
+        for index in np.ndindex(*map(len, sizes)):
+            shape = tuple(along[i] for along, i in zip(sizes, index, strict=True))
+            nbytes, pieces = math.prod(shape) * dtype.itemsize, self._pieces.get(index, [])
+            keys = [(name, *index)] if len(pieces) == 1 else [(cut, *index, i) for i in range(len(pieces))]
+            parts = [
+                graph.add(
+                    key,
+                    Tag(EAGER, p.tile_bytes + min(nbytes, p.tile_bytes)),
+                    _cut,
+                    TaskRef(p.tile),
+                    p.mirror,
+                    p.in_tile,
+                    dtype,
+                )
+                for key, p in zip(keys, pieces, strict=True)
+            ]
+            if len(pieces) != 1:
+                places = tuple(piece.in_chunk for piece in pieces)
+                graph.add((name, *index), Tag(EAGER, 2 * nbytes), _join, shape, dtype, places, *parts)
+
+
+def _cut(tile: NDArray[Any], mirror: Mirror, index: tuple[slice, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A copy, unless it is the whole tile: a view would keep all of the tile alive."""
+    part = (tile if mirror is Mirror.NONE else tile.T)[(*index, ...)]
+    if mirror is Mirror.CONJUGATE:
+        return np.conjugate(part)
+    return part.astype(dtype, copy=part.size < tile.size or mirror is not Mirror.NONE)
+
+
+def _join(shape: Shape, dtype: np.dtype[Any], places: tuple[Any, ...], *parts: NDArray[Any]) -> NDArray[Any]:
+    chunk = np.empty(shape, dtype)
+    for place, part in zip(places, parts, strict=True):
+        chunk[place] = part
+    return chunk

@@ -1,0 +1,79 @@
+"""The graph that writes several recipes to their outputs, and what it will cost."""
+
+from __future__ import annotations
+
+import uuid
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from numpy.typing import NDArray
+
+from daskblas.cluster.machine import scratch_root
+from daskblas.cluster.run import tags_in
+from daskblas.graphs.graph import Graph
+from daskblas.graphs.recipes import Recipe
+from daskblas.graphs.sinks import StoreSink
+from daskblas.operands.fingerprint import sources_of
+from daskblas.operands.results import result_layers
+from daskblas.operands.sources import Stored
+from daskblas.operands.upstream import reads_by_dask
+from daskblas.plan.grid import count
+from daskblas.plan.machine import Machine
+from daskblas.plan.summary import Cost, Plan
+from daskblas.storage.record import metadata_bytes
+from daskblas.storage.remote import KEYS_PER_PAGE
+from daskblas.storage.scratch import Scratch
+from daskblas.storage.writer import Writer
+
+
+class WriteGraph:
+    """Building it touches no store."""
+
+    def __init__(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
+        # Fresh keys: a cluster must never answer from what it remembers of an earlier run.
+        salt = uuid.uuid4().hex
+        builder = Graph(machine, Scratch(scratch_root()), salt)
+        sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
+        for (recipe, _, _), sink in zip(jobs, sinks, strict=True):
+            if 0 not in recipe.shape:
+                recipe.build(builder, sink)
+        self.scratch = builder.scratch if builder.uses_scratch else None
+        self.keys = [key for sink in sinks for key in sink.keys]
+        self.tiles_skipped = sum(sink.skipped for sink in sinks)
+        self.graph = builder.finished(f"to-zarr-{salt}")
+
+        needed = self.graph.cull(set(self.keys)) if self.keys else HighLevelGraph({}, {})
+        self.tags = tags_in(needed)
+        costs = [tag.cost for tag in self.tags.values() if tag.cost is not None]
+        layers = result_layers([self.graph])
+        self.plan = Plan(
+            algorithm="; ".join(layer.algorithm for layer in layers if layer.algorithm)
+            or "nothing to compute",
+            tasks=len(costs),
+            lower_bound_bytes=sum(layer.lower_bound_bytes for layer in layers),
+            task_memory_bytes=max((tag.memory for tag in self.tags.values()), default=0),
+            **sum(costs, reads_by_dask(self.graph, needed) + _bookkeeping(jobs))._asdict(),
+        )
+
+    def use(self, computed: Sequence[Any]) -> None:
+        """Take these persisted arrays in place of the tasks of the same names."""
+        self.graph = HighLevelGraph.merge(self.graph, *(array.dask for array in computed))
+
+
+def _bookkeeping(jobs: Sequence[tuple[Recipe, Writer, Any]]) -> Cost:
+    """The client's own requests: metadata and listings before the run and after it."""
+    total = Cost()
+    for array in {
+        s.token: s.array for recipe, _, _ in jobs for s, _ in sources_of(recipe) if isinstance(s, Stored)
+    }.values():
+        total += Cost(
+            bytes_read=metadata_bytes(array.structure), requests=3 + 2 * (count(array.grid) // KEYS_PER_PAGE)
+        )
+    for _, writer, _ in jobs:
+        size = metadata_bytes(writer.structure)
+        total += Cost(
+            bytes_read=size, bytes_written=2 * size, requests=8 + count(writer.grid) // KEYS_PER_PAGE
+        )
+    return total

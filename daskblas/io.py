@@ -1,0 +1,192 @@
+"""Opening zarr arrays, writing results, and saying what that will cost."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import dask.array as da
+import numpy as np
+
+from daskblas.cluster.machine import check_some_worker_fits, current_machine
+from daskblas.cluster.run import run
+from daskblas.errors import OverlapError, StoreError, UsageError
+from daskblas.graphs.recipes import Recipe, recipe_of
+from daskblas.graphs.writing import WriteGraph
+from daskblas.meter import Meter, metering
+from daskblas.operands.arguments import Argument, argument, stored_as_dask
+from daskblas.operands.fingerprint import Fingerprints
+from daskblas.operands.opened import warn_if_packed
+from daskblas.operands.upstream import everything_read, opened_arrays
+from daskblas.plan.grid import Shape, halve
+from daskblas.plan.machine import Machine
+from daskblas.plan.summary import Plan, Report
+from daskblas.storage.encoding import structure_of
+from daskblas.storage.local import LocalFolder
+from daskblas.storage.locate import locate
+from daskblas.storage.output import Output, new_document
+from daskblas.storage.reader import StoredArray
+from daskblas.storage.writer import Writer
+
+StorageOptions = Mapping[str, Any] | None
+
+
+def from_zarr(
+    url: Any,
+    component: str | None = None,
+    storage_options: StorageOptions = None,
+    *,
+    missing_chunks: Literal["fill", "raise"] = "fill",
+) -> da.Array:
+    """Open the zarr array (v2 or v3) at a path, URL or zarr store as a dask array of its stored chunks.
+
+    `component` names an array inside a group; `storage_options` go to fsspec. A chunk that is not stored
+    reads as the fill value, or raises with `missing_chunks="raise"`; in a daskblas result it always raises.
+
+    Raises `NotFoundError`, `AccessError`, `UnfinishedError` for a result whose run has not finished, and
+    `StoreError` for a group.
+    """
+    if missing_chunks not in ("fill", "raise"):
+        raise UsageError(f"missing_chunks must be 'fill' or 'raise', not {missing_chunks!r}")
+    array = StoredArray.open(locate(url, component, storage_options), missing_chunks == "raise")
+    warn_if_packed(array.folder, array.packing)
+    return stored_as_dask(array)
+
+
+def to_zarr(
+    x: Any,
+    url: Any,
+    component: str | None = None,
+    storage_options: StorageOptions = None,
+    *,
+    overwrite: bool = False,
+    resume: bool = True,
+    **create_array_options: Any,
+) -> Report:
+    """Compute any array into a zarr array, now, and report what it cost.
+
+    If the output holds an unfinished run of the same computation on unchanged inputs, only what is
+    missing is computed; if it holds the finished one, nothing is. Anything else there, or anything at all
+    with `resume=False`, raises `OutputExistsError` unless `overwrite=True`, which computes everything anew.
+    An output that is an input raises `OverlapError`. Every check comes before the first change to the store.
+
+    `create_array_options` (`chunks`, `shards`, `compressors`, `zarr_format`, ...) go to `zarr.create_array`.
+    By default the array has the chunks of `x`, no compression, and NaN as its fill value.
+    """
+    return _write([(x, url, component)], storage_options, overwrite, resume, create_array_options)
+
+
+def to_zarr_many(
+    results: Mapping[Any, Any],
+    storage_options: StorageOptions = None,
+    *,
+    overwrite: bool = False,
+    resume: bool = True,
+    **create_array_options: Any,
+) -> Report:
+    """`to_zarr` for `{url: array, ...}` in one run, so that what the arrays share is computed once."""
+    if not isinstance(results, Mapping):
+        raise UsageError(f"results must map each location to its array, but is a {type(results).__name__}")
+    requests = [(x, url, None) for url, x in results.items()]
+    return _write(requests, storage_options, overwrite, resume, create_array_options)
+
+
+def explain(*arrays: Any, **create_array_options: Any) -> Plan:
+    """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing."""
+    machine, jobs = current_machine(), []
+    for number, value in enumerate(arrays):
+        x = argument(value, "x", machine.memory)
+        recipe = recipe_of(x)
+        document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), create_array_options)
+        writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
+        jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
+    return WriteGraph(jobs, machine).plan
+
+
+def _default_chunks(x: Argument, machine: Machine) -> Shape:
+    """The array's own, made regular, and smaller if a task could not hold a few of them."""
+    return halve(tuple(max(1, *sizes) for sizes in x.chunks), machine.memory // 4 // max(1, x.array.itemsize))
+
+
+def _write(
+    requests: Sequence[tuple[Any, Any, str | None]],
+    storage_options: StorageOptions,
+    overwrite: bool,
+    resume: bool,
+    options: Mapping[str, Any],
+) -> Report:
+    start, machine = time.perf_counter(), current_machine()
+    with metering(Meter()) as meter:
+        arguments = [argument(x, "x", machine.memory) for x, _, _ in requests]
+        recipes = list(map(recipe_of, arguments))
+        outputs = [Output(locate(url, None, storage_options), component) for _, url, component in requests]
+        _refuse_overlaps(arguments, outputs)
+        for x, recipe, output in zip(arguments, recipes, outputs, strict=True):
+            chunks = _default_chunks(x, machine)
+            output.prepare(recipe.shape, recipe.dtype, chunks, options, overwrite=overwrite, resume=resume)
+        work = WriteGraph([(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)], machine)
+        check_some_worker_fits(work.plan.task_memory_bytes)
+        counts = _carry_out(work, recipes, outputs, machine)
+    counts.update(meter.snapshot())
+    return Report(
+        algorithm=work.plan.algorithm,
+        lower_bound_bytes=work.plan.lower_bound_bytes,
+        task_memory_bytes=int(counts["peak_bytes"]),
+        seconds=time.perf_counter() - start,
+        seconds_by_phase={name: float(counts[f"seconds_{name}"]) for name in ("read", "kernel", "write")},
+        tiles_skipped=work.tiles_skipped,
+        **{
+            name: int(counts[name])
+            for name in ("tasks", "flops", "bytes_read", "bytes_written", "requests", "retries")
+        },
+    )
+
+
+def _carry_out(
+    work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine
+) -> Counter[str]:
+    inputs = Fingerprints(recipes, small_bytes=machine.memory // 4)
+    for recipe, output in zip(recipes, outputs, strict=True):
+        output.claim(inputs.of(recipe))
+    unfinished = [output for output in outputs if not output.is_done]
+    if not unfinished:
+        return Counter()
+    work.use(inputs.computed)
+    try:
+        if work.scratch is not None:
+            work.scratch.create()
+        for output in unfinished:
+            output.begin()
+        counts = run(work.graph, work.keys, work.tags) if work.keys else Counter()
+    finally:
+        if work.scratch is not None:
+            work.scratch.remove()
+    if (changed := inputs.changed_input()) is not None:
+        for output in unfinished:
+            output.abandon()
+        raise StoreError(f"the input {changed.folder} changed during the run: run again with overwrite=True")
+    for output in unfinished:
+        output.finish()
+    return counts
+
+
+def _refuse_overlaps(arguments: Sequence[Argument], outputs: Sequence[Output]) -> None:
+    for first, second in itertools.permutations(outputs, 2):
+        if first.folder.holds(second.folder):
+            raise OverlapError(f"the outputs {first.folder} and {second.folder} overlap")
+    graphs = [x.array.dask for x in arguments]
+    # Searching every task is slow, and is needed only where something could be deleted.
+    hints = {str(output.folder).rsplit("/", 1)[-1] for output in outputs if output.existing is not None}
+    arrays, folders = everything_read(graphs, hints) if hints else (opened_arrays(graphs), [])
+    for output in outputs:
+        clashes = [array.folder for array in arrays if output.overlaps(array)]
+        clashes += [
+            folder for folder in folders if output.existing is not None and output.folder.holds(folder)
+        ]
+        if clashes:
+            raise OverlapError(
+                f"the output {output.folder} is or overlaps the input {clashes[0]}: write elsewhere"
+            )

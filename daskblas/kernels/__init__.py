@@ -1,0 +1,1 @@
+"""Kernels: tile in, tile out."""

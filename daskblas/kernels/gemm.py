@@ -1,0 +1,98 @@
+"""The product kernel for every dtype, on stacks of matrices: C[i] += alpha · A[i]·B[i]ᵀ."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.kernels import blas, integers
+from daskblas.meter import current_meter, phase
+from daskblas.plan.gemm import KERNEL_ROWS, ItemBytes
+
+_FEW_TERMS = 48**3  # below this, a Python call for each matrix of a stack costs more than the product
+_MIRROR_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class GemmKernel:
+    """Sums products for a result of `dtype`."""
+
+    dtype: np.dtype[Any]
+    alpha: Any = 1
+
+    @property
+    def tile_dtype(self) -> np.dtype[Any]:
+        """Half precision is summed in single and rounded once, as NumPy does."""
+        return np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
+
+    @property
+    def flops_per_term(self) -> int:
+        return 8 if self.dtype.kind == "c" else 2
+
+    @property
+    def exact(self) -> bool:
+        return self.dtype.kind in "biu"
+
+    @property
+    def has_symmetric_form(self) -> bool:
+        return self.exact or self.tile_dtype in blas.PREFIXES
+
+    def panel_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
+        """Narrow integers stay narrow until the kernel has seen how large they are."""
+        return operand if self.exact and np.can_cast(operand, self.dtype) else self.tile_dtype
+
+    def item_bytes(self, a: np.dtype[Any], b: np.dtype[Any], batched: bool) -> ItemBytes:
+        tile = self.tile_dtype.itemsize
+        sizes = tile, self.panel_dtype(a).itemsize, self.panel_dtype(b).itemsize
+        if self.exact:
+            return ItemBytes(*sizes, integers.PANEL_TEMPORARY_BYTES, integers.TILE_TEMPORARY_BYTES)
+        in_place = self.tile_dtype in blas.PREFIXES and not batched
+        return ItemBytes(*sizes, 0, 0 if in_place else tile)
+
+    def accumulate(self, c: NDArray[Any], a: NDArray[Any], b: NDArray[Any]) -> None:
+        terms = c.shape[1] * c.shape[2] * a.shape[2]
+        with phase("kernel"):
+            if self.exact:
+                integers.accumulate(c, a, b, int(self.alpha))
+            elif c.dtype in blas.PREFIXES and (len(c) == 1 or terms > _FEW_TERMS):
+                for matrices in zip(c, a, b, strict=True):
+                    blas.gemm(*matrices, alpha=self.alpha)
+            else:
+                for start in range(0, c.shape[1], KERNEL_ROWS):
+                    rows = np.s_[:, start : start + KERNEL_ROWS]
+                    product = np.matmul(a[rows], b.swapaxes(1, 2))
+                    if self.alpha != 1:
+                        product *= self.alpha
+                    c[rows] += product
+                    del product
+        current_meter().add(flops=self.flops_per_term * len(c) * terms)
+
+    def accumulate_lower(self, c: NDArray[Any], a: NDArray[Any], hermitian: bool) -> None:
+        """At least the lower triangle of c += alpha · a·aᵀ (or a·aᴴ), for one matrix."""
+        n, depth = a.shape
+        with phase("kernel"):
+            if self.exact:
+                for start in range(0, n, 2 * KERNEL_ROWS):
+                    stop = start + 2 * KERNEL_ROWS
+                    integers.accumulate(c[start:stop, :stop], a[start:stop], a[:stop], int(self.alpha))
+            else:
+                blas.syrk(c, a, self.alpha, hermitian)
+        current_meter().add(flops=self.lower_flops(n, depth))
+
+    def lower_flops(self, n: int, depth: int) -> int:
+        return self.flops_per_term * n * (n + 1) // 2 * depth
+
+
+def mirror_lower(c: NDArray[Any], hermitian: bool) -> None:
+    """Overwrite the upper triangle of `c` with the mirror image of the lower."""
+    side = min(_MIRROR_BLOCK, max(1, len(c) // 8))
+    with phase("kernel"):
+        for i in range(0, len(c), side):
+            for j in range(0, i + 1, side):
+                image = c[i : i + side, j : j + side].T
+                image = image.conj() if hermitian else image
+                upper = True if j < i else ~np.tri(len(image), dtype=bool)
+                np.copyto(c[j : j + side, i : i + side], image, where=upper)

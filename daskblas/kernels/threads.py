@@ -1,0 +1,48 @@
+"""Keeping BLAS from starting a thread per core in each of several tasks of one process."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the libraries are looked up)
+from threadpoolctl import ThreadpoolController
+
+
+@cache
+def _libraries() -> list[Any]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
+
+
+class _SharedLimit:
+    """The limit is one per process: tasks can only lower it, and the last to leave puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._original: list[int] = []
+
+    @contextmanager
+    def __call__(self, threads: int) -> Iterator[None]:
+        with self._lock:
+            if self._users == 0:
+                self._original = [library.num_threads for library in _libraries()]
+            self._users += 1
+            for library in _libraries():
+                if library.num_threads > threads:
+                    library.set_num_threads(threads)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if self._users == 0:
+                    for library, original in zip(_libraries(), self._original, strict=True):
+                        if library.num_threads != original:
+                            library.set_num_threads(original)
+
+
+blas_threads_at_most = _SharedLimit()

@@ -1,0 +1,1 @@
+"""A dask array as something that a task can read by region."""

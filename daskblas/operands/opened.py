@@ -1,0 +1,87 @@
+"""Recognising the zarr array in what Dask slices: daskblas's own, zarr's, or xarray's lazy wrappers."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import dask.array.chunk
+import numpy as np
+import zarr
+
+from daskblas.errors import PackedDataWarning
+from daskblas.operands.expression import Operand, Pick
+from daskblas.operands.functions import applied, labelled
+from daskblas.operands.sources import Stored
+from daskblas.plan.grid import Shape
+from daskblas.storage.encoding import document_of, is_regular
+from daskblas.storage.reader import StoredArray
+
+_TRANSPARENT = {"ImplicitToExplicitIndexingAdapter", "CopyOnWriteArray", "MemoryCachedArray"}
+_CASTS = {"NativeEndiannessArray", "BooleanTypeArray"}
+_DECODERS = {"_apply_mask", "_scale_offset_decoding", "asarray"}
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def warn(message: str, category: type[Warning]) -> None:
+    """Warn at the line of the user's code that called daskblas."""
+    frame, level = sys._getframe(), 1
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
+
+
+def warn_if_packed(what: object, attributes: Iterable[str]) -> None:
+    if names := ", ".join(attributes):
+        message = f"{what} carries {names}, but is read raw: open it with xarray.open_zarr to decode it"
+        warn(message, PackedDataWarning)
+
+
+def opened_operand(source: Any) -> Operand | None:
+    """The operand that slicing `source` reads, or None if it is not a zarr array in a known wrapping."""
+    if isinstance(source, StoredArray):
+        return Operand.of(Stored(source.token, source))
+    if type(source) is zarr.Array:
+        return opened_operand(StoredArray.adopt(source)) if is_regular(document_of(source)) else None
+    if not type(source).__module__.startswith("xarray."):
+        return None
+    kind = type(source).__name__
+    if kind == "ZarrArrayWrapper":
+        return opened_operand(source.get_array())
+    inner = opened_operand(getattr(source, "array", None))
+    if inner is None or kind in _TRANSPARENT:
+        return inner
+    if kind == "LazilyIndexedArray":
+        return _indexed(inner, source.key.tuple)
+    if kind in _CASTS:
+        return _decoded(inner, "astype", partial(dask.array.chunk.astype, astype_dtype=source.dtype))
+    function = getattr(source, "func", None)
+    if kind == "_ElementwiseFunctionArray" and isinstance(function, partial) and not function.args:
+        name, module = function.func.__name__, function.func.__module__
+        if name in _DECODERS and module.split(".")[0] in ("xarray", "numpy"):
+            return _decoded(inner, f"xarray.{name}", function)
+    return None
+
+
+def _decoded(inner: Operand, name: str, function: partial[Any]) -> Operand | None:
+    label = labelled(name, function.keywords)
+    return None if label is None else applied(label, function, {}, [inner], inner.shape)
+
+
+def _indexed(inner: Operand, index: tuple[Any, ...]) -> Operand | None:
+    picks: list[Pick] = []
+    shape: Shape = ()
+    for item, length in zip(index, inner.shape, strict=True):
+        if isinstance(item, slice):
+            span = range(length)[item]
+            picks.append(Pick(len(shape), span.start, span.step))
+            shape += (len(span),)
+        elif isinstance(item, int | np.integer):
+            picks.append(Pick(None, range(length)[item]))
+        else:
+            return None
+    return inner.view(picks, shape)

@@ -1,0 +1,55 @@
+"""Lazy results: dask arrays that carry the recipe by which they can be planned again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from daskblas.operands.expression import Operand
+from daskblas.operands.sources import Source
+
+
+class Described(Protocol):
+    """A computation whose values follow from its description."""
+
+    @property
+    def operands(self) -> tuple[Operand, ...]: ...
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]: ...
+
+
+class ResultLayer(MaterializedLayer):
+    """daskblas's tasks. The recipe and the summary of the plan stay on the client."""
+
+    recipe: Any = None
+    algorithm: str | None = None
+    lower_bound_bytes = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)
+
+
+def layered(name: str, layer: ResultLayer, below: Mapping[str, Any]) -> HighLevelGraph:
+    """A graph of `layer` on top of the arrays that it depends on, given as their graphs by name."""
+    parts = [graph.cull_layers([top]) if top in graph.layers else graph for top, graph in below.items()]
+    merged = HighLevelGraph.merge(*parts)
+    tops = {n for top, graph in below.items() for n in ([top] if top in graph.layers else graph.layers)}
+    return HighLevelGraph({**merged.layers, name: layer}, {**merged.dependencies, name: tops})
+
+
+def lazy_array(graph: HighLevelGraph, name: str, chunks: Any, dtype: np.dtype[Any]) -> da.Array:
+    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+
+
+def recipe_in(graph: Any, name: str) -> Any:
+    """The recipe of the array `name`, if it is a daskblas result."""
+    return getattr(graph.layers.get(name), "recipe", None)
+
+
+def result_layers(graphs: Iterable[Any]) -> list[ResultLayer]:
+    layers = {name: layer for graph in graphs for name, layer in graph.layers.items()}
+    return [layer for layer in layers.values() if isinstance(layer, ResultLayer)]

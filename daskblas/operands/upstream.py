@@ -1,0 +1,88 @@
+"""The stored arrays that a graph reads, also in the parts of it that Dask's own tasks compute."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import zarr
+from dask.blockwise import Blockwise
+
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.opened import opened_operand
+from daskblas.operands.results import result_layers
+from daskblas.operands.sources import Stored
+from daskblas.operands.tracing import sliced_source
+from daskblas.plan.grid import grid_of
+from daskblas.plan.summary import Cost
+from daskblas.storage.folder import Folder
+from daskblas.storage.locate import locate
+from daskblas.storage.reader import StoredArray
+
+
+def opened_layers(graph: Any) -> Iterator[tuple[str, Any, Operand]]:
+    """For each layer that slices a zarr array: its name, what it slices, and that as an operand."""
+    for name in graph.layers:
+        source = sliced_source(graph, name)
+        if source is not None and (operand := opened_operand(source)) is not None:
+            yield name, source, operand
+
+
+def opened_arrays(graphs: Sequence[Any]) -> list[StoredArray]:
+    """The zarr arrays that layers of `graphs` slice, or that the results in them read."""
+    operands = [operand for graph in graphs for _, _, operand in opened_layers(graph)]
+    operands += [x for layer in result_layers(graphs) if layer.recipe for x in layer.recipe.operands]
+    return [leaf.source.array for x in operands for leaf in x.leaves if isinstance(leaf.source, Stored)]
+
+
+def reads_by_dask(graph: Any, culled: Any) -> Cost:
+    """What Dask's own tasks in `culled`, a part of `graph`, fetch from zarr arrays."""
+    kept = {layer.output: len(layer) for layer in culled.layers.values() if isinstance(layer, Blockwise)}
+    total = Cost()
+    for name, _, operand in opened_layers(graph):
+        if name in kept and operand.size:
+            layer = graph.layers[name]
+            [slices] = layer.io_deps.values()
+            grid = grid_of(slices.chunks)
+            total += Cost(*(n * kept[name] // len(layer) for n in layout_of(operand, name).cost(grid)))
+    return total
+
+
+class _Finder(cloudpickle.Pickler):
+    """Pickling visits everything that a task could use, closures included. Nothing is kept."""
+
+    def __init__(self, hints: set[str]) -> None:
+        super().__init__(io.BytesIO())
+        self._hints = hints
+        self.arrays: list[StoredArray] = []
+        self.folders: list[Folder] = []
+
+    def persistent_id(self, item: Any) -> int | None:
+        if isinstance(item, StoredArray):
+            self.arrays.append(item)
+        elif isinstance(item, zarr.Array):
+            self.folders.append(locate(item.store_path))
+            with suppress(Exception):
+                self.arrays.append(StoredArray.adopt(item))
+        elif isinstance(item, str | os.PathLike) and any(hint in str(item) for hint in self._hints):
+            with suppress(Exception):
+                self.folders.append(locate(item))
+        elif not isinstance(item, np.ndarray) and type(item).__name__ not in ("Future", "lock", "RLock"):
+            return None
+        return 0
+
+
+def everything_read(graphs: Iterable[Any], hints: set[str]) -> tuple[list[StoredArray], list[Folder]]:
+    """The zarr arrays anywhere in `graphs`, and the folders of those and of any path that holds a hint."""
+    finder = _Finder(hints)
+    for layer in {name: layer for graph in graphs for name, layer in graph.layers.items()}.values():
+        for part in [layer.task, *layer.indices] if isinstance(layer, Blockwise) else layer.values():
+            with suppress(Exception):  # a task for threads need not be picklable
+                finder.dump(part)
+    return finder.arrays, finder.folders

@@ -1,0 +1,1 @@
+"""Planning: integers in, frozen dataclasses out."""

@@ -1,0 +1,126 @@
+"""What a run will cost, and what it did cost."""
+
+from __future__ import annotations
+
+import html
+import math
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple
+
+
+class Cost(NamedTuple):
+    """The planned work of a task, or of several added up."""
+
+    flops: int = 0
+    bytes_read: int = 0
+    bytes_written: int = 0
+    requests: int = 0
+
+    def __add__(self, other: Any) -> Cost:
+        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+
+
+def _with_prefix(amount: float, unit: str, up: bool = False) -> str:
+    power = min(int(math.log10(max(amount, 1))) // 3, 6)
+    scaled = amount / 1000**power
+    digits = 0 if power == 0 else max(0, 2 - int(math.log10(scaled)))
+    if up:
+        scaled = math.ceil(scaled * 10**digits) / 10**digits
+    return f"{scaled:.{digits}f} {' kMGTPE'[power].strip()}{unit}"
+
+
+def format_bytes(nbytes: float, up: bool = False) -> str:
+    """Three digits and a decimal prefix; with `up`, never less than `nbytes`."""
+    return _with_prefix(nbytes, "B", up)
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class _Figures:
+    algorithm: str
+    tasks: int
+    flops: int
+    bytes_read: int
+    bytes_written: int
+    requests: int
+    lower_bound_bytes: int
+    task_memory_bytes: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain values, fit for JSON."""
+        return asdict(self)
+
+    def _rows(self) -> dict[str, str]:
+        bound = format_bytes(self.lower_bound_bytes)
+        if self.lower_bound_bytes and self.bytes_read:
+            bound += f" (read: {self.bytes_read / self.lower_bound_bytes:.2f}x)"
+        return {
+            "algorithm": self.algorithm,
+            "tasks": f"{self.tasks:,}",
+            "flops": _with_prefix(self.flops, "FLOP"),
+            "bytes read": format_bytes(self.bytes_read),
+            "lower bound": bound,
+            "bytes written": format_bytes(self.bytes_written),
+            "requests": f"{self.requests:,}",
+            "task memory": format_bytes(self.task_memory_bytes),
+        }
+
+    def __repr__(self) -> str:
+        lines = [f"  {label:<15}{value}" for label, value in self._rows().items()]
+        return "\n".join([type(self).__name__, *lines])
+
+    def _repr_html_(self) -> str:
+        rows = "".join(f"<tr><th>{k}</th><td>{html.escape(v)}</td></tr>" for k, v in self._rows().items())
+        return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Plan(_Figures):
+    """What writing some arrays will cost, as `explain` returns it.
+
+    Attributes
+    ----------
+    algorithm : the routines and their tiling, in words
+    tasks : the number of daskblas tasks
+    flops : real floating-point operations; a complex multiply-add counts as 8
+    bytes_read, bytes_written : traffic with stores, scratch included, before any compression
+    requests : requests to stores, or files opened
+    lower_bound_bytes : the least that any algorithm with this much memory reads
+    task_memory_bytes : the most array memory that one task takes
+    """
+
+
+@dataclass(frozen=True, repr=False, kw_only=True)
+class Report(_Figures):
+    """What a run did cost, as `to_zarr` returns it. It has the fields of `Plan`, measured, and more.
+
+    Attributes
+    ----------
+    seconds : wall-clock time of the call
+    seconds_by_phase : time in `read` (waiting for input), `kernel` and `write`, summed over tasks
+    retries : requests that were repeated, and tasks that were started again
+    tiles_skipped : tiles that an earlier run had already stored
+    """
+
+    seconds: float
+    seconds_by_phase: dict[str, float]
+    retries: int
+    tiles_skipped: int
+
+    def _rows(self) -> dict[str, str]:
+        phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.seconds_by_phase.items())
+        return super()._rows() | {
+            "seconds": f"{self.seconds:.2f} (in tasks: {phases})",
+            "retries": f"{self.retries:,}",
+            "tiles skipped": f"{self.tiles_skipped:,}",
+        }
+
+
+def side_by_side(plan: Plan, report: Report) -> str:
+    """A table of the plan against the measurement."""
+    planned, measured = plan._rows(), report._rows()
+    lines = [f"{'algorithm':<15}{measured.pop('algorithm')}", f"{'':<15}{'planned':<26}measured"]
+    lines += [
+        f"{label:<15}{planned[label]:<26}{value}" if label in planned else f"{label:<41}{value}"
+        for label, value in measured.items()
+    ]
+    return "\n".join(lines)

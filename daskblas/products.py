@@ -1,0 +1,271 @@
+"""Matrix and tensor products."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Hashable, Iterable
+from dataclasses import replace
+from numbers import Number
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.typing import DTypeLike
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import DtypeError, OverflowWarning, ShapeError, UsageError
+from daskblas.graphs.contraction import Contraction
+from daskblas.graphs.gemm import Product
+from daskblas.graphs.recipes import lazy_result
+from daskblas.graphs.unsized import unsized_product
+from daskblas.kernels.gemm import GemmKernel
+from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.expression import Operand
+from daskblas.operands.opened import warn
+from daskblas.plan.machine import Machine
+
+ArrayLike = Any
+"""A dask, NumPy or zarr array, or an xarray DataArray."""
+
+
+def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
+    """The matrix product of `a` (..., m, k) and `b` (..., k, n), lazily, by the rules of `numpy.matmul`.
+
+    Vectors and broadcast stacks of matrices are allowed. Of `matmul(x, x.T)` and `matmul(x, x.conj().T)`
+    only one triangle is computed. `dtype` is that of the sums and the result; by default NumPy's.
+
+    Raises `ShapeError`, `DtypeError` or `BudgetError` at once; warns if 8- or 16-bit integers may wrap.
+
+    >>> matmul(np.eye(2), np.array([3.0, 4.0])).compute()
+    array([3., 4.])
+    """
+    machine, (x, y) = _arguments(a=a, b=b)
+    return _product("matmul", x, y, _matmul_labels(x, y), dtype, machine)
+
+
+def gemm(
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike | None = None,
+    *,
+    alpha: complex = 1,
+    beta: complex = 0,
+    dtype: DTypeLike | None = None,
+) -> da.Array:
+    """`alpha * matmul(a, b) + beta * c` in one pass, as a new lazy array.
+
+    `c` must broadcast to the product's shape. As in BLAS it is not read when `beta` is 0, the default.
+
+    >>> gemm(np.eye(2), np.eye(2), np.ones((2, 2)), alpha=2, beta=-1).compute()
+    array([[ 1., -1.],
+           [-1.,  1.]])
+    """
+    for name, value in (("alpha", alpha), ("beta", beta)):
+        if not isinstance(value, Number | np.bool_) or np.asarray(value).dtype.kind not in "biufc":
+            raise DtypeError(f"{name} must be a number, not {type(value).__name__}")
+    if c is None and beta != 0:
+        raise UsageError(f"beta is {beta}, but there is no c to scale")
+    machine, (x, y, *z) = _arguments(a=a, b=b, **({} if c is None else {"c": c}))
+    return _product("gemm", x, y, _matmul_labels(x, y), dtype, machine, z[0] if z else None, alpha, beta)
+
+
+def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
+    """AᴴA for a matrix `a` (m, n): an (n, n) array, of which one triangle is computed and mirrored.
+
+    >>> gram(np.array([[1, 2], [3, 4]])).compute()
+    array([[10, 14],
+           [14, 20]])
+    """
+    machine, [x] = _arguments(a=a)
+    if x.array.ndim != 2:
+        raise ShapeError(f"a must be a matrix, but has shape {x.array.shape}")
+    return _product("gram", _conjugate(x), x, Contraction("ki", "kj", "ij"), dtype, machine)
+
+
+def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
+    """As `numpy.dot`: the sum over the last axis of `a` and the second-to-last (or only) axis of `b`.
+
+    >>> int(dot([1, 2], [3, 4]))
+    11
+    """
+    machine, (x, y) = _arguments(a=a, b=b)
+    axes = ([-1], [max(y.array.ndim - 2, 0)]) if x.array.ndim and y.array.ndim else 0
+    return _product("dot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
+
+
+def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike | None = None) -> da.Array:
+    """As `numpy.tensordot`: `axes` is a count (the last of `lhs`, the first of `rhs`) or a pair of lists.
+
+    >>> tensordot(np.ones((2, 3, 4)), np.ones((4, 3)), axes=([1, 2], [1, 0])).compute()
+    array([12., 12.])
+    """
+    machine, (x, y) = _arguments(lhs=lhs, rhs=rhs)
+    return _product("tensordot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
+
+
+def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
+    """As `numpy.vdot`: the sum of conj(a) · b over all elements, in C order.
+
+    >>> complex(vdot([1j, 2], [1j, 3]))
+    (7+0j)
+    """
+    machine, (x, y) = _arguments(a=a, b=b)
+    if _differ(x.array.size, y.array.size):
+        raise ShapeError(f"a has {x.array.size} elements but b has {y.array.size}")
+    if x.array.ndim != y.array.ndim or any(map(_differ, x.array.shape, y.array.shape)):
+        x, y = _flattened(x), _flattened(y)
+    return _product("vdot", _conjugate(x), y, _tensordot_labels(x, y, x.array.ndim), dtype, machine)
+
+
+def _arguments(**values: ArrayLike) -> tuple[Machine, list[Argument]]:
+    machine = current_machine()
+    arguments = [argument(value, name, machine.memory) for name, value in values.items()]
+    for x in arguments:
+        if x.array.dtype.kind not in "biufc":
+            raise DtypeError(f"{x.name} has dtype {x.array.dtype}, but products need numbers or booleans")
+    return machine, arguments
+
+
+def _conjugate(x: Argument) -> Argument:
+    return replace(x, array=da.conj(x.array)) if x.array.dtype.kind == "c" else x
+
+
+def _flattened(x: Argument) -> Argument:
+    if not x.is_sized and x.array.ndim > 1:
+        raise ShapeError(f"{x.name} has unknown chunk sizes: call compute_chunk_sizes() on it first")
+    flat = x.array.ravel()
+    return Argument(x.name, flat, flat.chunks)
+
+
+def _differ(m: float, n: float) -> bool:
+    """Whether two lengths, either of which may be unknown, are known to differ."""
+    return m != n and not math.isnan(m + n)
+
+
+def _matmul_labels(a: Argument, b: Argument) -> Contraction:
+    for x in (a, b):
+        if x.array.ndim == 0:
+            raise ShapeError(f"{x.name} is a scalar, but matmul needs at least one axis: use * instead")
+    a_shape, b_shape = a.array.shape, b.array.shape
+    rows, cols = ["i"] * (len(a_shape) > 1), ["j"] * (len(b_shape) > 1)
+    depth = b_shape[-1 - len(cols)]
+    if _differ(a_shape[-1], depth):
+        raise ShapeError(
+            f"b has {depth} {'rows' if cols else 'elements'} but a has {a_shape[-1]} "
+            f"{'columns' if rows else 'elements'} (shapes {a_shape} and {b_shape})"
+        )
+    # Stack axes are labelled from the right. One that is broadcast belongs to the other operand alone.
+    a_stack: list[Hashable] = list(range(-len(a_shape[:-2]), 0))
+    b_stack: list[Hashable] = list(range(-len(b_shape[:-2]), 0))
+    out = [*max(a_stack, b_stack, key=len), *rows, *cols]
+    for i in range(-min(len(a_stack), len(b_stack)), 0):
+        m, n = a_shape[i - 2], b_shape[i - 2]
+        if m != n and 1 in (m, n):
+            (a_stack if m == 1 else b_stack)[i] = f"broadcast {i}"
+        elif _differ(m, n):
+            raise ShapeError(f"the stacks of a {a_shape[:-2]} and of b {b_shape[:-2]} do not broadcast")
+    return Contraction([*a_stack, *rows, "k"], [*b_stack, "k", *cols], out)
+
+
+def _tensordot_labels(a: Argument, b: Argument, axes: Any) -> Contraction:
+    a_shape, b_shape = a.array.shape, b.array.shape
+    try:
+        if not isinstance(axes, Iterable):
+            if operator.index(axes) < 0:
+                raise ValueError
+            axes = range(-axes, 0), range(axes)
+        left, right = (
+            [range(len(shape))[operator.index(i)] for i in (side if isinstance(side, Iterable) else [side])]
+            for side, shape in zip(axes, (a_shape, b_shape), strict=True)
+        )
+        if not len(left) == len(set(left)) == len(right) == len(set(right)):
+            raise ValueError
+    except (TypeError, ValueError, IndexError):
+        raise ShapeError(
+            f"axes must be a count, or two equally long lists of distinct axes of shapes {a_shape} and {b_shape}"
+        ) from None
+    a_labels = list(range(len(a_shape)))
+    b_labels = list(range(len(a_shape), len(a_shape) + len(b_shape)))
+    for i, j in zip(left, right, strict=True):
+        if _differ(a_shape[i], b_shape[j]):
+            raise ShapeError(
+                f"axis {j} of {b.name} has length {b_shape[j]} but axis {i} of {a.name} has {a_shape[i]}"
+            )
+        b_labels[j] = i
+    return Contraction(a_labels, b_labels, [label for label in a_labels + b_labels if label not in left])
+
+
+def _result_dtype(parts: dict[str, Any], requested: DTypeLike | None) -> np.dtype[Any]:
+    """`parts` are dtypes and scalars by name. The product of a and b is typed first, as in NumPy."""
+    if requested is None:
+        dtype = np.result_type(*parts.values())
+    else:
+        try:
+            dtype = np.dtype(requested).newbyteorder("=")
+        except TypeError:
+            raise DtypeError(f"dtype {requested!r} is not a NumPy dtype") from None
+        if dtype.kind not in "biufc":
+            raise DtypeError(f"dtype is {dtype}, but products need numbers or booleans")
+        for name, part in parts.items():
+            own = part if isinstance(part, np.dtype) else np.result_type(part, dtype)
+            if not np.can_cast(own, dtype, "same_kind"):
+                raise DtypeError(
+                    f"{name} is {own}, which cannot be cast to dtype {dtype} without changing its kind"
+                )
+    if dtype.kind in "iu" and dtype.itemsize <= 2:
+        message = (
+            f"the product is summed in {dtype}, and 8- and 16-bit integers wrap around: pass dtype='int64'"
+        )
+        warn(message, OverflowWarning)
+    return dtype
+
+
+def _product(
+    label: str,
+    a: Argument,
+    b: Argument,
+    labels: Contraction,
+    dtype: DTypeLike | None,
+    machine: Machine,
+    c: Argument | None = None,
+    alpha: Any = 1,
+    beta: Any = 0,
+) -> da.Array:
+    by_label = labels.chunks(a.chunks, b.chunks)
+    chunks = tuple(by_label[label] for label in labels.out)
+    if c is not None:
+        shape = tuple(map(sum, chunks))
+        pairs = zip(c.array.shape[::-1], shape[::-1], strict=False)
+        if c.array.ndim > len(shape) or any(m != 1 and _differ(m, n) for m, n in pairs):
+            raise ShapeError(
+                f"c has shape {c.array.shape}, which does not broadcast to the product's {shape}"
+            )
+    c, beta = (None, 1) if beta == 0 else (c, beta)
+    parts = {x.name: x.array.dtype for x in (a, b, c) if x is not None}
+    parts |= {name: x for name, x in (("alpha", alpha), ("beta", beta)) if not (type(x) is int and x == 1)}
+    kernel = GemmKernel(_result_dtype(parts, dtype))
+    alpha, beta = (_factor(x, name, kernel.tile_dtype) for name, x in (("alpha", alpha), ("beta", beta)))
+    kernel = replace(kernel, alpha=alpha)
+
+    if not all(x.is_sized for x in (a, b, c) if x is not None):
+        product = unsized_product(label, a.array, b.array, labels, kernel, machine)
+        return (
+            product
+            if c is None
+            else (product + beta * c.array.astype(kernel.tile_dtype)).astype(kernel.dtype)
+        )
+    left, right = a.operand().transpose(labels.a_axes), b.operand().transpose(labels.b_axes)
+    inner = len(labels.inner)
+    if 0 in left.shape[len(left.shape) - inner :]:  # an empty sum is one term of zero
+        left, right = (Operand.zeros(x.shape[:-inner] + (1,) * inner, x.dtype) for x in (left, right))
+    addend = c and c.operand().broadcast_to(tuple(map(sum, chunks))).transpose(labels.c_axes)
+    recipe = Product(left, right, addend, len(labels.batch), inner, labels.result_axes, kernel, beta)
+    return lazy_result(recipe, label, chunks, machine)
+
+
+def _factor(value: Any, name: str, dtype: np.dtype[Any]) -> Any:
+    try:
+        return dtype.type(value)
+    except OverflowError:
+        raise DtypeError(f"{name} is {value}, which {dtype} cannot hold: pass a wider dtype") from None

@@ -1,0 +1,1 @@
+"""Zarr on disk and on S3: regions, prefetch, whole-object writes, resume."""

@@ -1,0 +1,85 @@
+"""A folder of objects, wherever it is. Every request goes through here, to be counted and explained."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from daskblas.meter import current_meter
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Stamp(NamedTuple):
+    """What tells one state of an object from another. `version` is None if the store cannot say."""
+
+    size: int
+    version: str | None
+
+
+class Folder(ABC):
+    """Its text form is its address and never holds a secret: Dask prints the arguments of a failed task."""
+
+    is_local = False
+
+    @property
+    @abstractmethod
+    def identity(self) -> str | None:
+        """A path that is the same however the folder was named, or None if there is no telling."""
+
+    @property
+    def token(self) -> str:
+        """What tells this folder from any other."""
+        return self.identity or str(self)
+
+    @abstractmethod
+    def __str__(self) -> str: ...
+
+    def __repr__(self) -> str:
+        return f"<{self}>"
+
+    @abstractmethod
+    def child(self, path: str) -> Folder: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """What lies directly in the folder."""
+
+    @abstractmethod
+    def listing(self) -> dict[str, Stamp]:
+        """Every object below the folder, by key."""
+
+    @abstractmethod
+    def delete(self, keys: Iterable[str]) -> None: ...
+
+    @abstractmethod
+    def _get(self, key: str, start: int | None, stop: int | None) -> bytes | None: ...
+
+    @abstractmethod
+    def _put(self, key: str, data: Bytes) -> None: ...
+
+    def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
+        """The object, or its slice [start:stop]; None if it does not exist."""
+        data = self._get(key, start, stop)
+        current_meter().add(requests=1, bytes_read=len(data or b""))
+        return data
+
+    def get_into(self, key: str, out: NDArray[Any]) -> bool:
+        """Fill `out` straight from an object of exactly its size, if this kind of folder can."""
+        return False
+
+    def put(self, key: str, data: Bytes) -> None:
+        """Write an object whole or not at all."""
+        self._put(key, data)
+        current_meter().add(requests=1, bytes_written=len(data))
+
+    def remove(self) -> None:
+        self.delete(self.listing())
+
+    def holds(self, other: Folder) -> bool:
+        """Whether `other` is known to be this folder or to lie below it."""
+        mine, theirs = self.identity, other.identity
+        return mine is not None and theirs is not None and f"{theirs}/".startswith(f"{mine.rstrip('/')}/")

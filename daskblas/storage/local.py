@@ -1,0 +1,124 @@
+"""Folders on a file system."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from daskblas.errors import AccessError, StoreError
+from daskblas.meter import current_meter
+from daskblas.storage.folder import Bytes, Folder, Stamp
+
+PARTIAL_SUFFIX = ".daskblas-partial"
+_MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
+_SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
+
+
+class LocalFolder(Folder):
+    is_local = True
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = os.path.realpath(os.path.expanduser(path))
+
+    @property
+    def identity(self) -> str:
+        return Path(self.path).as_posix()
+
+    def __str__(self) -> str:
+        return self.path
+
+    def child(self, path: str) -> LocalFolder:
+        return LocalFolder(os.path.join(self.path, path))
+
+    @contextmanager
+    def _explained(self, verb: str, key: str = "") -> Iterator[str]:
+        path = os.path.join(self.path, key) if key else self.path
+        try:
+            yield path
+        except OSError as error:
+            kind = AccessError if isinstance(error, PermissionError) else StoreError
+            raise kind(f"cannot {verb} {path}: {error.strerror or error}") from None
+
+    def names(self) -> list[str]:
+        current_meter().add(requests=1)
+        with self._explained("list") as path, suppress(FileNotFoundError):
+            return sorted(os.listdir(path))
+        return []
+
+    def listing(self) -> dict[str, Stamp]:
+        current_meter().add(requests=1)
+        with self._explained("list") as path:
+            return dict(_walk(path, ""))
+
+    def delete(self, keys: Iterable[str]) -> None:
+        parents: set[Path] = set()
+        for key in keys:
+            with self._explained("delete", key) as path, suppress(FileNotFoundError):
+                os.remove(path)
+            parents.update(Path(key).parents[:-1])
+        for parent in sorted(parents, reverse=True):  # a new layout may need the name for a file
+            with suppress(OSError):
+                os.rmdir(Path(self.path, parent))
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def _get(self, key: str, start: int | None, stop: int | None) -> bytes | None:
+        with self._explained("read", key) as path, suppress(FileNotFoundError), open(path, "rb") as file:
+            first, last, _ = slice(start, stop).indices(os.fstat(file.fileno()).st_size)
+            file.seek(first)
+            return file.read(max(0, last - first))
+        return None
+
+    def get_into(self, key: str, out: NDArray[Any]) -> bool:
+        if not hasattr(os, "preadv") or not (runs := _contiguous_runs(out)):
+            return False
+        with self._explained("read", key) as path, suppress(FileNotFoundError), open(path, "rb", 0) as file:
+            if os.fstat(file.fileno()).st_size != out.nbytes:
+                return False
+            done = 0
+            for start in range(0, len(runs), _MOST_VECTORS):
+                done += os.preadv(file.fileno(), runs[start : start + _MOST_VECTORS], done)
+                if done != runs[0].nbytes * min(start + _MOST_VECTORS, len(runs)):
+                    return False
+            current_meter().add(requests=1, bytes_read=done)
+            return True
+        return False
+
+    def _put(self, key: str, data: Bytes) -> None:
+        with self._explained("write", key) as path:
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            partial = Path(f"{path}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+            try:
+                partial.write_bytes(data)
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
+
+
+def _contiguous_runs(out: NDArray[Any]) -> list[Any]:
+    """The memory of `out` in C order, if it comes in few and long runs."""
+    if out.flags.c_contiguous:
+        return [out.reshape(-1)] if out.nbytes < 2**30 else []
+    if out.ndim == 2 and out.strides[1] == out.itemsize and out[0].nbytes >= _SHORTEST_VECTOR:
+        return list(out)
+    return []
+
+
+def _walk(path: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
+    with suppress(FileNotFoundError), os.scandir(path) as entries:
+        for entry in entries:
+            if entry.is_dir():
+                yield from _walk(entry.path, f"{prefix}{entry.name}/")
+                continue
+            with suppress(FileNotFoundError):
+                status = entry.stat()
+                yield prefix + entry.name, Stamp(status.st_size, str(status.st_mtime_ns))

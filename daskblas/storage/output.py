@@ -1,0 +1,195 @@
+"""The life of an output: what is there, whether it resumes, its creation and its completion."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+from zarr.storage import MemoryStore
+
+from daskblas.errors import DtypeError, OutputExistsError, StoreError, UsageError
+from daskblas.plan.grid import Shape
+from daskblas.storage.encoding import (
+    Document,
+    document_files,
+    document_of,
+    encoding_of,
+    is_regular,
+    structure_of,
+)
+from daskblas.storage.folder import Folder, Stamp
+from daskblas.storage.local import PARTIAL_SUFFIX
+from daskblas.storage.locate import component_parts
+from daskblas.storage.metadata import METADATA_KEYS, describe_group, is_group, read_node
+from daskblas.storage.reader import StoredArray
+from daskblas.storage.record import ATTRIBUTE, Record, record_in
+from daskblas.storage.writer import Writer
+
+_NOT_OPTIONS = {"shape", "dtype", "data", "store", "name", "write_data"}
+
+
+def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Mapping[str, Any]) -> Document:
+    """The metadata that `zarr.create_array` makes of `options`, with `chunks` unless they say otherwise."""
+    if fixed := sorted(_NOT_OPTIONS & options.keys()):
+        raise UsageError(
+            f"{', '.join(fixed)} cannot be given: the array to write and its location decide that"
+        )
+    if dtype.hasobject or dtype.char in "gG":
+        raise DtypeError(f"arrays of dtype {dtype} cannot be written to zarr")
+    shards = options.get("shards")
+    if isinstance(shards, tuple | list) and len(shards) == len(chunks):
+        chunks = tuple(c if s % c == 0 else s for c, s in zip(chunks, shards, strict=True))
+    defaults: dict[str, Any] = {"chunks": chunks, "compressors": None}
+    if dtype.kind in "fc":
+        defaults["fill_value"] = complex(np.nan, np.nan) if dtype.kind == "c" else np.nan
+    try:
+        document = document_of(
+            zarr.create_array(MemoryStore(), shape=shape, dtype=dtype, **defaults | dict(options))
+        )
+        if not is_regular(document) or 0 in encoding_of(structure_of(document)).object.shape:
+            raise ValueError("all chunks must have one shape, and not an empty one")
+    except (ValueError, TypeError, ArithmeticError) as error:
+        raise UsageError(f"cannot create a zarr array of shape {shape} with these options: {error}") from None
+    document["attributes"].pop(ATTRIBUTE, None)
+    return document
+
+
+class Output:
+    """One array to write. Nothing in the store changes before `begin`."""
+
+    def __init__(self, root: Folder, component: str | None) -> None:
+        parts = component_parts(component)
+        self.folder = folder = root.child("/".join(parts)) if parts else root
+        self._parents = [root.child("/".join(parts[:i])) if i else root for i in range(len(parts))]
+        self._parent_nodes = [read_node(parent) for parent in self._parents]
+        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
+            if node is not None and not is_group(node):
+                raise StoreError(f"{parent} is an array, so it cannot hold the component {component!r}")
+        self.existing = read_node(folder)
+        if self.existing is not None and is_group(self.existing):
+            raise OutputExistsError(f"{describe_group(folder)}: name an array in it with component=")
+        if self.existing is None and any(map(_is_foreign, folder.names())):
+            raise OutputExistsError(
+                f"{folder} holds files but no zarr array: choose another place for the output"
+            )
+
+    def overlaps(self, array: StoredArray) -> bool:
+        """Whether writing here could damage `array`."""
+        if self.existing is None:  # then the same name is another server's array
+            return array.folder.holds(self.folder) and not self.folder.holds(array.folder)
+        if array.folder.identity is None or self.folder.identity is None:
+            # With no telling where one of them lies, the same metadata has to count as the same array.
+            return is_regular(self.existing) and _same_structure(self.existing, array.structure)
+        return array.folder.holds(self.folder) or self.folder.holds(array.folder)
+
+    def prepare(
+        self,
+        shape: Shape,
+        dtype: np.dtype[Any],
+        chunks: Shape,
+        options: Mapping[str, Any],
+        *,
+        overwrite: bool,
+        resume: bool,
+    ) -> None:
+        """Decide between creating, resuming and refusing; set `writer` and `missing`."""
+        formats = [node["zarr_format"] for node in self._parent_nodes if node is not None]
+        options = {"zarr_format": formats[-1], **options} if formats else options
+        self._resuming = self.existing is not None and not overwrite
+        if self.existing is not None and self._resuming:
+            self._record = self._resumable(self.existing, resume)
+            encoding = encoding_of(structure_of(self.existing))
+            # The chunks that the first run chose stand, whatever today's workers would suggest.
+            wanted = new_document(shape, dtype, encoding.chunk.shape, options)
+            if not _same_structure(wanted, structure_of(self.existing)):
+                raise self._refusal("holds a result of another shape, dtype, chunking or encoding")
+            self._document = self.existing | {
+                "attributes": self.existing["attributes"] | wanted["attributes"]
+            }
+        else:
+            self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None)
+            self._document = new_document(shape, dtype, chunks, options)
+        self.writer = Writer(self.folder, structure_of(self._document), self._record.run)
+        self.missing = self._absent(self.folder.listing() if self._resuming else {})
+
+    def _resumable(self, existing: Document, resume: bool) -> Record:
+        record = record_in(existing, self.folder)
+        if record is None or not resume:
+            raise self._refusal("already exists")
+        return record
+
+    def claim(self, fingerprint: str | None) -> None:
+        """Say what will be written; refuse if what is there came from anything else."""
+        held = "holds a finished result" if self._record.complete else "holds an unfinished result"
+        if self._resuming and None in (fingerprint, self._record.fingerprint):
+            raise self._refusal(f"{held}, and its inputs cannot be fingerprinted to tell if they were these")
+        if self._resuming and fingerprint != self._record.fingerprint:
+            raise self._refusal(f"{held} of another computation, or of inputs that have changed")
+        self._record = replace(self._record, fingerprint=fingerprint)
+
+    def _refusal(self, reason: str) -> OutputExistsError:
+        return OutputExistsError(f"{self.folder} {reason}: pass overwrite=True to replace it")
+
+    def _absent(self, listing: Mapping[str, Stamp]) -> NDArray[np.bool_]:
+        """By object, whether it is still to be written. A machine that crashes can leave short files."""
+        encoding = self.writer.encoding
+        absent = np.ones([len(edges) - 1 for edges in self.writer.grid], bool)
+        size = encoding.object.nbytes if encoding.object.plain is not None else None
+        for index in np.ndindex(absent.shape) if listing else ():
+            stamp = listing.get(encoding.key(index))
+            absent[index] = stamp is None or stamp.size == 0 or (size is not None and 0 < stamp.size != size)
+        return absent
+
+    @property
+    def is_done(self) -> bool:
+        return self._record.complete and not self.missing.any()
+
+    def begin(self) -> None:
+        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
+            if node is None and self._document["zarr_format"] == 2:
+                parent.put(".zgroup", b'{"zarr_format": 2}')
+            elif node is None:
+                parent.put("zarr.json", json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
+        if self.existing is not None and not self._resuming:
+            # Killed at any point, this leaves an array that neither looks finished nor resumes.
+            self._save(Record(False, self._record.run, None), self.existing)
+            self.folder.delete(key for key in self.folder.listing() if key not in METADATA_KEYS)
+            if left := [key for key in self.folder.listing() if key not in METADATA_KEYS]:
+                raise StoreError(f"cannot delete {len(left)} old objects of {self.folder}, such as {left[0]}")
+        self._save(replace(self._record, complete=False), self._document)
+        if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:
+            self.folder.delete(reversed(document_files(self.existing)))
+
+    def finish(self) -> None:
+        """Mark the array finished, if the store really has every object."""
+        self.writer.check_ownership()
+        listing = self.folder.listing()
+        if absent := int(self._absent(listing).sum()):
+            raise StoreError(
+                f"{absent} objects of {self.folder} did not arrive: is it on storage that all share?"
+            )
+        self.folder.delete(key for key in listing if key.endswith(PARTIAL_SUFFIX))
+        self._save(replace(self._record, complete=True), self._document)
+
+    def abandon(self) -> None:
+        """Make sure that what is stored is never resumed."""
+        self._save(Record(False, self._record.run, None), self._document)
+
+    def _save(self, record: Record, document: Document) -> None:
+        for key, content in document_files(record.added_to(document)).items():
+            self.folder.put(key, content)
+
+
+def _same_structure(document: Document, structure: str) -> bool:
+    return encoding_of(structure_of(document)).canonical == encoding_of(structure).canonical
+
+
+def _is_foreign(name: str) -> bool:
+    """Anything but what a run leaves if it is killed while it creates its array."""
+    return name != ".zattrs" and not name.endswith(PARTIAL_SUFFIX)

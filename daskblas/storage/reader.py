@@ -1,0 +1,179 @@
+"""Reading regions of a zarr array into the caller's buffer."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import operator
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import zarr
+from numpy.typing import NDArray
+
+from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
+from daskblas.meter import holding
+from daskblas.plan.grid import Box, Grid, Overlap, Shape, overlaps, regular_grid, shape_of
+from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
+from daskblas.storage.folder import Folder
+from daskblas.storage.lanes import for_each
+from daskblas.storage.locate import locate
+from daskblas.storage.metadata import read_array
+from daskblas.storage.record import record_in
+
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue")
+_ABSENT = 2**64 - 1
+_LANES_OF_A_DASK_CHUNK = 8
+
+
+class StoredArray:
+    """A zarr array, small to pickle and safe to print. Dask can slice it like a NumPy array."""
+
+    def __init__(self, folder: Folder, document: Document, require_chunks: bool = False) -> None:
+        record = record_in(document, folder)
+        if record is not None and not record.complete:
+            raise UnfinishedError(f"{folder} is an unfinished result: run the call that writes it again")
+        self.folder = folder
+        self.structure = structure_of(document)
+        self.require_chunks = require_chunks or record is not None
+        self.packing = tuple(name for name in PACKING_ATTRIBUTES if name in document["attributes"])
+        self.run = record and record.run
+        described = [folder.token, self.structure, self.require_chunks, self.run]
+        self.token = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]
+
+    @classmethod
+    def open(cls, folder: Folder, require_chunks: bool = False) -> StoredArray:
+        return cls(folder, read_array(folder), require_chunks)
+
+    @classmethod
+    def adopt(cls, array: zarr.Array[Any]) -> StoredArray:
+        """The same array as one that the user opened, reached without the user's caches."""
+        return cls(locate(array.store_path), document_of(array))
+
+    def __repr__(self) -> str:
+        return f"<zarr array at {self.folder}>"
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+    @property
+    def encoding(self) -> Encoding:
+        return encoding_of(self.structure)
+
+    @property
+    def shape(self) -> Shape:
+        return self.encoding.shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.encoding.dtype
+
+    @property
+    def grid(self) -> Grid:
+        return _grid(self.shape, self.encoding.chunk.shape)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Memory for one chunk in flight: a body is joined from its packets, and each codec makes a copy."""
+        codec = self.encoding.chunk
+        return codec.nbytes * max(1 + codec.stages, 1 if self.folder.is_local else 2)
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        index = index if isinstance(index, tuple) else (index,)
+        index += (slice(None),) * (self.ndim - len(index))
+        picks = [
+            range(n)[i if isinstance(i, slice) else operator.index(i)]
+            for n, i in zip(self.shape, index, strict=True)
+        ]
+        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+        box = tuple(span if span.step > 0 else span[::-1] for span in spans)
+        out = np.empty(shape_of(box), self.dtype)
+        self.read(box, out, _LANES_OF_A_DASK_CHUNK)
+        return out[(*(slice(None, None, np.sign(p.step)) if isinstance(p, range) else 0 for p in picks), ...)]
+
+    def read(self, box: Box, out: NDArray[Any], lanes: int = 1) -> None:
+        """out[...] = self[box], for ascending ranges, with up to `lanes` requests in flight."""
+        encoding = self.encoding
+        parts = list(overlaps(self.grid, box))
+        if self.folder.is_local and encoding.chunk.plain is not None:
+            lanes = 1  # copies out of the page cache: threads would only contend
+        tables: dict[Shape, NDArray[np.uint64] | None] = {}
+        if encoding.index is not None:
+            shards = {self._shard_of(index)[0] for index, _, _ in parts}
+            for_each(lambda shard: tables.update({shard: self._read_table(shard)}), shards, lanes)
+        missing: list[str] = []
+        for_each(partial(self._read_chunk, out, tables, missing), parts, lanes)
+        if missing:
+            # A store that is gone, or that this worker cannot see, lacks every chunk.
+            self.check_unchanged()
+            if self.require_chunks:
+                raise NotFoundError(f"{min(missing)} of {self.folder} is missing")
+
+    def check_unchanged(self) -> None:
+        now = StoredArray.open(self.folder)
+        if now.run != self.run or now.encoding.canonical != self.encoding.canonical:
+            raise StoreError(
+                f"the zarr array at {self.folder} was replaced after it was opened: open it again"
+            )
+
+    def _shard_of(self, index: Shape) -> tuple[Shape, Shape]:
+        assert self.encoding.index is not None
+        pairs = [divmod(i, n) for i, n in zip(index, self.encoding.index.codec.shape, strict=False)]
+        return tuple(p[0] for p in pairs), tuple(p[1] for p in pairs)
+
+    def _read_table(self, shard: Shape) -> NDArray[np.uint64] | None:
+        index, key = self.encoding.index, self.encoding.key(shard)
+        assert index is not None
+        data = (
+            self.folder.get(key, 0, index.nbytes) if index.at_start else self.folder.get(key, -index.nbytes)
+        )
+        if data is None:
+            return None
+        table = np.empty(index.codec.shape, np.uint64)
+        self._decode(index.codec, data, (slice(None),) * table.ndim, table, f"the index of shard {key}")
+        return table
+
+    def _read_chunk(
+        self, out: NDArray[Any], tables: dict[Shape, Any], missing: list[str], part: Overlap
+    ) -> None:
+        index, inside, place = part
+        encoding, out = self.encoding, out[(*place, ...)]
+        codec, span = encoding.chunk, ()
+        if encoding.index is None:
+            key = encoding.key(index)
+            name, present = f"chunk {key}", True
+            direct = codec.plain is not None and codec.plain == out.dtype and out.shape == codec.shape
+            if direct and self.folder.get_into(key, out.transpose(codec.axes)):
+                return
+        else:
+            shard, inner = self._shard_of(index)
+            key, table = encoding.key(shard), tables[shard]
+            name, present = f"chunk {inner} in shard {key}", table is not None and table[inner][0] != _ABSENT
+            if present:
+                offset, length = map(int, table[inner])
+                span = (offset, offset + length)  # type: ignore[assignment]
+        with holding(self.buffer_bytes):
+            data = self.folder.get(key, *span) if present else None
+            if data is None:
+                missing.append(name)
+                out[...] = encoding.fill_value
+            else:
+                self._decode(codec, data, inside, out, name)
+
+    def _decode(
+        self, codec: Codec, data: bytes, index: tuple[slice, ...], out: NDArray[Any], name: str
+    ) -> None:
+        try:
+            codec.decode(data, index, out)
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has its own kind
+            raise CorruptChunkError(f"{name} of {self.folder} is corrupt: {error}") from None
+
+
+_grid = lru_cache(maxsize=64)(regular_grid)

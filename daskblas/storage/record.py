@@ -1,0 +1,46 @@
+"""The record that daskblas keeps in the attributes of its results. docs/storage.md specifies it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from daskblas.errors import StoreError
+from daskblas.storage.encoding import Document
+
+ATTRIBUTE = "daskblas"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    complete: bool
+    run: str
+    """Drawn when the array is created, and kept by every run that resumes it."""
+    fingerprint: str | None
+    """Of the recipe and the inputs. With None the array never resumes."""
+
+    def added_to(self, document: Document) -> Document:
+        fields = {
+            "format": FORMAT,
+            "complete": self.complete,
+            "run": self.run,
+            "fingerprint": self.fingerprint,
+        }
+        return document | {"attributes": document["attributes"] | {ATTRIBUTE: fields}}
+
+
+def record_in(document: Document, where: object) -> Record | None:
+    fields: Any = document["attributes"].get(ATTRIBUTE)
+    if not isinstance(fields, dict) or "format" not in fields:
+        return None
+    if fields["format"] != FORMAT:
+        raise StoreError(
+            f"{where} was written by a newer daskblas (record format {fields['format']}): upgrade daskblas"
+        )
+    return Record(fields.get("complete") is True, str(fields.get("run")), fields.get("fingerprint"))
+
+
+def metadata_bytes(structure: str) -> int:
+    """About how long the metadata of an array is, with a record."""
+    return len(structure) + 180

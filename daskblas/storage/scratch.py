@@ -1,0 +1,80 @@
+"""Scratch space for arrays that are computed once and do not fit in memory."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import uuid
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
+from daskblas.meter import holding, phase
+from daskblas.plan.grid import Shape
+from daskblas.storage.folder import Folder
+from daskblas.storage.locate import locate
+
+_MARKER = "daskblas-scratch.json"
+
+
+class Scratch:
+    """A folder of blocks named by their content, so a retry or a second run never changes one."""
+
+    def __init__(self, root: str) -> None:
+        self.folder: Folder = locate(root).child(f"daskblas-{uuid.uuid4().hex}")
+        self._created = False
+
+    def __repr__(self) -> str:
+        return f"<scratch at {self.folder}>"
+
+    def create(self) -> None:
+        if not self._created:
+            self.folder.put(_MARKER, b'{"format": 1}')
+            self._created = True
+
+    def remove(self) -> None:
+        if self._created:
+            with suppress(StoreError):
+                self.folder.remove()
+
+    def _check_visible(self) -> None:
+        if self.folder.get(_MARKER) is None:
+            raise StoreError(
+                f"the scratch folder {self.folder} is gone, or this worker cannot see it: "
+                "set daskblas.scratch to storage that the client and all workers share"
+            )
+
+    def save(self, block: NDArray[Any]) -> str:
+        with phase("write"):
+            self._check_visible()
+            data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+            name = hashlib.sha256(data).hexdigest()[:40]
+            self.folder.put(name, data)
+        return name
+
+    def load(self, name: str, shape: Shape, dtype: np.dtype[Any], index: Any, out: NDArray[Any]) -> None:
+        """out[...] = block[index]."""
+        if out.shape == shape and out.dtype == dtype and self.folder.get_into(name, out):
+            return
+        data = self.folder.get(name)
+        if data is None:
+            self._check_visible()
+            raise NotFoundError(f"the scratch object {name} of {self.folder} is missing")
+        with holding(len(data)):
+            try:
+                block = np.frombuffer(data, dtype).reshape(shape)
+            except ValueError:
+                raise CorruptChunkError(f"the scratch object {name} of {self.folder} is cut short") from None
+            np.copyto(out, block[index], casting="unsafe")
+
+
+@cache
+def scratch_until_exit(root: str) -> Scratch:
+    """The scratch of lazy results, which may be computed at any time."""
+    scratch = Scratch(root)
+    atexit.register(scratch.remove)
+    return scratch

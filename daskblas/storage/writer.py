@@ -1,0 +1,79 @@
+"""Writing tiles into a zarr array, one whole object at a time."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from numpy.typing import NDArray
+
+from daskblas.errors import StoreError
+from daskblas.meter import holding, phase
+from daskblas.plan.grid import Box, Grid, Overlap, ceil_div, overlaps, regular_grid
+from daskblas.plan.summary import Cost
+from daskblas.storage.encoding import Encoding, encoding_of
+from daskblas.storage.folder import Folder
+from daskblas.storage.lanes import for_each
+from daskblas.storage.metadata import read_node
+from daskblas.storage.record import metadata_bytes, record_in
+
+
+@dataclass(frozen=True)
+class Writer:
+    folder: Folder
+    structure: str
+    run: str
+
+    def __repr__(self) -> str:
+        return f"<writer to {self.folder}>"
+
+    @property
+    def encoding(self) -> Encoding:
+        return encoding_of(self.structure)
+
+    @property
+    def grid(self) -> Grid:
+        return regular_grid(self.encoding.shape, self.encoding.object.shape)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Memory for one object in flight: its elements, a copy for each codec, and a request's body."""
+        encoding = self.encoding
+        stages = encoding.chunk.stages + 2 * (encoding.index is not None)
+        return encoding.object.nbytes * (2 + stages)
+
+    def cost(self, box: Box) -> Cost:
+        encoding = self.encoding
+        objects = math.prod(ceil_div(len(s), n) for s, n in zip(box, encoding.object.shape, strict=True))
+        each = encoding.object.nbytes + (encoding.index.nbytes if encoding.index else 0)
+        return Cost(
+            bytes_read=metadata_bytes(self.structure), bytes_written=objects * each, requests=objects + 1
+        )
+
+    def check_ownership(self) -> None:
+        """Tasks of a failed run can outlive it, and must not write into the array that replaced theirs."""
+        document = read_node(self.folder)
+        if document is None:
+            raise StoreError(f"the output {self.folder} is gone, or is not on storage that every worker sees")
+        record = record_in({"attributes": {}} | document, self.folder)
+        if record is None or record.run != self.run:
+            raise StoreError(f"another run has replaced the output {self.folder}")
+
+    def write(self, box: Box, tile: NDArray[Any], lanes: int = 1) -> None:
+        """Store `tile`, which covers whole objects: a part of one would race with its other writer."""
+        encoding = self.encoding
+        for span, unit, length in zip(box, encoding.object.shape, encoding.shape, strict=True):
+            if span.start % unit or (span.stop % unit and span.stop != length):
+                raise ValueError(f"{box} does not cover whole objects of shape {encoding.object.shape}")
+
+        def put(part: Overlap) -> None:
+            index, _, place = part
+            with holding(self.buffer_bytes):
+                data = encoding.object.encode(tile[(*place, ...)], encoding.fill_value)
+                self.folder.put(encoding.key(index), data)
+
+        plain_files = self.folder.is_local and encoding.object.plain is not None
+        with phase("write"):
+            self.check_ownership()
+            for_each(put, overlaps(self.grid, box), 1 if plain_files else lanes)
