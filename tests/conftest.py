@@ -1,0 +1,54 @@
+import logging
+import os
+import uuid
+
+import dask
+import pytest
+from distributed import Client, LocalCluster
+from hypothesis import HealthCheck, settings
+
+from asv_bench.benchmarks._servers import BUCKET, s3_server
+
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+
+_common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+settings.register_profile("thorough", max_examples=1500, **_common)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _settings(tmp_path_factory):
+    """The same plans on every machine, and scratch that pytest clears."""
+    with dask.config.set({"num_workers": 2, "daskblas.scratch": str(tmp_path_factory.mktemp("scratch"))}):
+        yield
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    with s3_server(str(tmp_path_factory.mktemp("s3"))) as server:
+        yield server
+
+
+@pytest.fixture
+def s3_folder(s3):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
+
+
+def local_cluster(**options):
+    defaults = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB"}
+    return LocalCluster(
+        host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL, **defaults | options
+    )
+
+
+@pytest.fixture(scope="session")
+def shared_cluster():
+    with local_cluster() as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(shared_cluster):
+    with Client(shared_cluster) as client:
+        yield client

@@ -1,0 +1,79 @@
+import itertools
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import dask
+import numpy as np
+import zarr
+from hypothesis import strategies as st
+
+import daskblas
+
+
+def values(shape, dtype="f8", seed=0):
+    """Random values; integers cover their whole range."""
+    rng, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind == "b":
+        return np.asarray(rng.random(shape) < 0.2)
+    if dtype.kind in "iu":
+        return np.asarray(rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True))
+    real = rng.standard_normal(shape)
+    return np.asarray(real + 1j * rng.standard_normal(shape) if dtype.kind == "c" else real).astype(dtype)
+
+
+def store(path, array, chunks, **options):
+    """Write `array` with zarr itself, and open it with daskblas."""
+    options = {"compressors": None, "config": {"write_empty_chunks": True}} | options
+    zarr.create_array(str(path), shape=array.shape, dtype=array.dtype, chunks=chunks, **options)[...] = array
+    return daskblas.from_zarr(path, storage_options=options.get("storage_options"))
+
+
+def load(path, **options):
+    return zarr.open_array(str(path), mode="r", **options)[...]
+
+
+def assert_same(got, wanted, terms=100):
+    """Equal shapes and dtypes; equal integers; floats within the rounding of a sum of `terms` products."""
+    got, wanted = np.asarray(got), np.asarray(wanted)
+    assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    if wanted.dtype.kind not in "fc":
+        np.testing.assert_array_equal(got, wanted)
+        return
+    scale = float(np.abs(wanted[np.isfinite(wanted)]).max(initial=1))
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=4 * terms**0.5 * np.finfo(wanted.dtype).eps * scale)
+
+
+def budget(memory, workers=2):
+    return dask.config.set({"daskblas.memory": memory, "daskblas.workers": workers})
+
+
+def no_computing():
+    def refuse(*args, **kwargs):
+        raise AssertionError("something was computed")
+
+    return dask.config.set(scheduler=refuse)
+
+
+@contextmanager
+def folder():
+    with tempfile.TemporaryDirectory() as path:
+        yield Path(path)
+
+
+def snapshot(path):
+    """Every file below `path`, with its content."""
+    return {file: file.read_bytes() for file in Path(path).rglob("*") if file.is_file()}
+
+
+@st.composite
+def ragged_chunks(draw, shape):
+    """Any chunking, with empty chunks now and then."""
+    cuts = [sorted(draw(st.lists(st.integers(0, n), max_size=3))) for n in shape]
+    return tuple(
+        tuple(b - a for a, b in itertools.pairwise([0, *inner, n])) for inner, n in zip(cuts, shape, strict=True)
+    )
+
+
+def regular_chunks(shape):
+    return st.tuples(*[st.integers(max(1, n // 5), n + 1) for n in shape])
