@@ -37,7 +37,7 @@ def read_without_dask(x):
 def test_any_chain_of_views_is_read_in_the_task(data, shape):
     wanted = values(shape)
     with folder() as path:
-        x = store(path, wanted, data.draw(regular_chunks(shape)))
+        x = store(path / "in", wanted, data.draw(regular_chunks(shape)))
         for step in data.draw(st.lists(st.sampled_from(["slice", "turn", "rechunk", "add"]), max_size=4)):
             if step == "slice":
                 index = data.draw(hnp.basic_indices(x.shape, allow_newaxis=True))
@@ -50,10 +50,10 @@ def test_any_chain_of_views_is_read_in_the_task(data, shape):
                 x = x.rechunk(data.draw(regular_chunks(x.shape)))
             else:
                 x, wanted = x * 2 + x, wanted * 2 + wanted
-        if all(map(all, x.chunks)) and not trace(x).blocks:
+        if all(map(all, x.chunks)):
             assert_same(read_without_dask(x), wanted)
-        daskblas.to_zarr(x, path.with_suffix(".out"))
-        assert_same(load(path.with_suffix(".out")), wanted)
+        daskblas.to_zarr(x, path / "out")
+        assert_same(load(path / "out"), wanted)
         assert_same(x.compute(), wanted)
 
 

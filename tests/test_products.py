@@ -82,7 +82,7 @@ def test_symmetric_products(data, shape, dtype):
             [
                 (daskblas.gram, (a.conj() if a.dtype.kind == "c" else a).T @ a),
                 (lambda x: daskblas.matmul(x, x.T), a @ a.T),
-                (lambda x: daskblas.matmul(x, x.conj().T), a @ a.conj().T),
+                (lambda x: daskblas.matmul(x, np.conj(x).T), a @ np.conj(a).T),
                 (lambda x: daskblas.dot(x.T, x), a.T @ a),
             ]
         )

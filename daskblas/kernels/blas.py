@@ -41,9 +41,9 @@ def _call(name: str, *args: bytes | int | NDArray[Any]) -> None:
 def _row_stride(x: NDArray[Any]) -> int | None:
     """The leading dimension of `x` if its rows are contiguous, else None."""
     (rows, cols), (down, across) = x.shape, x.strides
-    if not x.flags.aligned or (cols > 1 and across != x.itemsize):
+    if x.size and (not x.flags.aligned or (cols > 1 and across != x.itemsize)):
         return None
-    if rows <= 1:
+    if rows <= 1 or cols == 0:
         return max(cols, 1)
     return down // x.itemsize if down % x.itemsize == 0 and down >= cols * x.itemsize else None
 
