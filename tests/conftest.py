@@ -36,7 +36,7 @@ def s3_folder(s3):
 
 
 def local_cluster(**options):
-    defaults = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB"}
+    defaults = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB", "protocol": "tcp://"}
     return LocalCluster(
         host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL, **defaults | options
     )

@@ -71,7 +71,8 @@ def ragged_chunks(draw, shape):
     """Any chunking, with empty chunks now and then."""
     cuts = [sorted(draw(st.lists(st.integers(0, n), max_size=3))) for n in shape]
     return tuple(
-        tuple(b - a for a, b in itertools.pairwise([0, *inner, n])) for inner, n in zip(cuts, shape, strict=True)
+        tuple(b - a for a, b in itertools.pairwise([0, *inner, n]))
+        for inner, n in zip(cuts, shape, strict=True)
     )
 
 

@@ -28,7 +28,9 @@ class _Handler(BaseHTTPRequestHandler):
             proxy.bytes_in += len(body)
             proxy.bytes_out += len(content)
         self.send_response_only(status)
-        dropped = {"transfer-encoding", "connection"} | (set() if self.command == "HEAD" else {"content-length"})
+        dropped = {"transfer-encoding", "connection"} | (
+            set() if self.command == "HEAD" else {"content-length"}
+        )
         for name, value in headers:
             if name.lower() not in dropped:
                 self.send_header(name, value)

@@ -1,6 +1,8 @@
 import copy
 import os
 import signal
+import subprocess
+import sys
 
 import dask
 import dask.array as da
@@ -124,7 +126,10 @@ def test_a_result_built_before_its_client(x):
 
 @pytest.mark.parametrize("declared", [1, 16, 1e12])
 def test_a_users_own_memory_resource_cannot_hang_a_run(x, declared):
-    with local_cluster(processes=False, memory_limit=0, resources={"MEMORY": declared}) as cluster, Client(cluster):
+    with (
+        local_cluster(processes=False, memory_limit=0, resources={"MEMORY": declared}) as cluster,
+        Client(cluster),
+    ):
         assert_same(daskblas.matmul(x, x), A @ A)
         assert {w.resources["MEMORY"] for w in cluster.scheduler.workers.values()} == {declared}
 
@@ -185,3 +190,20 @@ def test_tasks_that_share_a_process_share_its_cores(x, monkeypatch):
         with dask.config.set(num_workers=os.cpu_count()):
             daskblas.matmul(x, x).compute()
         assert (seen, threads()) == ({1}, {2})
+
+
+def test_the_profiler_cannot_deadlock_a_worker_whose_threads_come_and_go():
+    program = """
+import gc, sys, threading, time
+from daskblas.cluster.frames import guard_profiler
+from daskblas.storage.lanes import for_each
+guard_profiler()
+def frames(): return sys._current_frames()
+gc.callbacks.append(lambda *_: time.sleep(1e-5))  # as a worker's own callback, it lets go of the GIL
+gc.set_threshold(2)
+lanes = threading.Thread(target=lambda: [for_each(time.sleep, [1e-4] * 4, 4) for _ in range(100)])
+lanes.start()
+while lanes.is_alive():
+    frames()
+"""
+    assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0

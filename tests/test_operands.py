@@ -57,7 +57,9 @@ def test_any_chain_of_views_is_read_in_the_task(data, shape):
         assert_same(x.compute(), wanted)
 
 
-@pytest.mark.parametrize("opener", [daskblas.from_zarr, da.from_zarr, lambda p: da.from_zarr(p, inline_array=True)])
+@pytest.mark.parametrize(
+    "opener", [daskblas.from_zarr, da.from_zarr, lambda p: da.from_zarr(p, inline_array=True)]
+)
 @pytest.mark.parametrize(
     "expression",
     [
@@ -88,7 +90,7 @@ def test_allowed_expressions(tmp_path, opener, expression):
         lambda x: x[[5, 1, 2, 7]].T @ np.ones((4, 8)),
         lambda x: da.concatenate([x[4:], x[:4]]),
         lambda x: da.add(x, 1, where=x > 0, out=x * 0),
-        lambda x: x.reshape(4, 16).reshape(8, 8),
+        lambda x: x.T.ravel().reshape(8, 8),
     ],
 )
 def test_lookalikes_keep_the_meaning_that_dask_gives_them(tmp_path, expression):

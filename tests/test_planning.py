@@ -55,7 +55,10 @@ def test_a_budget_of_a_few_chunks_is_enough(data, sizes, dtype):
 
 def test_a_refusal_states_an_amount_that_works(tmp_path):
     a = metadata_only(tmp_path, (4000, 4000), (1000, 1000))
-    with budget("1MB"), pytest.raises(BudgetError, match=r"one chunk of a is 8\.00 MB.*daskblas\.memory") as caught:
+    with (
+        budget("1MB"),
+        pytest.raises(BudgetError, match=r"one chunk of a is 8\.00 MB.*daskblas\.memory") as caught,
+    ):
         daskblas.matmul(a, a)
     with budget(2 * caught.value.needed):
         daskblas.matmul(a, a)
@@ -69,7 +72,11 @@ MEMORY_CASES = {
     "hermitian": ("c16", {}, daskblas.gram),
     "integers": ("i8", {}, lambda x: daskblas.matmul(x[:600, :400], x[:400])),
     "gemm": ("f4", {}, lambda x: daskblas.gemm(x, x, x * 2, beta=1)),
-    "generated": ("f8", {}, lambda x: daskblas.matmul(*[da.random.random((1200, 1200), chunks=150) for _ in "ab"])),
+    "generated": (
+        "f8",
+        {},
+        lambda x: daskblas.matmul(*[da.random.random((1200, 1200), chunks=150) for _ in "ab"]),
+    ),
 }
 
 

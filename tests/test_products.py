@@ -61,7 +61,9 @@ def check_both_ways(data, routine, arrays, wanted):
 @given(st.data())
 def test_matmul_equals_numpy(data):
     signature = np.matmul.signature
-    shapes = data.draw(hnp.mutually_broadcastable_shapes(signature=signature, max_dims=2, min_side=0, max_side=6))
+    shapes = data.draw(
+        hnp.mutually_broadcastable_shapes(signature=signature, max_dims=2, min_side=0, max_side=6)
+    )
     a, b = (values(s, data.draw(st.sampled_from(DTYPES)), i) for i, s in enumerate(shapes.input_shapes))
     if np.result_type(a, b).kind in "fc":  # whole-range integers would overflow or cancel
         a, b = (x % 5 if x.dtype.kind in "iu" else x for x in (a, b))
@@ -126,14 +128,17 @@ def test_scaled_hermitian_product(tmp_path, alpha):
 
 
 @pytest.mark.parametrize(
-    "shapes", [((), ()), ((), (3, 2)), ((4,), (4,)), ((2, 3, 4), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (5, 4, 2))]
+    "shapes",
+    [((), ()), ((), (3, 2)), ((4,), (4,)), ((2, 3, 4), (4,)), ((4,), (2, 4, 3)), ((2, 3, 4), (5, 4, 2))],
 )
 def test_dot(shapes):
     a, b = (values(shape, "c16", i) for i, shape in enumerate(shapes))
     assert_same(daskblas.dot(da.from_array(a, 2), da.from_array(b, 3)), np.dot(a, b))
 
 
-@pytest.mark.parametrize("shapes", [((12,), (12,)), ((3, 4), (3, 4)), ((3, 4), (4, 3)), ((), (1,)), ((0,), (0,))])
+@pytest.mark.parametrize(
+    "shapes", [((12,), (12,)), ((3, 4), (3, 4)), ((3, 4), (4, 3)), ((), (1,)), ((0,), (0,))]
+)
 @pytest.mark.parametrize("dtype", ["c16", "i4", "?"])
 def test_vdot(shapes, dtype):
     a, b = (values(shape, dtype, i) for i, shape in enumerate(shapes))
@@ -252,7 +257,10 @@ def test_unknown_chunk_sizes_that_cannot_be_paired(tmp_path):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: daskblas.matmul(da.ones((3, 4), chunks=1), da.ones((1, 2), chunks=1)), "b has 1 rows but a has 4"),
+        (
+            lambda: daskblas.matmul(da.ones((3, 4), chunks=1), da.ones((1, 2), chunks=1)),
+            "b has 1 rows but a has 4",
+        ),
         (lambda: daskblas.matmul(np.ones((2, 3, 3)), np.ones((4, 3, 3))), "do not broadcast"),
         (lambda: daskblas.matmul(2, np.ones(3)), "a is a scalar"),
         (lambda: daskblas.dot(np.ones(3), np.ones(1)), "axis 0 of b has length 1"),

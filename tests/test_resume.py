@@ -197,7 +197,9 @@ def test_a_task_does_not_write_into_the_array_that_replaced_its_own(tmp_path):
 
 def test_an_unfinished_result_in_record_format_1_resumes(tmp_path):
     """The file was written by the first release. Records and fingerprints must keep their meaning."""
-    (tmp_path / "zarr.json").write_bytes((Path(__file__).parent / "data/unfinished-format-1.json").read_bytes())
+    (tmp_path / "zarr.json").write_bytes(
+        (Path(__file__).parent / "data/unfinished-format-1.json").read_bytes()
+    )
     (tmp_path / "c/0").mkdir(parents=True)
     (tmp_path / "c/0/0").write_bytes(np.full((2, 2), -1.0, "<f8").tobytes())
     with budget("1MB", workers=1):

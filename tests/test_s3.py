@@ -10,7 +10,14 @@ import zarr
 
 import daskblas
 from asv_bench.benchmarks._servers import SECRET
-from daskblas.errors import AccessError, NotFoundError, OutputExistsError, OverlapError, StoreError, UnfinishedError
+from daskblas.errors import (
+    AccessError,
+    NotFoundError,
+    OutputExistsError,
+    OverlapError,
+    StoreError,
+    UnfinishedError,
+)
 from daskblas.storage import remote
 from tests.helpers import assert_same, budget, load, store, values
 from tests.proxy import proxy_to
@@ -123,7 +130,11 @@ def test_secrets_stay_out_of_graphs_logs_and_errors(client, x, s3_folder, proxy)
     client.run(lambda: logging.getLogger("distributed.worker").setLevel(logging.INFO))
     c = daskblas.matmul(x, x)
     proxy.fault = lambda method, path: 500 if "/a/c/" in path else None
-    shown = [repr(dict(c.dask)), str(daskblas.explain(c)), repr([task.args for task in c.dask.layers[c.name].values()])]
+    shown = [
+        repr(dict(c.dask)),
+        str(daskblas.explain(c)),
+        repr([task.args for task in c.dask.layers[c.name].values()]),
+    ]
     for call in (c.compute, x.compute, lambda: daskblas.to_zarr(c, f"{s3_folder}/c", None, proxy.options)):
         with pytest.raises(StoreError, match=r"cannot read s3://.*/a/c/") as caught:
             call()

@@ -19,7 +19,17 @@ from hypothesis.extra import numpy as hnp
 
 import daskblas
 from daskblas.errors import BudgetError, OutputExistsError, OverlapError, StoreError
-from tests.helpers import assert_same, budget, folder, load, ragged_chunks, regular_chunks, snapshot, store, values
+from tests.helpers import (
+    assert_same,
+    budget,
+    folder,
+    load,
+    ragged_chunks,
+    regular_chunks,
+    snapshot,
+    store,
+    values,
+)
 
 
 @given(st.data(), hnp.array_shapes(min_dims=0, max_dims=3, min_side=0, max_side=12), st.booleans())
@@ -110,7 +120,11 @@ def test_overwrite_deletes_only_arrays(tmp_path):
     (tmp_path / "home").mkdir()
     (tmp_path / "home/thesis.tex").write_text("years of work")
     before = snapshot(tmp_path)
-    for name, error in [("group", OutputExistsError), ("home", OutputExistsError), ("home/thesis.tex", StoreError)]:
+    for name, error in [
+        ("group", OutputExistsError),
+        ("home", OutputExistsError),
+        ("home/thesis.tex", StoreError),
+    ]:
         with pytest.raises(error, match=name):
             daskblas.to_zarr(np.eye(2), tmp_path / name, overwrite=True)
     assert snapshot(tmp_path) == before
@@ -124,7 +138,12 @@ def test_nothing_is_deleted_before_a_refusal(tmp_path):
     before = snapshot(tmp_path)
     with budget("5kB"), pytest.raises(BudgetError, match=r"needs .* kB, but a task may use 5\.00 kB"):
         daskblas.to_zarr(c, tmp_path / "out", overwrite=True)
-    for options in ({"chunks": (3, 3), "shards": (4, 4)}, {"nonsense": 1}, {"dtype": "f4"}, {"chunks": (0, 1)}):
+    for options in (
+        {"chunks": (3, 3), "shards": (4, 4)},
+        {"nonsense": 1},
+        {"dtype": "f4"},
+        {"chunks": (0, 1)},
+    ):
         with pytest.raises(ValueError, match=r"options|cannot be given"):
             daskblas.to_zarr(c, tmp_path / "out", overwrite=True, **options)
     with pytest.raises(FileNotFoundError):

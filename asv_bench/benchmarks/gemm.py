@@ -25,7 +25,9 @@ Operands = Callable[[Callable[..., da.Array]], tuple[da.Array, da.Array]]
 
 
 def _with_daskblas(operands: Operands, out: str, **options: Any) -> Sample:
-    return on_cluster(lambda: daskblas.to_zarr(daskblas.matmul(*operands(daskblas.from_zarr)), out, **options))
+    return on_cluster(
+        lambda: daskblas.to_zarr(daskblas.matmul(*operands(daskblas.from_zarr)), out, **options)
+    )
 
 
 def _with_dask(operands: Operands, out: str, **options: Any) -> Sample:
@@ -141,7 +143,9 @@ class W2(_Workload):
                 server.filesystem().rm(c, recursive=True)
                 return sample
 
-            results = interleaved({"daskblas": lambda: counted(_with_daskblas), "dask": lambda: counted(_with_dask)})
+            results = interleaved(
+                {"daskblas": lambda: counted(_with_daskblas), "dask": lambda: counted(_with_dask)}
+            )
             on_cluster(lambda: plans.append(daskblas.explain(daskblas.matmul(*operands(daskblas.from_zarr)))))
         return results | {"plan": {"bytes": plans[0].bytes_read, "requests": plans[0].requests}}
 
@@ -186,13 +190,19 @@ class Planning(_Workload):
 
     def setup_cache(self) -> dict[str, Sample]:
         for path in ("huge-a.zarr", "huge-b.zarr"):
-            zarr.create_array(path, shape=(2**20 // SHRINK,) * 2, chunks=(4096,) * 2, dtype="f8", compressors=None)
+            zarr.create_array(
+                path, shape=(2**20 // SHRINK,) * 2, chunks=(4096,) * 2, dtype="f8", compressors=None
+            )
         with dask.config.set({"daskblas.memory": "16GB", "daskblas.workers": 1000}):
             start = time.perf_counter()
             plan = daskblas.explain(daskblas.matmul(*_pair("huge-a.zarr", "huge-b.zarr")(daskblas.from_zarr)))
             seconds = time.perf_counter() - start
         return {
             "build": {"seconds": seconds},
-            "plan": {"bytes": plan.bytes_read, "tasks": plan.tasks, "task_memory_bytes": plan.task_memory_bytes},
+            "plan": {
+                "bytes": plan.bytes_read,
+                "tasks": plan.tasks,
+                "task_memory_bytes": plan.task_memory_bytes,
+            },
             "bound": {"bytes": plan.lower_bound_bytes},
         }

@@ -14,6 +14,7 @@ from dask.task_spec import Task
 from distributed import get_worker
 
 from daskblas.cluster.events import reporting
+from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import check_fits
 from daskblas.kernels.threads import blas_threads_at_most
 from daskblas.plan.summary import Cost
@@ -61,6 +62,7 @@ class TaggedTask(Task):
         except ValueError:
             worker = None
         else:
+            guard_profiler()
             check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
         if self.tag.cost is None:
             return super().__call__(values)

@@ -20,6 +20,7 @@ from daskblas.operands.sources import Stored
 from daskblas.operands.tracing import trace
 from daskblas.operands.upstream import opened_layers
 from daskblas.plan.grid import halve
+from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import PACKING_ATTRIBUTES, StoredArray
 
 Chunks = tuple[tuple[Any, ...], ...]
@@ -63,7 +64,9 @@ def argument(value: Any, name: str, memory: int) -> Argument:
             value = value.chunk(value.encoding.get("preferred_chunks") or "auto")
         value = value.data
     if isinstance(value, zarr.Array):
-        value = da.from_zarr(value)
+        # Dask would name the array by pickling it, which empties a zip store that is open for writing.
+        regular = is_regular(document_of(value))
+        value = _adopted(value) if regular else da.from_zarr(value)
     if isinstance(value, da.Array):
         _check_plain(value._meta, name)
         _warn_of_raw_arrays(value)
@@ -72,6 +75,12 @@ def argument(value: Any, name: str, memory: int) -> Argument:
         raise DtypeError(f"{name} must be a dask, NumPy, zarr or xarray array, not a {type(value).__name__}")
     _check_plain(value, name)
     return _from_numpy(np.asarray(value), name, memory)
+
+
+def _adopted(array: zarr.Array[Any]) -> da.Array:
+    stored = StoredArray.adopt(array)
+    warn_if_packed(stored.folder, stored.packing)
+    return stored_as_dask(stored)
 
 
 def _check_plain(chunk: Any, name: str) -> None:

@@ -70,12 +70,17 @@ class _Finder(cloudpickle.Pickler):
             self.folders.append(locate(item.store_path))
             with suppress(Exception):
                 self.arrays.append(StoredArray.adopt(item))
-        elif isinstance(item, str | os.PathLike) and any(hint in str(item) for hint in self._hints):
+        elif _may_be_path(item) and any(hint in str(item) for hint in self._hints):
             with suppress(Exception):
                 self.folders.append(locate(item))
         elif not isinstance(item, np.ndarray) and type(item).__name__ not in ("Future", "lock", "RLock"):
             return None
         return 0
+
+
+def _may_be_path(item: Any) -> bool:
+    """Bare words are left out: "c" and "out" also name attributes and arguments."""
+    return isinstance(item, os.PathLike) or (isinstance(item, str) and not item.isidentifier())
 
 
 def everything_read(graphs: Iterable[Any], hints: set[str]) -> tuple[list[StoredArray], list[Folder]]:

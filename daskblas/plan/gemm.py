@@ -3,7 +3,7 @@
 A has axes (batch, rows, inner), B has (batch, cols, inner) and C has (batch, rows, cols); each name stands
 for any number of axes. A task holds one tile of C. For each panel of the inner axes it holds the panel of
 B and streams that of A in strips. The planner prices every candidate at once, as NumPy arrays with one
-dimension for each decision, and takes the quickest that fits.
+dimension for each decision, and takes the cheapest that fits.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ _LONGEST_SIDE = 2**31 - 1  # BLAS takes 32-bit sizes
 _MOST_FAN_IN = 8
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
 _BLAS_DEPTH = 512  # and gains nothing from deeper panels
+_THRIFT = 0.1  # a store is shared and billed: 10% less traffic is worth 1% more time
 _BATCH, _ROWS, _COLS, _PANELS, _STRIP, _SPLITS, _LINKS = range(7)
 
 
@@ -98,8 +99,8 @@ def plan_gemm(problem: GemmProblem, target: Target, machine: Machine) -> GemmPla
         searches = [_Search(problem, target, machine, False, prefetch)]
         if problem.symmetric:
             searches.insert(0, _Search(problem, target, machine, True, prefetch))
-        best = min(searches, key=lambda search: search.seconds.min())
-        if np.isfinite(best.seconds.min()):
+        best = min(searches, key=lambda search: search.price.min())
+        if np.isfinite(best.price.min()):
             return best.plan()
         needed = min(needed, *(search.memory.min() for search in searches))
     raise too_small(needed, machine, target, *filter(None, (problem.a, problem.b, problem.c)))
@@ -179,7 +180,10 @@ class _Search:
         self.memory = self._memory()
         longest = np.maximum(np.maximum(self.rows.size, self.cols.size), self.panels.size)
         fits = (self.memory <= machine.memory) & (longest <= _LONGEST_SIDE)
-        self.seconds = np.where(fits, self._seconds(), np.inf)
+        traffic = self._traffic_seconds()
+        self.price = np.where(
+            fits, self._seconds(traffic) * (traffic + machine.task_seconds) ** _THRIFT, np.inf
+        )
 
     def _list_candidates(self, held: bool) -> None:
         a, b, allowed, slots = self.problem.a, self.problem.b, self.target.grid, self.machine.slots
@@ -243,8 +247,8 @@ class _Search:
         product = tile * copies + held + np.maximum(streaming, self.writing)
         return np.maximum(product, np.where(self.splits > 1, 3 * tile + self.writing, 0))
 
-    def _seconds(self) -> Any:
-        problem, machine, n = self.problem, self.machine, self.rows.count
+    def _traffic_seconds(self) -> Any:
+        machine, n = self.machine, self.rows.count
         traffic: Any = 0.0
         repeats = ((n + 1) / 2, (n - 1) / 2) if self.triangular else (self.cols.count, n)
         for reach, times in zip((self.a_reach, self.b_reach, self.c_reach), (*repeats, 1), strict=True):
@@ -253,7 +257,10 @@ class _Search:
                 traffic = traffic + times * (
                     item * math.prod(totals) / rate + units * machine.request_seconds
                 )
+        return traffic
 
+    def _seconds(self, traffic: Any) -> Any:
+        problem, machine, n = self.problem, self.machine, self.rows.count
         nb, nr, nc = problem.ndims
         terms = float(math.prod(problem.a.shape)) * math.prod(problem.b.shape[nb : nb + nc])
         overhead = _PACKING * (
@@ -282,13 +289,13 @@ class _Search:
         return work * share + np.ceil(chains / machine.slots) * per_chain + writing
 
     def plan(self) -> GemmPlan:
-        where = np.unravel_index(self.seconds.argmin(), self.seconds.shape)
+        where = np.unravel_index(self.price.argmin(), self.price.shape)
 
         def grid(options: _Options) -> Grid:
             return options.grids[where[options.dimension]]
 
         def value(array: Any) -> int:
-            return math.ceil(np.broadcast_to(array, self.seconds.shape)[where])
+            return math.ceil(np.broadcast_to(array, self.price.shape)[where])
 
         segments = g.group(grid(self.panels), value(self.panels_per_task))
         splits, tile, memory = (

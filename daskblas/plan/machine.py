@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 MOST_LANES = 16
+_MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is better spent on the tile
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Machine:
 
     def lanes(self, buffer_bytes: int) -> int:
         """How many requests of one reader or writer may be in flight, if each holds `buffer_bytes`."""
-        return max(1, min(MOST_LANES, self.memory // 8 // max(buffer_bytes, 1)))
+        return max(1, min(MOST_LANES, min(self.memory // 8, _MOST_IN_FLIGHT) // max(buffer_bytes, 1)))
 
     def blas_threads(self, tasks: int) -> int:
         """The threads for each of `tasks` tasks, so that together they use each core once."""
