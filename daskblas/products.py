@@ -183,7 +183,7 @@ def _tensordot_labels(a: Argument, b: Argument, axes: Any) -> Contraction:
             raise ValueError
     except (TypeError, ValueError, IndexError):
         raise ShapeError(
-            f"axes must be a count, or two equally long lists of distinct axes of shapes {a_shape} and {b_shape}"
+            f"axes must be a count, or equally long lists of distinct axes of {a_shape} and of {b_shape}"
         ) from None
     a_labels = list(range(len(a_shape)))
     b_labels = list(range(len(a_shape), len(a_shape) + len(b_shape)))
@@ -259,7 +259,7 @@ def _product(
     inner = len(labels.inner)
     if 0 in left.shape[len(left.shape) - inner :]:  # an empty sum is one term of zero
         left, right = (Operand.zeros(x.shape[:-inner] + (1,) * inner, x.dtype) for x in (left, right))
-    addend = c and c.operand().broadcast_to(tuple(map(sum, chunks))).transpose(labels.c_axes)
+    addend = c.operand().broadcast_to(tuple(map(sum, chunks))).transpose(labels.c_axes) if c else None
     recipe = Product(left, right, addend, len(labels.batch), inner, labels.result_axes, kernel, beta)
     return lazy_result(recipe, label, chunks, machine)
 

@@ -176,8 +176,11 @@ def before_each_write(action):
 
 def test_an_input_that_changes_during_the_run(tmp_path):
     c = daskblas.gram(store(tmp_path / "a", A, (16, 16)))
-    with before_each_write(lambda: os.utime(tmp_path / "a/c/0/0", (1, 1))):
-        pytest.raises(StoreError, daskblas.to_zarr, c, tmp_path / "c").match("changed during the run")
+    with (
+        before_each_write(lambda: os.utime(tmp_path / "a/c/0/0", (1, 1))),
+        pytest.raises(StoreError, match="changed during the run"),
+    ):
+        daskblas.to_zarr(c, tmp_path / "c")
     with pytest.raises(UnfinishedError):
         daskblas.from_zarr(tmp_path / "c")
 
@@ -190,8 +193,11 @@ def test_an_input_that_was_replaced_since_it_was_opened(tmp_path):
 
 
 def test_a_task_does_not_write_into_the_array_that_replaced_its_own(tmp_path):
-    with before_each_write(lambda: store(tmp_path, np.ones((4, 4)), (4, 4), overwrite=True)):
-        pytest.raises(StoreError, daskblas.to_zarr, np.eye(4), tmp_path).match("another run")
+    with (
+        before_each_write(lambda: store(tmp_path, np.ones((4, 4)), (4, 4), overwrite=True)),
+        pytest.raises(StoreError, match="another run"),
+    ):
+        daskblas.to_zarr(np.eye(4), tmp_path)
     assert_same(load(tmp_path), np.ones((4, 4)))
 
 

@@ -63,7 +63,6 @@ def _worker_counters(dask_worker: Any) -> Sample:
 
 def on_cluster(work: Callable[[], Any]) -> Sample:
     """Time `work` on a fresh cluster, and see what the workers went through."""
-    os.sync()  # so that no earlier output is still being flushed
     with cluster() as client:
         before = client.run(_worker_counters)
         seconds = timed(work)["seconds"]
@@ -78,6 +77,7 @@ def on_cluster(work: Callable[[], Any]) -> Sample:
 
 
 def timed(work: Callable[[], Any]) -> Sample:
+    os.sync()  # so that no earlier output is still being flushed
     start = time.perf_counter()
     work()
     return {"seconds": time.perf_counter() - start}

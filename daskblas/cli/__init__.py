@@ -22,7 +22,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    shared = argparse.ArgumentParser(add_help=False)
+    shared = _Parser(add_help=False)
     shared.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
     shared.add_argument("--memory", metavar="AMOUNT", help="array memory for one task, such as 600MB")
     shared.add_argument("--explain", action="store_true", help="print the plan and compute nothing")

@@ -10,7 +10,7 @@ from distributed import SchedulerPlugin, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from daskblas.cluster.memory import limit_of, usable_bytes
-from daskblas.cluster.tags import TaggedTask
+from daskblas.cluster.tags import tag_of
 
 RESOURCE = "MEMORY"
 _MARK = "daskblas"
@@ -57,11 +57,10 @@ class ApplyTags(SchedulerPlugin):
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
         most = max(scheduler.resources.get(RESOURCE, {}).values(), default=None)
         for state in map(scheduler.tasks.get, tasks):
-            if state is None or not isinstance(state.run_spec, TaggedTask) or state.state != "released":
+            if state is None or state.state != "released" or (tag := tag_of(state.run_spec)) is None:
                 continue
             if state.priority is None or _MARK in (annotations := state.annotations or {}):
                 continue
-            tag = state.run_spec.tag
             state.priority = (state.priority[0] - tag.priority, *state.priority[1:])
             state.annotations = annotations | {"priority": -state.priority[0], _MARK: True}
             # Resources together with allow_other_workers can shut a worker down.

@@ -69,3 +69,10 @@ class TaggedTask(Task):
         threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)
         with reporting(self.key, worker), blas_threads_at_most(threads):
             return super().__call__(values)
+
+
+def tag_of(task: Any) -> Tag | None:
+    """An array that is passed to a delayed function has each of its tasks wrapped in another."""
+    if type(task) is Task and len(task.args) == 1:
+        task = task.args[0]
+    return task.tag if isinstance(task, TaggedTask) else None

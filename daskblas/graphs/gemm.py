@@ -85,7 +85,7 @@ class Product:
             problem = GemmProblem(
                 layout_of(a, "a"),
                 layout_of(b, "b"),
-                c and layout_of(c, "c"),
+                layout_of(c, "c") if c else None,
                 self.batch_ndim,
                 self.inner_ndim,
                 self.kernel.item_bytes(a.dtype, b.dtype, batched=self.batch_ndim > 0),
@@ -165,7 +165,8 @@ class _Builder:
         self, number: tuple[int, int], tile: TileSpec, chain: list[g.Box], tag: Tag
     ) -> tuple[Any, ...]:
         """Add all tasks of a chain but the last, which is returned as (tag, function, *args)."""
-        job, step = self.job, ()
+        job = self.job
+        step: tuple[Any, ...] = ()
         for link, segment in enumerate(chain):
             so_far = self.graph.add((f"gemm-chain-{self.token}", *number, link), *step) if step else None
             panels, add_c = g.clip(self.plan.panels, segment), number[1] == link == 0

@@ -68,7 +68,7 @@ class StoreSink(Sink):
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         unit = self._writer.encoding.object.shape
         index = tuple(slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box, unit, strict=True))
-        missing = self._missing[(*index, ...)]
+        missing = self._missing[g.as_view(index)]
         if mirror is not Mirror.NONE:
             if unit[0] != unit[1]:  # the images of the objects are no objects, so the tile stays whole
                 across = tuple(
@@ -165,7 +165,7 @@ class ChunkSink(Sink):
 
 def _cut(tile: NDArray[Any], mirror: Mirror, index: tuple[slice, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """A copy, unless it is the whole tile: a view would keep all of the tile alive."""
-    part = (tile if mirror is Mirror.NONE else tile.T)[(*index, ...)]
+    part = (tile if mirror is Mirror.NONE else tile.T)[g.as_view(index)]
     if mirror is Mirror.CONJUGATE:
         return np.conjugate(part)
     return part.astype(dtype, copy=part.size < tile.size or mirror is not Mirror.NONE)

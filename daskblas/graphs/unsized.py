@@ -44,7 +44,8 @@ def unsized_product(
     adding = Tag(EAGER, machine.memory, Cost())
     indices = list(itertools.product(*(range(len(chunks[label])) for label in labels.out)))
     for number, index in enumerate(indices):
-        tag, parts = Tag(EAGER + in_turn(number, 2 * len(indices)), machine.memory, Cost()), []
+        tag = Tag(EAGER + in_turn(number, 2 * len(indices)), machine.memory, Cost())
+        parts: list[TaskRef] = []
         for inner in itertools.product(*(range(len(chunks[label])) for label in labels.inner)):
             at = dict(zip([*labels.out, *labels.inner], index + inner, strict=True))
             keys = [
@@ -68,7 +69,7 @@ def unsized_product(
 
 
 def _aligned(x: da.Array, axes: Labels, chunks: dict[Any, tuple[Any, ...]]) -> da.Array:
-    changes = {}
+    changes: dict[int, tuple[Any, ...]] = {}
     for axis, (label, sizes) in enumerate(zip(axes, x.chunks, strict=True)):
         wanted = chunks[label]
         if not math.isnan(sum(sizes) + sum(wanted)):

@@ -17,6 +17,11 @@ def _libraries() -> list[Any]:
     return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
+def _set(library: Any, threads: int) -> None:
+    """From 3.8, threadpoolctl silently ignores all threads but the first to ask. Tasks take turns here."""
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(threads)
+
+
 class _SharedLimit:
     """The limit is one per process: tasks can only lower it, and the last to leave puts it back."""
 
@@ -33,7 +38,7 @@ class _SharedLimit:
             self._users += 1
             for library in _libraries():
                 if library.num_threads > threads:
-                    library.set_num_threads(threads)
+                    _set(library, threads)
         try:
             yield
         finally:
@@ -42,7 +47,7 @@ class _SharedLimit:
                 if self._users == 0:
                     for library, original in zip(_libraries(), self._original, strict=True):
                         if library.num_threads != original:
-                            library.set_num_threads(original)
+                            _set(library, original)
 
 
 blas_threads_at_most = _SharedLimit()

@@ -58,7 +58,7 @@ def stored_as_dask(array: StoredArray) -> da.Array:
 def argument(value: Any, name: str, memory: int) -> Argument:
     """Check `value` without computing or reading any of it. `memory` is what a task may use."""
     refuse_query_planning()
-    if isinstance(value, getattr(sys.modules.get("xarray"), "DataArray", ())):
+    if "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray):
         warn_if_packed(name, [key for key in PACKING_ATTRIBUTES if key in value.attrs])
         if value.chunks is None and not value.variable._in_memory:
             value = value.chunk(value.encoding.get("preferred_chunks") or "auto")

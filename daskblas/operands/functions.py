@@ -67,9 +67,10 @@ def label_of(function: Any, arity: int, keywords: Mapping[str, Any]) -> str | No
     known = next((entry for candidate, entry in _KNOWN.items() if candidate is function), None)
     if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
         # Those made by `frompyfunc` run any Python code, so a ufunc must be found under its name.
+        name, nin = function.__name__, function.nin
         for module in ("numpy", "scipy.special"):
-            if getattr(sys.modules.get(module), function.__name__, None) is function:
-                known = known or (f"{module}.{function.__name__}", function.nin, {"dtype"})
+            if getattr(sys.modules.get(module), name, None) is function:
+                known = known or (f"{module}.{name}", nin, {"dtype"})
     if known is None or known[1] != arity or not keywords.keys() <= known[2]:
         return None
     return labelled(known[0], keywords)

@@ -29,7 +29,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the line of the user's code that called daskblas."""
-    frame, level = sys._getframe(), 1
+    frame: Any = sys._getframe()
+    level = 1
     while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)

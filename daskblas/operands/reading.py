@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
 from daskblas.operands.sources import Inputs, Stored
-from daskblas.plan.grid import Box, Shape, boxes, regular_grid, whole, within
+from daskblas.plan.grid import Box, Shape, as_view, boxes, regular_grid, whole, within
 from daskblas.plan.layout import SLAB
 
 
@@ -51,9 +51,9 @@ def _empty(shape: Shape, dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[
 
 def _read_leaf(leaf: Leaf, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
     others = [axis for axis in range(out.ndim) if axis not in leaf.axes]
-    view = out.transpose([*leaf.axes, *others])[(..., *[0] * len(others))]
+    view = out.transpose([*others, *leaf.axes])[as_view([0] * len(others))]
     turns = [None if axis is None else slice(None, None, np.sign(step)) for axis, _, step in leaf.picks]
-    leaf.source.read(leaf.source_box(box), view[(*turns, ...)], inputs, lanes)
+    leaf.source.read(leaf.source_box(box), view[as_view(turns)], inputs, lanes)
 
 
 def _evaluate(operand: Operand, buffers: dict[Leaf, NDArray[Any]], out: NDArray[Any]) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.errors import DtypeError, ShapeError
-from daskblas.plan.grid import Box, Grid, Shape, largest, overlaps
+from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps
 from daskblas.storage.lanes import for_each
 from daskblas.storage.reader import StoredArray
 
@@ -83,7 +83,7 @@ class Blocks:
         if self.staged_as is None:
             for index, inside, place in overlaps(self.grid, box):
                 key = (self.token, *index)
-                out[(*place, ...)] = checked_block(inputs[key], key, self.dtype, self.block_shape(index))[
+                out[as_view(place)] = checked_block(inputs[key], key, self.dtype, self.block_shape(index))[
                     inside
                 ]
             return
@@ -91,7 +91,7 @@ class Blocks:
 
         def load(part: Any) -> None:
             index, inside, place = part
-            scratch.load(names[index], self.block_shape(index), self.dtype, inside, out[(*place, ...)])
+            scratch.load(names[index], self.block_shape(index), self.dtype, inside, out[as_view(place)])
 
         for_each(load, overlaps(self.grid, box), 1 if scratch.folder.is_local else lanes)
 

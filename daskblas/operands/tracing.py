@@ -81,7 +81,7 @@ class _Tracer:
             dtype, layer = dtype.newbyteorder("="), self._graph.layers.get(name)
             shape = tuple(edges[-1] for edges in grid)
             found = None
-            if layer is not None and depth < _DEEPEST and math.prod(shape):
+            if layer is not None and depth < _DEEPEST and 0 not in shape:
                 recognise = self._blockwise if isinstance(layer, Blockwise) else self._rearranged
                 found = recognise(layer, name, grid, depth)
             if found is None or (found.shape, found.dtype) != (shape, dtype):

@@ -6,6 +6,7 @@ import itertools
 import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 Edges = tuple[int, ...]
 """Where an axis is cut, from its start to its end: (0, 4, 8, 10) is three parts."""
@@ -72,6 +73,11 @@ def clip(grid: Grid, box: Box) -> Grid:
 def within(box: Box, outer: Box) -> tuple[slice, ...]:
     """The index of `box` in an array that holds `outer`."""
     return tuple(slice(s.start - o.start, s.stop - o.start) for s, o in zip(box, outer, strict=True))
+
+
+def as_view(index: Iterable[Any]) -> Any:
+    """`index` such that it gives an array even where no axis is left."""
+    return (*index, ...)
 
 
 def axis_overlaps(edges: Edges, span: range) -> Iterator[tuple[int, slice, slice]]:

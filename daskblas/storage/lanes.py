@@ -47,7 +47,7 @@ def prefetched(items: Iterator[T], enabled: bool = True) -> Iterator[Iterator[T]
     with ThreadPoolExecutor(1, thread_name_prefix="daskblas-prefetch") as pool:
 
         def fetch() -> Future[T | None]:
-            return pool.submit(copy_context().run, next, items, None)
+            return pool.submit(copy_context().run, lambda: next(items, None))
 
         def stream(ahead: Future[T | None] | None) -> Iterator[T]:
             while True:

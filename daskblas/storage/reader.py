@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
 from daskblas.meter import holding
-from daskblas.plan.grid import Box, Grid, Overlap, Shape, overlaps, regular_grid, shape_of
+from daskblas.plan.grid import Box, Grid, Overlap, Shape, as_view, overlaps, regular_grid, shape_of
 from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
 from daskblas.storage.folder import Folder
 from daskblas.storage.lanes import for_each
@@ -142,7 +142,7 @@ class StoredArray:
         self, out: NDArray[Any], tables: dict[Shape, Any], missing: list[str], part: Overlap
     ) -> None:
         index, inside, place = part
-        encoding, out = self.encoding, out[(*place, ...)]
+        encoding, out = self.encoding, out[as_view(place)]
         codec, span = encoding.chunk, ()
         if encoding.index is None:
             key = encoding.key(index)

@@ -47,7 +47,7 @@ class RemoteFolder(Folder):
             return self._kind(*self._args, **options)
         # One GET per object and no HEAD; retries happen in `_request`, where they are counted.
         defaults = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 64}
-        config = defaults | (options.get("config_kwargs") or {})
+        config = defaults | (self._options.get("config_kwargs") or {})
         fs = self._kind(*self._args, **options | {"max_concurrency": 1, "config_kwargs": config})
         fs.retries = 1
         return fs

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from daskblas.errors import StoreError
 from daskblas.meter import holding, phase
-from daskblas.plan.grid import Box, Grid, Overlap, ceil_div, overlaps, regular_grid
+from daskblas.plan.grid import Box, Grid, Overlap, as_view, ceil_div, overlaps, regular_grid
 from daskblas.plan.summary import Cost
 from daskblas.storage.encoding import Encoding, encoding_of
 from daskblas.storage.folder import Folder
@@ -70,7 +70,7 @@ class Writer:
         def put(part: Overlap) -> None:
             index, _, place = part
             with holding(self.buffer_bytes):
-                data = encoding.object.encode(tile[(*place, ...)], encoding.fill_value)
+                data = encoding.object.encode(tile[as_view(place)], encoding.fill_value)
                 self.folder.put(encoding.key(index), data)
 
         plain_files = self.folder.is_local and encoding.object.plain is not None
