@@ -19,6 +19,8 @@ def test_an_example_passes_its_own_checks(example, tmp_path):
 
 
 def test_docstrings():
-    names = [m.name for m in pkgutil.walk_packages(daskblas.__path__, "daskblas.") if "__main__" not in m.name]
+    names = [
+        m.name for m in pkgutil.walk_packages(daskblas.__path__, "daskblas.") if "__main__" not in m.name
+    ]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]
     assert sum(r.attempted for r in results) > 0 == sum(r.failed for r in results)

@@ -68,6 +68,21 @@ def test_xarray_on_s3(s3, s3_folder):
         daskblas.from_zarr(s3_folder, storage_options=s3.options)
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"compressors": "auto"}, {"chunks": (256, 256), "shards": (512, 512)}]
+)
+def test_bodies_that_are_streamed(s3, s3_folder, options):
+    daskblas.to_zarr(A, s3_folder, storage_options=s3.options, attributes={"long": "x" * 200_000}, **options)
+    assert_same(load(s3_folder, storage_options=s3.options), A)
+    assert_same(daskblas.from_zarr(s3_folder, storage_options=s3.options), A)
+
+
+def test_an_object_that_is_uploaded_in_parts(s3, s3_folder):
+    a = values((3700, 3700))
+    daskblas.to_zarr(a, s3_folder, storage_options=s3.options, chunks=a.shape)
+    assert (load(s3_folder, storage_options=s3.options) == a).all()
+
+
 def test_a_stale_listing_hides_no_chunk(s3, s3_folder):
     array = zarr.create_array(s3_folder, shape=(4, 4), chunks=(2, 2), dtype="f8", storage_options=s3.options)
     array[:, :2] = 1

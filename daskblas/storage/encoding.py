@@ -27,10 +27,11 @@ def document_of(array: zarr.Array[Any]) -> Document:
     return parse_document({key: buffer.to_bytes() for key, buffer in files.items()})
 
 
-def parse_document(files: Mapping[str, bytes]) -> Document:
+def parse_document(files: Mapping[str, Bytes]) -> Document:
     if "zarr.json" in files:
-        return {"attributes": {}} | json.loads(files["zarr.json"])
-    return json.loads(files[".zarray"]) | {"attributes": json.loads(files.get(".zattrs") or "{}")}
+        return {"attributes": {}} | json.loads(bytes(files["zarr.json"]))
+    attributes = json.loads(bytes(files.get(".zattrs") or b"{}"))
+    return json.loads(bytes(files[".zarray"])) | {"attributes": attributes}
 
 
 def document_files(document: Document) -> dict[str, bytes]:
@@ -75,7 +76,7 @@ class Codec:
         config: Any = {"write_empty_chunks": True}
         return zarr.Array(zarr.AsyncArray(self._metadata, StorePath(MemoryStore(objects)), config))
 
-    def decode(self, data: bytes, index: tuple[slice, ...], out: NDArray[Any]) -> None:
+    def decode(self, data: Bytes, index: tuple[slice, ...], out: NDArray[Any]) -> None:
         """out[...] = chunk[index]."""
         if self.plain is not None:
             if len(data) != self.nbytes:
@@ -84,7 +85,7 @@ class Codec:
             np.copyto(out, stored.transpose(np.argsort(self.axes))[index], casting="unsafe")
             return
         prototype = default_buffer_prototype()
-        array = self._array({self._key: prototype.buffer.from_bytes(data)})
+        array = self._array({self._key: prototype.buffer.from_array_like(np.frombuffer(data, "B"))})
         if out.ndim:
             array.get_basic_selection(index, out=prototype.nd_buffer.from_numpy_array(out))
         else:

@@ -56,12 +56,12 @@ class Folder(ABC):
     def delete(self, keys: Iterable[str]) -> None: ...
 
     @abstractmethod
-    def _get(self, key: str, start: int | None, stop: int | None) -> bytes | None: ...
+    def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None: ...
 
     @abstractmethod
     def _put(self, key: str, data: Bytes) -> None: ...
 
-    def get(self, key: str, start: int | None = None, stop: int | None = None) -> bytes | None:
+    def get(self, key: str, start: int | None = None, stop: int | None = None) -> Bytes | None:
         """The object, or its slice [start:stop]; None if it does not exist."""
         data = self._get(key, start, stop)
         current_meter().add(requests=1, bytes_read=len(data or b""))

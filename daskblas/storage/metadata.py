@@ -22,7 +22,7 @@ def read_node(folder: Folder) -> Document | None:
         if (text := folder.get(".zarray")) is not None:
             return parse_document({".zarray": text, ".zattrs": folder.get(".zattrs") or b""})
         if (text := folder.get(".zgroup")) is not None:
-            return json.loads(text) | {"node_type": "group"}
+            return json.loads(bytes(text)) | {"node_type": "group"}
     except (ValueError, TypeError) as error:
         raise StoreError(f"the zarr metadata in {folder} is corrupt: {error}") from None
     return None

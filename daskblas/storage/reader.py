@@ -16,7 +16,7 @@ from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, Unfini
 from daskblas.meter import holding
 from daskblas.plan.grid import Box, Grid, Overlap, Shape, as_view, overlaps, regular_grid, shape_of
 from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
-from daskblas.storage.folder import Folder
+from daskblas.storage.folder import Bytes, Folder
 from daskblas.storage.lanes import for_each
 from daskblas.storage.locate import locate
 from daskblas.storage.metadata import read_array
@@ -166,7 +166,7 @@ class StoredArray:
                 self._decode(codec, data, inside, out, name)
 
     def _decode(
-        self, codec: Codec, data: bytes, index: tuple[slice, ...], out: NDArray[Any], name: str
+        self, codec: Codec, data: Bytes, index: tuple[slice, ...], out: NDArray[Any], name: str
     ) -> None:
         try:
             codec.decode(data, index, out)

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from daskblas.errors import AccessError, NotFoundError, StoreError
 from daskblas.meter import current_meter
+from daskblas.storage import s3
 from daskblas.storage.folder import Bytes, Folder, Stamp
 
 T = TypeVar("T")
@@ -90,12 +91,16 @@ class RemoteFolder(Folder):
             current_meter().add(requests=1 + len(paths) // KEYS_PER_PAGE)
             self._request("delete from", "", lambda _: self._fs.rm(paths))
 
-    def _get(self, key: str, start: int | None, stop: int | None) -> bytes | None:
+    def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None:
+        if self._protocol == "s3":
+            return self._request("read", key, lambda path: s3.get_object(self._fs, path, start, stop))
         return self._request("read", key, lambda path: self._fs.cat_file(path, start=start, end=stop))
 
     def _put(self, key: str, data: Bytes) -> None:
-        body = bytes(data)
-        self._request("write", key, lambda path: self._fs.pipe_file(path, body))
+        if self._protocol == "s3":
+            self._request("write", key, lambda path: s3.put_object(self._fs, path, data))
+        else:
+            self._request("write", key, lambda path: self._fs.pipe_file(path, bytes(data)))
 
     def _request(self, verb: str, key: str, action: Callable[[str], T]) -> T | None:
         """Do `action`, again after a fault that may pass. None if the object does not exist."""
