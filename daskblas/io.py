@@ -148,7 +148,7 @@ def _write(
 def _carry_out(
     work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine
 ) -> Counter[str]:
-    inputs = Fingerprints(recipes, small_bytes=machine.memory // 4)
+    inputs = Fingerprints(recipes, machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
     for recipe, output in zip(recipes, outputs, strict=True):
         output.claim(inputs.of(recipe))
     unfinished = [output for output in outputs if not output.is_done]
@@ -160,7 +160,7 @@ def _carry_out(
             work.scratch.create()
         for output in unfinished:
             output.begin()
-        counts = run(work.graph, work.keys, work.tags) if work.keys else Counter()
+        counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Counter()
     finally:
         if work.scratch is not None:
             work.scratch.remove()

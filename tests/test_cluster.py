@@ -207,3 +207,20 @@ while lanes.is_alive():
     frames()
 """
     assert subprocess.run([sys.executable, "-c", program], timeout=60).returncode == 0
+
+
+@pytest.mark.parametrize("step", [daskblas.gram, lambda x: x.mean(0)])
+def test_to_zarr_takes_nothing_that_the_cluster_remembers_of_old_data(client, x, tmp_path, step):
+    remembered = step(x).persist()
+    wait(remembered)
+    zarr.open_array(tmp_path / "a")[...] = 2 * A
+    daskblas.to_zarr(daskblas.matmul(x - step(x), A), tmp_path / "c")
+    assert_same(load(tmp_path / "c"), (2 * A - np.asarray(step(2 * A))) @ A)
+    daskblas.to_zarr(remembered, tmp_path / "old")
+    assert_same(load(tmp_path / "old"), step(A))
+
+
+def test_to_zarr_of_a_shuffle(client, tmp_path):
+    x = da.from_array(A, (8, 128)).cumsum(1).rechunk((128, 8), method="p2p")
+    daskblas.to_zarr(x, tmp_path / "c")
+    assert_same(load(tmp_path / "c"), A.cumsum(1))

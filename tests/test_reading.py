@@ -142,3 +142,9 @@ def test_a_corrupt_chunk_is_named(tmp_path, name, damage):
     (tmp_path / key).write_bytes(damage(data))
     with pytest.raises(CorruptChunkError, match=key):
         daskblas.gram(x).compute()
+
+
+def test_a_zip_store_that_is_not_open_yet(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as place:
+        zarr.create_array(place, data=np.eye(3))
+    assert_same(daskblas.from_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="r")), np.eye(3))

@@ -116,9 +116,10 @@ def test_a_failed_run_resumes_until_an_input_changes(client, x, s3, s3_folder, p
     assert len(s3.filesystem().find(out)) == 1 + 4
 
 
-def test_the_input_under_another_endpoint_is_still_the_input(x, s3, s3_folder):
-    with pytest.raises(OverlapError):
-        daskblas.to_zarr(daskblas.gram(x), f"{s3_folder}/a", storage_options=s3.options, overwrite=True)
+@pytest.mark.parametrize("name", ["a", "a/", "/a"])
+def test_the_input_under_another_name_is_still_the_input(x, s3, s3_folder, name):
+    with pytest.raises(StoreError if name == "/a" else OverlapError):
+        daskblas.to_zarr(daskblas.gram(x), f"{s3_folder}/{name}", storage_options=s3.options, overwrite=True)
     assert_same(x, A)
 
 

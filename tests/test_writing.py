@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import dask
 import dask.array as da
+import numcodecs
 import numpy as np
 import pytest
 import xarray as xr
@@ -205,3 +206,33 @@ def test_a_progress_bar_shows_on_a_terminal_only(tmp_path):
             shown += text
     os.close(screen)
     assert b"100%" in shown
+
+
+def test_overwrite_leaves_other_files_in_the_folder(tmp_path):
+    daskblas.to_zarr(np.eye(4), tmp_path, chunks=(1, 1))
+    (tmp_path / "notes.txt").write_text("mine")
+    store(tmp_path / "inner", np.ones(3), (1,))
+    daskblas.to_zarr(np.ones((2, 2)), tmp_path, overwrite=True)
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    assert_same(load(tmp_path / "inner"), np.ones(3))
+    assert len(snapshot(tmp_path / "c")) == 1
+
+
+def test_xarray_masks_no_zero_of_an_integer_result(tmp_path):
+    names = {"_ARRAY_DIMENSIONS": ["a", "b"]}
+    daskblas.to_zarr(np.eye(4, dtype="i8"), tmp_path, "g", zarr_format=2, attributes=names)
+    assert_same(xr.open_zarr(tmp_path, consolidated=False).g, np.eye(4, dtype="i8"))
+
+
+def test_filters(tmp_path):
+    a = np.arange(49.0).reshape(7, 7)
+    daskblas.to_zarr(a, tmp_path, chunks=(5, 5), zarr_format=2, filters=[numcodecs.Delta("f8")])
+    with pytest.raises(ValueError, match="with these options"):
+        daskblas.to_zarr(a, tmp_path, zarr_format=2, filters=[numcodecs.Delta("U3")], overwrite=True)
+    assert_same(load(tmp_path), a)
+
+
+def test_new_attributes_reach_a_finished_result(tmp_path):
+    reports = [daskblas.to_zarr(np.eye(2), tmp_path, attributes={"units": units}) for units in "mK"]
+    assert (reports[1].tasks, zarr.open_array(tmp_path).attrs["units"]) == (0, "K")
+    assert_same(daskblas.from_zarr(tmp_path), np.eye(2))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,6 +13,8 @@ import dask.multiprocessing
 import dask.threaded
 from dask.base import get_scheduler
 from dask.blockwise import Blockwise
+from dask.task_spec import Alias
+from distributed.shuffle._core import P2PBarrierTask
 from tqdm import tqdm
 
 from daskblas.cluster.events import Event, listening
@@ -23,10 +26,10 @@ _FLOPS_PER_BYTE = 100  # how the bar weighs moving data against computing
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
-def tags_in(graph: Any) -> dict[str, Tag]:
-    """The tags of a graph's tasks, by the text of their keys."""
+def tags_in(graph: Any) -> dict[Any, Tag]:
+    """The tags of a graph's tasks, by key."""
     layers = (layer for layer in graph.layers.values() if not isinstance(layer, Blockwise))
-    return {str(k): task.tag for layer in layers for k, task in layer.items() if isinstance(task, TaggedTask)}
+    return {k: task.tag for layer in layers for k, task in layer.items() if isinstance(task, TaggedTask)}
 
 
 def _work(counts: Mapping[str, float]) -> float:
@@ -43,7 +46,12 @@ class _Tally:
         self._progress: dict[str, float] = {}
         self._attempts: dict[str, Event] = {}
         self._lock = threading.Lock()
-        self.bar = tqdm(total=sum(self._planned.values()), desc="daskblas", bar_format=_BAR, disable=None)
+        self.bar = tqdm(
+            total=sum(self._planned.values()),
+            desc="daskblas",
+            bar_format=_BAR,
+            disable=None if costs else True,
+        )
 
     def __call__(self, event: Event) -> None:
         key = event["key"]
@@ -70,12 +78,36 @@ class _Tally:
         return totals
 
 
-def run(graph: Any, keys: Sequence[Any], tags: Mapping[str, Tag]) -> Counter[str]:
-    """Compute `keys` on the active scheduler, and return the sums of the meters of the tasks in `tags`."""
-    get = get_scheduler()
+def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[Any], Counter[str]]:
+    """Compute `keys` on the active scheduler: their values, and the summed meters of the tasks in `tags`."""
+    get, client = get_scheduler(), active_client()
     if get is None or get is dask.multiprocessing.get:  # meters cannot leave a process pool
         get = dask.threaded.get
-    tally = _Tally({key: tag.cost for key, tag in tags.items() if tag.cost is not None})
-    with tally.bar, listening(active_client(), tally):
-        get(da.optimize(graph, list(keys)), list(keys))
-    return tally.totals()
+    tasks = da.optimize(graph, list(keys))
+    names = {} if client is None else _fresh_names(tasks)
+    if names:
+        tasks = {names.get(key, key): _renamed(key, task, names) for key, task in tasks.items()}
+    tally = _Tally({str(names.get(key, key)): tag.cost for key, tag in tags.items() if tag.cost is not None})
+    with tally.bar, listening(client, tally):
+        values = get(tasks, [names.get(key, key) for key in keys])
+    return list(values), tally.totals()
+
+
+def _renamed(key: Any, task: Any, names: Mapping[Any, Any]) -> Any:
+    own = {name: names[name] for name in task.dependencies if name in names}
+    return task.substitute(own, key=names.get(key, key))
+
+
+def _fresh_names(tasks: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A name outlives a change to the stored data, so a cluster must not answer from what it remembers.
+
+    Futures keep their names, and so does a shuffle, which finds its tasks by them.
+    """
+    if any(isinstance(task, P2PBarrierTask) for task in tasks.values()):
+        return {}
+    salt = uuid.uuid4().hex
+    return {
+        key: (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"
+        for key, task in tasks.items()
+        if not (isinstance(task, Alias) and task.target == key)
+    }

@@ -18,6 +18,7 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.reading import memory_order, read
 from daskblas.operands.sources import Inputs
 from daskblas.plan import grid as g
+from daskblas.plan.gemm import padding
 from daskblas.plan.grid import Box, Grid
 from daskblas.storage.lanes import prefetched
 
@@ -56,8 +57,12 @@ def multiply(
     job: GemmJob, tile: TileSpec, panels: Grid, inputs: Inputs, add_c: bool, so_far: NDArray[Any] | None
 ) -> NDArray[Any]:
     """The sum over `panels`, added to `so_far`, as a stack of matrices."""
-    shape = [g.size_of(box) for box in (tile.batch, tile.rows, tile.cols)]
-    total = np.zeros(shape, job.kernel.tile_dtype) if so_far is None else np.array(so_far, order="C")
+    (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
+    total = np.zeros((batch, rows, cols + padding(cols * dtype.itemsize) // dtype.itemsize), dtype)[
+        ..., :cols
+    ]
+    if so_far is not None:
+        total[...] = so_far
     with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):
         if add_c and job.c is not None:
             with phase("read"):

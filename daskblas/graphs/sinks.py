@@ -168,7 +168,7 @@ def _cut(tile: NDArray[Any], mirror: Mirror, index: tuple[slice, ...], dtype: np
     part = (tile if mirror is Mirror.NONE else tile.T)[g.as_view(index)]
     if mirror is Mirror.CONJUGATE:
         return np.conjugate(part)
-    return part.astype(dtype, copy=part.size < tile.size or mirror is not Mirror.NONE)
+    return part.astype(dtype, copy=part.size < tile.size or mirror is not Mirror.NONE or not part.flags.forc)
 
 
 def _join(shape: Shape, dtype: np.dtype[Any], places: tuple[Any, ...], *parts: NDArray[Any]) -> NDArray[Any]:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode
 from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
@@ -32,7 +33,6 @@ class WriteGraph:
     """Building it touches no store."""
 
     def __init__(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
-        # Fresh keys: a cluster must never answer from what it remembers of an earlier run.
         salt = uuid.uuid4().hex
         builder = Graph(machine, Scratch(scratch_root()), salt)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
@@ -57,9 +57,14 @@ class WriteGraph:
             **sum(costs, reads_by_dask(self.graph, needed) + _bookkeeping(jobs))._asdict(),
         )
 
-    def use(self, computed: Sequence[Any]) -> None:
-        """Take these persisted arrays in place of the tasks of the same names."""
-        self.graph = HighLevelGraph.merge(self.graph, *(array.dask for array in computed))
+    def use(self, computed: Mapping[Any, Any]) -> None:
+        """Take these blocks, which make up whole arrays, in place of the layers that compute them."""
+        layers: dict[str, dict[Any, Any]] = {}
+        for key, block in computed.items():
+            layers.setdefault(key[0], {})[key] = DataNode(key, block)
+        self.graph = HighLevelGraph.merge(
+            self.graph, HighLevelGraph(layers, {name: set() for name in layers})
+        )
 
 
 def _bookkeeping(jobs: Sequence[tuple[Recipe, Writer, Any]]) -> Cost:

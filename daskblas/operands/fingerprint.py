@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import dask
 import numpy as np
-from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
 
 from daskblas.errors import AccessError
-from daskblas.operands.results import Described, lazy_array, recipe_in
+from daskblas.operands.results import Described, recipe_in
 from daskblas.operands.sources import Blocks, Inputs, Source, Stored
 from daskblas.operands.tracing import literal_blocks
-from daskblas.plan.grid import boxes, halve, regular_grid, shape_of, spans
+from daskblas.plan.grid import boxes, halve, regular_grid, shape_of
 from daskblas.storage.reader import StoredArray
 
 _HASHED_AT_ONCE = 2**20  # elements; part of the stored format
+
+Compute = Callable[[Any, list[Any]], list[Any]]
+"""The values of some keys of a graph."""
 
 
 def digest(description: Any) -> str:
@@ -48,12 +50,12 @@ class Fingerprints:
     are broadcast, such as column means: they are computed here, and the run must use `computed`.
     """
 
-    def __init__(self, recipes: Sequence[Described], small_bytes: int) -> None:
+    def __init__(self, recipes: Sequence[Described], small_bytes: int, compute: Compute) -> None:
         found = [pair for recipe in recipes for pair in sources_of(recipe)]
         self._stored = {source.token: source.array for source, _ in found if isinstance(source, Stored)}
         self._stamps = {token: _stamp(array) for token, array in self._stored.items()}
         self._names: dict[str, str | None] = dict(self._stamps)
-        self.computed: list[Any] = []
+        self.computed: dict[Any, Any] = {}
 
         unknown: dict[Blocks, bool] = {}
         for source, broadcast in found:
@@ -66,16 +68,14 @@ class Fingerprints:
                 unknown[source] = unknown.get(source, False) or (broadcast and source.nbytes <= small_bytes)
         # If any other array stays lazy, it may share an impure step with the small ones: all must wait.
         if unknown and all(unknown.values()):
-            self._compute(list(unknown))
+            self._compute(list(unknown), compute)
 
-    def _compute(self, sources: list[Blocks]) -> None:
-        chunks = [tuple(tuple(map(len, spans(edges))) for edges in source.grid) for source in sources]
-        arrays = [lazy_array(s.graph, s.token, c, s.dtype) for s, c in zip(sources, chunks, strict=True)]
-        self.computed = list(dask.persist(*arrays))
-        blocks = dask.compute(*[list(array.to_delayed(optimize_graph=False).flat) for array in self.computed])
-        for source, array, values in zip(sources, self.computed, blocks, strict=True):
-            keys = flatten(array.__dask_keys__())
-            self._names[source.token] = _digest_of_values(source, dict(zip(keys, values, strict=True)))
+    def _compute(self, sources: list[Blocks], compute: Compute) -> None:
+        keys = [(s.token, *index) for s in sources for index in np.ndindex(*(len(e) - 1 for e in s.grid))]
+        values = compute(HighLevelGraph.merge(*(source.graph for source in sources)), keys)
+        self.computed = dict(zip(keys, values, strict=True))
+        for source in sources:
+            self._names[source.token] = _digest_of_values(source, self.computed)
 
     def of(self, recipe: Described) -> str | None:
         """None if some input has no fingerprint."""

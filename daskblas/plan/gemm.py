@@ -23,6 +23,12 @@ from daskblas.plan.machine import Machine
 KERNEL_ROWS = 512
 """Kernels that cannot accumulate in place make their temporary products for this many rows at a time."""
 
+
+def padding(row_bytes: Any) -> Any:
+    """Bytes to leave after each row of a tile: rows 4 kB apart share cache sets, which costs BLAS 7%."""
+    return 64 * (row_bytes % 2048 == 0)
+
+
 _LONGEST_SIDE = 2**31 - 1  # BLAS takes 32-bit sizes
 _MOST_FAN_IN = 8
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
@@ -244,6 +250,8 @@ class _Search:
 
         self.writing = self.write_lanes * self.target.buffer_bytes
         copies = np.maximum(self.target.tile_copies, np.where(self.links > 1, 2, 1))
+        gaps = self.batch.size * self.rows.size * padding(self.cols.size * items.tile)
+        tile = tile + gaps
         product = tile * copies + held + np.maximum(streaming, self.writing)
         return np.maximum(product, np.where(self.splits > 1, 3 * tile + self.writing, 0))
 

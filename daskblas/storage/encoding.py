@@ -69,6 +69,8 @@ class Codec:
             self.stages = sum(codec["name"] != "bytes" for codec in codecs)
             big = codecs[0].get("configuration", {}).get("endian") == "big"
             stored = self.dtype.newbyteorder(">" if big else "<")
+        # A filter that takes differences would carry a NaN from the padding into the values.
+        self._pads_with_zero = bool(document.get("filters")) or "delta" in json.dumps(document.get("codecs"))
         if self.stages == 0 and self.dtype.kind in "biufc":
             self.plain = stored
 
@@ -96,7 +98,7 @@ class Codec:
         stored = np.empty([self.shape[axis] for axis in self.axes], self.plain or self.dtype)
         chunk = stored.transpose(np.argsort(self.axes))
         if values.shape != self.shape:
-            chunk[...] = fill_value
+            chunk[...] = np.zeros((), self.dtype) if self._pads_with_zero else fill_value
         chunk[tuple(map(slice, values.shape))] = values
         if self.plain is not None:
             return stored.reshape(-1).view(np.uint8).data

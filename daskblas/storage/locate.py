@@ -47,9 +47,10 @@ def _root(url: Any, options: Mapping[str, Any]) -> Folder:
         return _on_filesystem(url.fs, url.root)
     if isinstance(url, Store):
         return StoreFolder(url, "")
-    if not isinstance(url, str | os.PathLike) or not os.fspath(url):
+    if not isinstance(url, str | os.PathLike):
         raise UsageError(f"a location must be a path, a URL or a zarr store, not {type(url).__name__!r}")
-    url = os.fspath(url)
+    if not (url := os.fspath(url)):
+        raise UsageError("a location must not be empty")
     if "://" not in url:
         return LocalFolder(url)
     if url.startswith(("s3://", "s3a://")) and redact(url) != url:
@@ -72,6 +73,7 @@ class StoreFolder(Folder):
     """Any other zarr store. It cannot tell when an object changed."""
 
     def __init__(self, store: Store, path: str) -> None:
+        sync(store._ensure_open())
         self._store, self._path = store, path
         self._prefix = f"{path}/" if path else ""
 

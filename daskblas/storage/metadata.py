@@ -10,7 +10,6 @@ from daskblas.errors import NotFoundError, StoreError
 from daskblas.storage.encoding import Document, encoding_of, is_regular, parse_document, structure_of
 from daskblas.storage.folder import Folder
 
-METADATA_KEYS = ("zarr.json", ".zarray", ".zattrs")
 _MOST_NAMED = 20
 
 

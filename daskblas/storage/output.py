@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import uuid
 from collections.abc import Mapping
 from dataclasses import replace
@@ -26,12 +27,13 @@ from daskblas.storage.encoding import (
 from daskblas.storage.folder import Folder, Stamp
 from daskblas.storage.local import PARTIAL_SUFFIX
 from daskblas.storage.locate import component_parts
-from daskblas.storage.metadata import METADATA_KEYS, describe_group, is_group, read_node
+from daskblas.storage.metadata import describe_group, is_group, read_node
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.record import ATTRIBUTE, Record, record_in
 from daskblas.storage.writer import Writer
 
 _NOT_OPTIONS = {"shape", "dtype", "data", "store", "name", "write_data"}
+_CHUNK_KEY = re.compile(r"(c|\d+)([./]\d+)*")
 
 
 def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Mapping[str, Any]) -> Document:
@@ -48,12 +50,19 @@ def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Map
     defaults: dict[str, Any] = {"chunks": chunks, "compressors": None}
     if dtype.kind in "fc":
         defaults["fill_value"] = complex(np.nan, np.nan) if dtype.kind == "c" else np.nan
+    elif options.get("zarr_format") == 2:
+        defaults["fill_value"] = None  # xarray would mask a 0
     try:
         document = document_of(
             zarr.create_array(MemoryStore(), shape=shape, dtype=dtype, **defaults | dict(options))
         )
         if not is_regular(document) or 0 in encoding_of(structure_of(document)).object.shape:
             raise ValueError("all chunks must have one shape, and not an empty one")
+        if options.get("filters"):  # zarr finds out that one does not suit the dtype only when it writes
+            trial = {
+                name: value for name, value in options.items() if name not in ("chunks", "shards", "config")
+            }
+            zarr.create_array(MemoryStore(), data=np.ones((2,) * len(shape), dtype), **trial)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise UsageError(f"cannot create a zarr array of shape {shape} with these options: {error}") from None
     document["attributes"].pop(ATTRIBUTE, None)
@@ -109,9 +118,9 @@ class Output:
             wanted = new_document(shape, dtype, encoding.chunk.shape, options)
             if not _same_structure(wanted, structure_of(self.existing)):
                 raise self._refusal("holds a result of another shape, dtype, chunking or encoding")
-            self._document = self.existing | {
-                "attributes": self.existing["attributes"] | wanted["attributes"]
-            }
+            attributes = self.existing["attributes"] | wanted["attributes"]
+            self._has_attributes = json.dumps(attributes) == json.dumps(self.existing["attributes"])
+            self._document = self.existing | {"attributes": attributes}
         else:
             self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None)
             self._document = new_document(shape, dtype, chunks, options)
@@ -148,7 +157,7 @@ class Output:
 
     @property
     def is_done(self) -> bool:
-        return self._record.complete and not self.missing.any()
+        return self._record.complete and not self.missing.any() and self._has_attributes
 
     def begin(self) -> None:
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
@@ -159,8 +168,8 @@ class Output:
         if self.existing is not None and not self._resuming:
             # Killed at any point, this leaves an array that neither looks finished nor resumes.
             self._save(Record(False, self._record.run, None), self.existing)
-            self.folder.delete(key for key in self.folder.listing() if key not in METADATA_KEYS)
-            if left := [key for key in self.folder.listing() if key not in METADATA_KEYS]:
+            self.folder.delete(filter(_CHUNK_KEY.fullmatch, self.folder.listing()))
+            if left := list(filter(_CHUNK_KEY.fullmatch, self.folder.listing())):
                 raise StoreError(f"cannot delete {len(left)} old objects of {self.folder}, such as {left[0]}")
         self._save(replace(self._record, complete=False), self._document)
         if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:

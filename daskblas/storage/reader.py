@@ -22,7 +22,7 @@ from daskblas.storage.locate import locate
 from daskblas.storage.metadata import read_array
 from daskblas.storage.record import record_in
 
-PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue")
+PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 _ABSENT = 2**64 - 1
 _LANES_OF_A_DASK_CHUNK = 8
 
@@ -112,7 +112,8 @@ class StoredArray:
             # A store that is gone, or that this worker cannot see, lacks every chunk.
             self.check_unchanged()
             if self.require_chunks:
-                raise NotFoundError(f"{min(missing)} of {self.folder} is missing")
+                why = ", though daskblas stored every chunk: write the result again" if self.run else ""
+                raise NotFoundError(f"{min(missing)} of {self.folder} is missing{why}")
 
     def check_unchanged(self) -> None:
         now = StoredArray.open(self.folder)
@@ -173,6 +174,7 @@ class StoredArray:
         except MemoryError:
             raise
         except Exception as error:  # each codec has its own kind
+            self.check_unchanged()
             raise CorruptChunkError(f"{name} of {self.folder} is corrupt: {error}") from None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import posixpath
 import random
 import re
 import time
@@ -56,7 +57,8 @@ class RemoteFolder(Folder):
     @property
     def identity(self) -> str | None:
         # The endpoint is left out: two names for one server must not hide that an output is an input.
-        return str(self) if self._protocol in ("s3", "gs", "gcs", "abfs", "memory") else None
+        known = self._protocol in ("s3", "gs", "gcs", "abfs", "memory")
+        return f"{self._protocol}://{posixpath.normpath(self.path)}" if known else None
 
     @property
     def token(self) -> str:
@@ -98,6 +100,8 @@ class RemoteFolder(Folder):
 
     def _put(self, key: str, data: Bytes) -> None:
         if self._protocol == "s3":
+            if posixpath.normpath(self.path) != self.path:  # some servers tidy such a path, and others do not
+                raise StoreError(f"cannot write to {self}: a part of its path is empty, '.' or '..'")
             self._request("write", key, lambda path: s3.put_object(self._fs, path, data))
         else:
             self._request("write", key, lambda path: self._fs.pipe_file(path, bytes(data)))
