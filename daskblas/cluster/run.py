@@ -86,16 +86,11 @@ def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[
     tasks = da.optimize(graph, list(keys))
     names = {} if client is None else _fresh_names(tasks)
     if names:
-        tasks = {names.get(key, key): _renamed(key, task, names) for key, task in tasks.items()}
+        tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
     tally = _Tally({str(names.get(key, key)): tag.cost for key, tag in tags.items() if tag.cost is not None})
     with tally.bar, listening(client, tally):
         values = get(tasks, [names.get(key, key) for key in keys])
     return list(values), tally.totals()
-
-
-def _renamed(key: Any, task: Any, names: Mapping[Any, Any]) -> Any:
-    own = {name: names[name] for name in task.dependencies if name in names}
-    return task.substitute(own, key=names.get(key, key))
 
 
 def _fresh_names(tasks: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -106,8 +101,11 @@ def _fresh_names(tasks: Mapping[Any, Any]) -> dict[Any, Any]:
     if any(isinstance(task, P2PBarrierTask) for task in tasks.values()):
         return {}
     salt = uuid.uuid4().hex
+
+    def fresh(key: Any) -> Any:
+        return (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"
+
     return {
-        key: (f"{key[0]}-{salt}", *key[1:]) if isinstance(key, tuple) else f"{key}-{salt}"
+        key: key if (isinstance(task, Alias) and task.target == key) else fresh(key)
         for key, task in tasks.items()
-        if not (isinstance(task, Alias) and task.target == key)
     }
