@@ -1,11 +1,14 @@
 """The errors and warnings that daskblas raises. Each is also the built-in kind one would expect."""
 
+import numpy as np
+
 __all__ = [
     "AccessError",
     "BudgetError",
     "CorruptChunkError",
     "DaskblasError",
     "DtypeError",
+    "LinAlgError",
     "NotFoundError",
     "OutputExistsError",
     "OverflowWarning",
@@ -40,6 +43,10 @@ class BudgetError(UsageError):
 
 class DtypeError(DaskblasError, TypeError):
     """A dtype or a kind of chunk (masked, sparse) is not supported."""
+
+
+class LinAlgError(DaskblasError, np.linalg.LinAlgError):
+    """The numbers admit no answer: NaN or infinity in a factorisation, say."""
 
 
 class StoreError(DaskblasError, OSError):

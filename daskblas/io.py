@@ -19,7 +19,7 @@ from daskblas.graphs.writing import WriteGraph
 from daskblas.meter import Meter, metering
 from daskblas.operands.arguments import Argument, argument, stored_as_dask
 from daskblas.operands.fingerprint import Fingerprints
-from daskblas.operands.opened import warn_if_packed
+from daskblas.operands.opened import warn, warn_if_packed
 from daskblas.operands.upstream import everything_read, opened_arrays
 from daskblas.plan.grid import Shape, halve
 from daskblas.plan.machine import Machine
@@ -29,7 +29,7 @@ from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
 from daskblas.storage.output import Output, new_document
 from daskblas.storage.reader import StoredArray
-from daskblas.storage.writer import Writer
+from daskblas.storage.writer import MismatchedTilesError, Writer
 
 StorageOptions = Mapping[str, Any] | None
 
@@ -129,7 +129,13 @@ def _write(
             output.prepare(recipe.shape, recipe.dtype, chunks, options, overwrite=overwrite, resume=resume)
         work = WriteGraph([(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)], machine)
         check_some_worker_fits(work.plan.task_memory_bytes)
-        counts = _carry_out(work, recipes, outputs, machine)
+        try:
+            counts = _carry_out(work, recipes, outputs, machine)
+        except MismatchedTilesError as error:
+            if overwrite:
+                raise
+            warn(f"{error}: starting again", RuntimeWarning)
+            return _write(requests, storage_options, True, resume, options)
     counts.update(meter.snapshot())
     return Report(
         algorithm=work.plan.algorithm,

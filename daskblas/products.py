@@ -80,7 +80,7 @@ def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     machine, [x] = _arguments(a=a)
     if x.array.ndim != 2:
         raise ShapeError(f"a must be a matrix, but has shape {x.array.shape}")
-    return _product("gram", _conjugate(x), x, Contraction("ki", "kj", "ij"), dtype, machine)
+    return _product("gram", x.conjugate(), x, Contraction("ki", "kj", "ij"), dtype, machine)
 
 
 def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
@@ -115,7 +115,7 @@ def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Ar
         raise ShapeError(f"a has {x.array.size} elements but b has {y.array.size}")
     if x.array.ndim != y.array.ndim or any(map(_differ, x.array.shape, y.array.shape)):
         x, y = _flattened(x), _flattened(y)
-    return _product("vdot", _conjugate(x), y, _tensordot_labels(x, y, x.array.ndim), dtype, machine)
+    return _product("vdot", x.conjugate(), y, _tensordot_labels(x, y, x.array.ndim), dtype, machine)
 
 
 def _arguments(**values: ArrayLike) -> tuple[Machine, list[Argument]]:
@@ -125,10 +125,6 @@ def _arguments(**values: ArrayLike) -> tuple[Machine, list[Argument]]:
         if x.array.dtype.kind not in "biufc":
             raise DtypeError(f"{x.name} has dtype {x.array.dtype}, but products need numbers or booleans")
     return machine, arguments
-
-
-def _conjugate(x: Argument) -> Argument:
-    return replace(x, array=da.conj(x.array)) if x.array.dtype.kind == "c" else x
 
 
 def _flattened(x: Argument) -> Argument:
@@ -258,7 +254,7 @@ def _product(
     left, right = a.operand().transpose(labels.a_axes), b.operand().transpose(labels.b_axes)
     inner = len(labels.inner)
     if 0 in left.shape[len(left.shape) - inner :]:  # an empty sum is one term of zero
-        left, right = (Operand.zeros(x.shape[:-inner] + (1,) * inner, x.dtype) for x in (left, right))
+        left, right = (Operand.full(x.shape[:-inner] + (1,) * inner, 0, x.dtype) for x in (left, right))
     addend = c.operand().broadcast_to(tuple(map(sum, chunks))).transpose(labels.c_axes) if c else None
     recipe = Product(left, right, addend, len(labels.batch), inner, labels.result_axes, kernel, beta)
     return lazy_result(recipe, label, chunks, machine)

@@ -1,10 +1,14 @@
 import itertools
+import os
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
 import dask
+import dask.array as da
 import numpy as np
+import pytest
+import scipy.linalg
 import zarr
 from hypothesis import strategies as st
 
@@ -78,3 +82,49 @@ def ragged_chunks(draw, shape):
 
 def regular_chunks(shape):
     return st.tuples(*[st.integers(max(1, n // 5), n + 1) for n in shape])
+
+
+FLOATS = ["f4", "f8", "c8", "c16"]
+
+
+def with_spectrum(shape, spectrum, dtype="f8", seed=0):
+    """A matrix with these singular values, and random singular vectors."""
+    kind = "c16" if np.dtype(dtype).kind == "c" else "f8"
+    u, v = (np.linalg.qr(values((n, len(spectrum)), kind, seed + i))[0] for i, n in enumerate(shape))
+    return ((u * spectrum) @ v.conj().T).astype(dtype)
+
+
+def qr_errors(a, q, r):
+    """‖QᴴQ − I‖ and ‖A − QR‖/‖A‖, found in double precision."""
+    a, q, r = (np.asarray(x).astype("c16") for x in (a, q, r))
+    if not a.size:
+        return np.zeros(2)
+    loss = np.linalg.norm(q.conj().T @ q - np.eye(q.shape[1]), 2)
+    return np.array([loss, np.linalg.norm(a - q @ r, 2) / (np.linalg.norm(a, 2) or 1)])
+
+
+def assert_stable(a, q, r):
+    """Within 10 times LAPACK's errors, or 100 unit roundoffs."""
+    lapack = qr_errors(a, *scipy.linalg.qr(a, mode="economic")) if a.size else 0
+    errors = qr_errors(a, q, r)
+    assert (errors <= np.maximum(10 * lapack, 50 * np.finfo(q.dtype).eps)).all(), (errors, lapack)
+
+
+def public_data(name):
+    if "DASKBLAS_TEST_DATA" not in os.environ:
+        pytest.skip("DASKBLAS_TEST_DATA does not name a folder with the public data sets")
+    return Path(os.environ["DASKBLAS_TEST_DATA"], name)
+
+
+@st.composite
+def presented(draw, a, path):
+    """`a` in one of the forms that an operand can take."""
+    kind = draw(st.sampled_from(["stored", "turned", "numpy", "blocks", "lazy"])) if a.size else "numpy"
+    if kind == "stored":
+        return store(path, a, draw(regular_chunks(a.shape)))
+    if kind == "turned":
+        return store(path, a.T, draw(regular_chunks(a.T.shape))).T
+    if kind == "numpy":
+        return a
+    x = da.from_array(a, draw(ragged_chunks(a.shape)))
+    return x.map_blocks(np.copy) if kind == "lazy" else x

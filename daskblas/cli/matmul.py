@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import argparse
-import json
-from contextlib import nullcontext
-
-from distributed import Client
 
 import daskblas
+from daskblas.cli.common import add_overwrite, write
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--transpose-a", action="store_true", help="use the transpose of A")
     parser.add_argument("--transpose-b", action="store_true", help="use the transpose of B")
     parser.add_argument("--dtype", help="the dtype of the sums and the result, such as int64")
-    parser.add_argument("--overwrite", action="store_true", help="replace an array that is at OUT")
+    add_overwrite(parser)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -29,9 +26,4 @@ def run(args: argparse.Namespace) -> None:
             (daskblas.from_zarr(args.b), args.transpose_b),
         )
     )
-    with Client(args.scheduler) if args.scheduler else nullcontext():
-        c = daskblas.matmul(a, b, dtype=args.dtype)
-        result = (
-            daskblas.explain(c) if args.explain else daskblas.to_zarr(c, args.out, overwrite=args.overwrite)
-        )
-    print(json.dumps(result.to_dict()) if args.json else result)
+    write(args, [args.out], lambda: [daskblas.matmul(a, b, dtype=args.dtype)])

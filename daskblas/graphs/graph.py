@@ -37,6 +37,8 @@ class Graph:
         self.tasks: dict[Any, Task] = {}
         self.algorithms: list[str] = []
         self.lower_bound_bytes = 0
+        self.witnesses: list[Any] = []
+        """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
         self.uses_scratch = False
         self._below: dict[str, Any] = {}
         self._to_stage: dict[Any, Blocks] = {}
@@ -109,6 +111,7 @@ class Graph:
         """The Dask graph, with these tasks as its layer `name`."""
         layer = ResultLayer(self.tasks)
         layer.recipe, layer.lower_bound_bytes = recipe, self.lower_bound_bytes
+        layer.witnesses = tuple(self.witnesses)
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return layered(name, layer, self._below)
 

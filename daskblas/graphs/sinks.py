@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, token_of
 from daskblas.meter import holding
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
@@ -62,7 +62,7 @@ class StoreSink(Sink):
         self._writer, self._missing = writer, missing
         self.target = Target(writer.grid, buffer_bytes=writer.buffer_bytes)
         self.token = writer.run
-        self.keys: list[Any] = []
+        self._tiles: list[tuple[Tile, Tag, Task]] = []
         self.skipped = 0
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
@@ -93,11 +93,27 @@ class StoreSink(Sink):
         cost = (tag.cost or Cost()) + self._writer.cost(tile.box)
         if tile.mirror is not Mirror.NONE:
             cost += self._writer.cost(tile.box[::-1])
-        graph.add(tile.key, replace(tag, cost=cost), _write, self._writer, tile, Task(None, function, *args))
-        self.keys.append(tile.key)
+        self._tiles.append((tile, replace(tag, cost=cost), Task(None, function, *args)))
+
+    def add_writes(self, graph: Graph, witnesses: Sequence[Any]) -> list[Any]:
+        """Add the tasks, once all tiles are there, and return their keys. They wait for the `witnesses`."""
+        after = []
+        if witnesses and self._tiles:
+            tag = Tag(EAGER, 0, self._writer.witness_cost)
+            after = [
+                graph.add(f"witness-{self.token}", tag, _witness, self._writer, *map(TaskRef, witnesses))
+            ]
+        return [
+            graph.add(tile.key, tag, _write, self._writer, tile, values, *after).key
+            for tile, tag, values in self._tiles
+        ]
 
 
-def _write(writer: Writer, tile: Tile, values: NDArray[Any]) -> None:
+def _witness(writer: Writer, *digests: str) -> None:
+    writer.witness(token_of(sorted(set(digests))))
+
+
+def _write(writer: Writer, tile: Tile, values: NDArray[Any], *_: None) -> None:
     with holding(values.nbytes):
         writer.write(tile.box, values, tile.write_lanes)
         if tile.mirror is Mirror.CONJUGATE:

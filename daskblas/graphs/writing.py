@@ -36,11 +36,13 @@ class WriteGraph:
         salt = uuid.uuid4().hex
         builder = Graph(machine, Scratch(scratch_root()), salt)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
+        self.keys: list[Any] = []
         for (recipe, _, _), sink in zip(jobs, sinks, strict=True):
             if 0 not in recipe.shape:
+                builder.witnesses = _witnesses_below(recipe)
                 recipe.build(builder, sink)
+                self.keys += sink.add_writes(builder, builder.witnesses)
         self.scratch = builder.scratch if builder.uses_scratch else None
-        self.keys = [key for sink in sinks for key in sink.keys]
         self.tiles_skipped = sum(sink.skipped for sink in sinks)
         self.graph = builder.finished(f"to-zarr-{salt}")
 
@@ -65,6 +67,12 @@ class WriteGraph:
         self.graph = HighLevelGraph.merge(
             self.graph, HighLevelGraph(layers, {name: set() for name in layers})
         )
+
+
+def _witnesses_below(recipe: Recipe) -> list[Any]:
+    sources = [source for x in recipe.operands for source in x.blocks if source.token in source.graph.layers]
+    layers = result_layers(source.graph.cull_layers([source.token]) for source in sources)
+    return [key for layer in layers for key in layer.witnesses]
 
 
 def _bookkeeping(jobs: Sequence[tuple[Recipe, Writer, Any]]) -> Cost:

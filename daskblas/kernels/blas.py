@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import cython_blas
+from scipy.linalg import cython_blas, cython_lapack
 
 PREFIXES = {np.dtype(code): prefix for code, prefix in zip("fdFD", "sdcz", strict=True)}
 
@@ -25,14 +25,14 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 @cache
 def _routine(name: str) -> tuple[Callable[..., None], type[np.signedinteger[Any]]]:
-    capsule = cython_blas.__pyx_capi__[name]
+    capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]
     signature = _capsule_name(capsule)
     prototype = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * (signature.count(b",") + 1))
     return prototype(_capsule_pointer(capsule, signature)), np.int64 if b"int64" in signature else np.int32
 
 
-def _call(name: str, *args: bytes | int | NDArray[Any]) -> None:
-    """Call a Fortran routine: every argument goes by reference."""
+def call(name: str, *args: bytes | int | NDArray[Any]) -> None:
+    """Call a routine of BLAS or LAPACK: every argument goes by reference."""
     routine, integer = _routine(name)
     alive = [np.array(x, integer) if isinstance(x, int) else x for x in args]
     routine(*[x if isinstance(x, bytes) else x.ctypes.data for x in alive])
@@ -76,7 +76,7 @@ def gemm(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], alpha: complex = 1) 
     (a, a_by_rows, lda), (b, b_by_rows, ldb) = _stored(a), _stored(b)
     trans_b, trans_a = b"T" if b_by_rows else b"N", b"N" if a_by_rows else b"T"
     factor, one = np.array(alpha, c.dtype), np.ones((), c.dtype)
-    _call(PREFIXES[c.dtype] + "gemm", trans_b, trans_a, n, m, k, factor, b, ldb, a, lda, one, c, ldc)
+    call(PREFIXES[c.dtype] + "gemm", trans_b, trans_a, n, m, k, factor, b, ldb, a, lda, one, c, ldc)
 
 
 def syrk(c: NDArray[Any], a: NDArray[Any], alpha: complex = 1, hermitian: bool = False) -> None:
@@ -92,4 +92,4 @@ def syrk(c: NDArray[Any], a: NDArray[Any], alpha: complex = 1, hermitian: bool =
             a, lda = np.array(a, order="C"), k
         name, trans, scalar, alpha = "herk", b"C", c.real.dtype, alpha.real
     factor, one = np.array(alpha, scalar), np.ones((), scalar)
-    _call(PREFIXES[c.dtype] + name, b"U", trans, n, k, factor, a, lda, one, c, ldc)
+    call(PREFIXES[c.dtype] + name, b"U", trans, n, k, factor, a, lda, one, c, ldc)

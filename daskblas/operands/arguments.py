@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -36,6 +36,9 @@ class Argument:
     @property
     def is_sized(self) -> bool:
         return not any(map(math.isnan, self.array.shape))
+
+    def conjugate(self) -> Argument:
+        return replace(self, array=da.conj(self.array)) if self.array.dtype.kind == "c" else self
 
     def operand(self) -> Operand:
         if not self.is_sized:

@@ -89,8 +89,8 @@ class Operand:
         return cls(Leaf(source, picks), shape, source.dtype)
 
     @classmethod
-    def zeros(cls, shape: Shape, dtype: np.dtype[Any]) -> Operand:
-        return cls(Scalar.of(np.zeros((), dtype)), shape, dtype)
+    def full(cls, shape: Shape, value: int, dtype: np.dtype[Any]) -> Operand:
+        return cls(Scalar.of(np.full((), value, dtype)), shape, dtype)
 
     def __repr__(self) -> str:
         return f"<operand {self.shape} {self.dtype}>"

@@ -37,6 +37,11 @@ def memory_order(operand: Operand) -> list[int]:
     return list(range(len(operand.shape))) if main is None else _leaf_order(main, len(operand.shape))
 
 
+def empty_for(operand: Operand, shape: Shape, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
+    """A buffer in that order."""
+    return _empty(shape, dtype or operand.dtype, memory_order(operand))
+
+
 def _leaf_order(leaf: Leaf, ndim: int) -> list[int]:
     picks = leaf.picks
     if isinstance(leaf.source, Stored):

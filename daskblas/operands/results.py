@@ -28,6 +28,7 @@ class ResultLayer(MaterializedLayer):
     recipe: Any = None
     algorithm: str | None = None
     lower_bound_bytes = 0
+    witnesses: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

@@ -177,22 +177,21 @@ class Output:
 
     def finish(self) -> None:
         """Mark the array finished, if the store really has every object."""
-        self.writer.check_ownership()
+        record, _ = self.writer.check_ownership()
         listing = self.folder.listing()
         if absent := int(self._absent(listing).sum()):
             raise StoreError(
                 f"{absent} objects of {self.folder} did not arrive: is it on storage that all share?"
             )
         self.folder.delete(key for key in listing if key.endswith(PARTIAL_SUFFIX))
-        self._save(replace(self._record, complete=True), self._document)
+        self._save(replace(record, complete=True), self._document)
 
     def abandon(self) -> None:
         """Make sure that what is stored is never resumed."""
         self._save(Record(False, self._record.run, None), self._document)
 
     def _save(self, record: Record, document: Document) -> None:
-        for key, content in document_files(record.added_to(document)).items():
-            self.folder.put(key, content)
+        record.save(self.folder, document)
 
 
 def _same_structure(document: Document, structure: str) -> bool:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from daskblas.errors import StoreError
-from daskblas.storage.encoding import Document
+from daskblas.storage.encoding import Document, document_files
+from daskblas.storage.folder import Folder
 
 ATTRIBUTE = "daskblas"
 FORMAT = 1
@@ -19,6 +20,8 @@ class Record:
     """Drawn when the array is created, and kept by every run that resumes it."""
     fingerprint: str | None
     """Of the recipe and the inputs. With None the array never resumes."""
+    witness: str | None = None
+    """A digest of the intermediate values that the stored tiles rest on, where rounding decides those."""
 
     def added_to(self, document: Document) -> Document:
         fields = {
@@ -26,8 +29,12 @@ class Record:
             "complete": self.complete,
             "run": self.run,
             "fingerprint": self.fingerprint,
-        }
+        } | ({} if self.witness is None else {"witness": self.witness})
         return document | {"attributes": document["attributes"] | {ATTRIBUTE: fields}}
+
+    def save(self, folder: Folder, document: Document) -> None:
+        for key, content in document_files(self.added_to(document)).items():
+            folder.put(key, content)
 
 
 def record_in(document: Document, where: object) -> Record | None:
@@ -38,7 +45,12 @@ def record_in(document: Document, where: object) -> Record | None:
         raise StoreError(
             f"{where} was written by a newer daskblas (record format {fields['format']}): upgrade daskblas"
         )
-    return Record(fields.get("complete") is True, str(fields.get("run")), fields.get("fingerprint"))
+    return Record(
+        fields.get("complete") is True,
+        str(fields.get("run")),
+        fields.get("fingerprint"),
+        fields.get("witness"),
+    )
 
 
 def metadata_bytes(structure: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -12,11 +12,15 @@ from daskblas.errors import StoreError
 from daskblas.meter import holding, phase
 from daskblas.plan.grid import Box, Grid, Overlap, as_view, ceil_div, overlaps, regular_grid
 from daskblas.plan.summary import Cost
-from daskblas.storage.encoding import Encoding, encoding_of
+from daskblas.storage.encoding import Document, Encoding, encoding_of
 from daskblas.storage.folder import Folder
 from daskblas.storage.lanes import for_each
 from daskblas.storage.metadata import read_node
-from daskblas.storage.record import metadata_bytes, record_in
+from daskblas.storage.record import Record, metadata_bytes, record_in
+
+
+class MismatchedTilesError(StoreError):
+    """What is stored cannot be completed by this run."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,7 @@ class Writer:
             bytes_read=metadata_bytes(self.structure), bytes_written=objects * each, requests=objects + 1
         )
 
-    def check_ownership(self) -> None:
+    def check_ownership(self) -> tuple[Record, Document]:
         """Tasks of a failed run can outlive it, and must not write into the array that replaced theirs."""
         document = read_node(self.folder)
         if document is None:
@@ -59,6 +63,20 @@ class Writer:
         record = record_in({"attributes": {}} | document, self.folder)
         if record is None or record.run != self.run:
             raise StoreError(f"another run has replaced the output {self.folder}")
+        return record, document
+
+    @property
+    def witness_cost(self) -> Cost:
+        size = metadata_bytes(self.structure)
+        return Cost(bytes_read=size, bytes_written=size, requests=2)
+
+    def witness(self, digest: str) -> None:
+        """Note what the tiles to come rest on. Raises if those already stored rest on something else."""
+        record, document = self.check_ownership()
+        if record.witness is None:
+            replace(record, witness=digest).save(self.folder, document)
+        elif record.witness != digest:
+            raise MismatchedTilesError(f"the tiles in {self.folder} came from workers that round differently")
 
     def write(self, box: Box, tile: NDArray[Any], lanes: int = 1) -> None:
         """Store `tile`, which covers whole objects: a part of one would race with its other writer."""

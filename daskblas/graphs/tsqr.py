@@ -1,0 +1,213 @@
+"""The recipes of everything that follows from the QR of a tall matrix."""
+
+from __future__ import annotations
+
+import itertools
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import astuple, dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.task_spec import List, Task
+
+from daskblas.cluster.tags import EAGER, Tag, in_turn
+from daskblas.errors import BudgetError
+from daskblas.graphs import tsqr_tasks as tasks
+from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.sinks import Sink, Tile
+from daskblas.graphs.tsqr_tasks import Leaf, Part
+from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
+from daskblas.kernels.finishes import Finish
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.sources import Source, Stored
+from daskblas.plan import grid as g
+from daskblas.plan.layout import Target, bytes_once, too_small
+from daskblas.plan.machine import Machine
+from daskblas.plan.summary import Cost
+from daskblas.plan.tree import Tree, trees
+from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
+
+
+@dataclass(frozen=True)
+class Factorisation:
+    """`finish` of the R of `parts`, side by side, and of `small`."""
+
+    parts: tuple[Part, ...]
+    small: tuple[Part, ...]
+    dtype: np.dtype[Any]
+    finish: Finish
+    long_columns: int | None
+    tree: Tree
+
+    @classmethod
+    def of(
+        cls,
+        parts: tuple[Part, ...],
+        small: tuple[Part, ...],
+        dtype: np.dtype[Any],
+        finish: Finish,
+        long_columns: int | None,
+        chunks: g.Edges,
+        machine: Machine,
+    ) -> Factorisation:
+        """With the first tree that fits. It follows the stored chunks if there are any, else `chunks`."""
+        first = parts[0].operand
+        if any(isinstance(leaf.source, Stored) and not first.is_broadcast(leaf) for leaf in first.leaves):
+            chunks = layout_of(first, "").grids[0][0]
+        for tree in trees(chunks, sum(part.operand.shape[1] for part in parts)):
+            found = cls(parts, small, dtype, finish, long_columns, tree)
+            try:
+                plan_tsqr(found.problem(), machine)
+            except BudgetError:
+                continue
+            break
+        return found
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(part.operand for part in self.parts + self.small)
+
+    def with_operands(self, operands: Sequence[Operand]) -> Factorisation:
+        parts = tuple(map(Part.with_operand, self.parts + self.small, operands))
+        return replace(self, parts=parts[: len(self.parts)], small=parts[len(self.parts) :])
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        finish = [type(self.finish).__name__, *astuple(self.finish)]
+        return [
+            "tsqr",
+            [x.describe(name_of) for x in self.operands],
+            self.dtype.str,
+            finish,
+            self.tree.digest,
+        ]
+
+    def problem(self) -> TsqrProblem:
+        n = sum(part.operand.shape[1] for part in self.parts)
+        elements = self.finish.factors * min(n, self.tree.bands[-1]) * n
+        elements += 6 * sum(part.operand.size for part in self.small)
+        return TsqrProblem(
+            tuple(layout_of(part.operand, part.name) for part in self.parts),
+            tuple(part.operand.dtype.itemsize for part in self.parts),
+            self.tree,
+            self.dtype.itemsize,
+            tasks.flops(self.dtype, 1, 1, 1),
+            self.long_columns,
+            elements * np.result_type(self.dtype, np.float64).itemsize,
+        )
+
+
+@dataclass(frozen=True)
+class Factor:
+    """Part `index` of a factorisation's finish; if `long`, Q times that, transposed if `turned`."""
+
+    of: Factorisation
+    index: int
+    shape: g.Shape
+    dtype: np.dtype[Any]
+    long: bool = False
+    turned: bool = False
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.of.operands
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        return [*self.of.describe(name_of), self.index, self.shape, self.turned]
+
+    def build(self, graph: Graph, sink: Sink) -> None:
+        def plan_for(*operands: Operand) -> tuple[TsqrPlan, TilePlan | None]:
+            problem = self.of.with_operands(operands).problem()
+            if not self.long:
+                return plan_tsqr(problem, graph.machine), None
+            target = sink.target.transposed((1, 0)) if self.turned else sink.target
+            return plan_second_pass(problem, target, graph.machine)
+
+        operands, (plan, tiles) = graph.planned(
+            self.operands, plan_for, streamed=self.of.long_columns is None
+        )
+        builder = _Builder(self.of.with_operands(operands), plan, graph)
+        name = f"tsqr-result-{token_of(builder.token, self.index, self.turned, repr(tiles), sink.token)}"
+        if tiles is None:
+            builder.add_small(self, name, sink)
+        else:
+            builder.add_long(self, name, sink, tiles)
+
+
+class _Builder:
+    def __init__(self, of: Factorisation, plan: TsqrPlan, graph: Graph) -> None:
+        self.of, self.plan, self.graph, self.problem = of, plan, graph, of.problem()
+        described = of.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
+        self.token = token_of(described, repr(plan), graph.salt)
+        self.leaf_rows = of.tree.rows(plan.leaf_level)
+        self.leaves = self._leaves()
+        if f"tsqr-finish-{self.token}" not in graph.tasks:
+            graph.algorithms.append(plan.describe())
+            graph.lower_bound_bytes += bytes_once(*self.problem.parts)
+        self.tree = TreeTasks(
+            graph, self.token, self.leaves, plan.levels_per_join, plan.first_memory, plan.join_memory
+        )
+        reads = [(part, (part.operand, g.whole(part.operand.shape))) for part in of.small]
+        small = [Task(None, tasks.read_small, part, graph.inputs([read])) for part, read in reads]
+        cost = sum((layout_of(x, "").cost(g.outline(box)) for _, (x, box) in reads), Cost())
+        self.parts = self.tree.finish(of.finish, self.problem.finish_bytes, cost, *small)
+
+    def _leaves(self) -> list[LeafSpec]:
+        of, plan, n = self.of, self.plan, self.problem.columns
+        edges, addresses, panels = (
+            of.tree.edges.tolist(),
+            of.tree.addresses.tolist(),
+            of.tree.rows(plan.panel_level),
+        )
+        leaves = []
+        for first, stop in itertools.pairwise(of.tree.nodes(plan.leaf_level).tolist()):
+            rows = range(edges[first], edges[stop])
+            [cuts] = g.clip((panels,), (rows,))
+            blocks = tuple(edges[first : stop + 1]), tuple(addresses[first:stop])
+            leaf = Leaf(of.parts, of.dtype, *blocks, cuts, plan.prefetch, plan.lanes)
+            inputs = self.graph.inputs((x.operand, (rows, range(x.operand.shape[1]))) for x in of.parts)
+            cost = Cost(tasks.flops(of.dtype, len(rows), n, n))
+            cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
+            leaves.append(
+                LeafSpec(addresses[first] >> plan.leaf_level, Task(None, Leaf.given, leaf, inputs), cost)
+            )
+        return leaves
+
+    def _signed(self) -> Any:
+        memory = self.plan.second_memory + self.plan.held_bytes
+        return self.tree.signed(self.of.finish, self.parts, self.of.dtype, memory)
+
+    def add_small(self, result: Factor, name: str, sink: Sink) -> None:
+        box, machine = g.whole(result.shape), self.graph.machine
+        memory = 3 * self.problem.share_bytes + 2 * g.size_of(box) * result.dtype.itemsize
+        if (memory := memory + sink.target.buffer_bytes) > machine.memory:
+            raise too_small(memory, machine, Target(sink.target.grid, buffer_bytes=sink.target.buffer_bytes))
+        if sink.still_needed(box) is not None:
+            parts = (
+                self._signed() if len(box) == 2 else self.parts
+            )  # singular values have no signs to wait for
+            args = parts, result.index, result.shape, result.dtype
+            sink.add(self.graph, Tile((name, 0), box), Tag(EAGER, memory, Cost()), tasks.pick, *args)
+
+    def add_long(self, result: Factor, name: str, sink: Sink, tiles: TilePlan) -> None:
+        shares, spans = self.tree.shares(self._signed()), g.spans(tiles.rows)
+        order = -1 if result.turned else 1
+        across = g.whole(result.shape[::order][1:])
+        for number, rows in enumerate(spans):
+            if (needed := sink.still_needed((rows, *across)[::order])) is None:
+                continue
+            rows = needed[::order][0]
+            met = range(bisect_right(self.leaf_rows, rows.start) - 1, bisect_left(self.leaf_rows, rows.stop))
+            cost = Cost(tasks.flops(self.of.dtype, len(rows), self.problem.columns, g.size_of(across)))
+            cost = sum((self.leaves[i].cost for i in met), cost)
+            sink.add(
+                self.graph,
+                Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes),
+                Tag(in_turn(number, len(spans)), tiles.task_memory, cost),
+                tasks.long_tile,
+                rows,
+                result.turned,
+                len(result.shape),
+                *(List(self.leaves[i].leaf, shares[i]) for i in met),
+            )

@@ -1,0 +1,232 @@
+"""What the tasks of a TSQR do on a worker."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from daskblas.errors import LinAlgError
+from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
+from daskblas.kernels.householder import Block, Matrix, Node, descend, fold, reconciled
+from daskblas.meter import current_meter, holding, phase
+from daskblas.operands.expression import Operand
+from daskblas.operands.reading import empty_for, read
+from daskblas.operands.sources import Inputs
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Edges
+from daskblas.storage.lanes import prefetched
+
+_TURNED_AT_ONCE = 2**14  # elements; a transposing copy is quickest in pieces that stay in cache
+
+
+@dataclass(frozen=True)
+class Part:
+    """Some columns of the tall matrix. The rest says what the caller knows them as, for messages."""
+
+    operand: Operand
+    name: str
+    turned: bool = False
+
+    def check_finite(self, values: Matrix, first_row: int) -> None:
+        if values.dtype.kind in "fc" and not np.isfinite(values).all():
+            i, j = np.argwhere(~np.isfinite(values))[0]
+            row, column = (j, first_row + i) if self.turned else (first_row + i, j)
+            kind = "NaN" if np.isnan(values[i, j]) else "infinity"
+            raise LinAlgError(
+                f"{self.name} has {kind} at row {row}, column {column}: fill or drop such entries"
+            )
+
+    def with_operand(self, operand: Operand) -> Part:
+        return replace(self, operand=operand)
+
+
+@dataclass(frozen=True, repr=False)
+class Leaf:
+    """The rows that one task factors."""
+
+    parts: tuple[Part, ...]
+    dtype: np.dtype[Any]
+    blocks: Edges
+    addresses: tuple[int, ...]
+    panels: Edges
+    """Where the rows are cut for reading."""
+    prefetch: bool = False
+    lanes: int = 1
+    inputs: Inputs | None = None
+
+    @property
+    def rows(self) -> range:
+        return range(self.blocks[0], self.blocks[-1])
+
+    @property
+    def columns(self) -> int:
+        return sum(part.operand.shape[1] for part in self.parts)
+
+    def given(self, inputs: Inputs) -> Leaf:
+        return replace(self, inputs=inputs)
+
+
+class Factor(NamedTuple):
+    r: Matrix
+    rows: int
+
+
+class Share(NamedTuple):
+    """What a node needs in the second pass: the R that it gave in the first, and its coefficients."""
+
+    r: Matrix
+    c: Matrix
+
+
+def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
+    """Of factoring (`times` = `columns`), or of multiplying by `times` columns. The tree is not counted."""
+    return (8 if dtype.kind == "c" else 2) * rows * columns * times
+
+
+@contextmanager
+def _panels(leaf: Leaf) -> Iterator[Iterator[tuple[range, list[Matrix]]]]:
+    spans = g.spans(leaf.panels)
+    buffers = [
+        [empty_for(part.operand, (max(map(len, spans)), part.operand.shape[1])) for part in leaf.parts]
+        for _ in range(min(1 + leaf.prefetch, len(spans)))
+    ]
+
+    def filled() -> Iterator[tuple[range, list[Matrix]]]:
+        for span, group in zip(spans, itertools.cycle(buffers)):
+            panel = [buffer[: len(span)] for buffer in group]
+            for part, out in zip(leaf.parts, panel, strict=True):
+                if out.size:
+                    read(part.operand, (span, range(out.shape[1])), out, leaf.inputs or {}, leaf.lanes)
+            yield span, panel
+
+    nbytes = sum(buffer.nbytes for group in buffers for buffer in group)
+    with holding(nbytes), prefetched(filled(), leaf.prefetch) as panels:
+        yield panels
+
+
+def _factored(leaf: Leaf, keep: bool) -> Node:
+    spans, n = g.spans(leaf.blocks), leaf.columns
+    space = np.empty((len(leaf.rows) if keep else max(map(len, spans))) * n, leaf.dtype)
+
+    def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Block]:
+        covered, panel = next(panels)
+        for span in spans:
+            if span.stop > covered.stop:
+                covered, panel = next(panels)
+            start = (span.start - leaf.rows.start) * n if keep else 0
+            a = space[start : start + len(span) * n].reshape(n, len(span)).T
+            pieces = [values[g.within((span,), (covered,))] for values in panel]
+            with phase("kernel"):
+                _gather(pieces, a)
+                if not np.isfinite(a).all():
+                    for part, piece in zip(leaf.parts, pieces, strict=True):
+                        part.check_finite(piece, span.start)
+                block = Block(a)
+            current_meter().add(flops=flops(leaf.dtype, len(span), n, n))
+            yield block
+
+    with holding(space.nbytes), _panels(leaf) as panels:
+        return fold(zip(leaf.addresses, blocks(panels), strict=True), keep)
+
+
+def _gather(pieces: Sequence[Matrix], out: Matrix) -> None:
+    column = 0
+    for piece in pieces:
+        step = max(64, _TURNED_AT_ONCE // max(piece.shape[1], 1))
+        for row in range(0, len(piece), step):
+            out[row : row + step, column : column + piece.shape[1]] = piece[row : row + step]
+        column += piece.shape[1]
+
+
+def factor_leaf(leaf: Leaf) -> Factor:
+    with holding(held_bytes(leaf.inputs or {})):
+        return Factor(_factored(leaf, keep=False).r, len(leaf.rows))
+
+
+def join(addresses: tuple[int, ...], *children: Factor) -> Factor:
+    with phase("kernel"):
+        node = fold(zip(addresses, (Node(child.r) for child in children), strict=True), keep=False)
+    return Factor(node.r, sum(child.rows for child in children))
+
+
+def finished(finish: Finish, root: Factor, *small: Matrix) -> Parts:
+    if not np.isfinite(root.r).all():
+        raise LinAlgError(f"the norm of a column is too large for {root.r.dtype}: scale the input down")
+    with holding(root.r.nbytes), phase("kernel"):
+        return finish(root.r, root.rows, *small)
+
+
+def read_small(part: Part, inputs: Inputs) -> Matrix:
+    values = np.empty(part.operand.shape, part.operand.dtype)
+    if values.size:
+        read(part.operand, g.whole(values.shape), values, inputs)
+    part.check_finite(values, 0)
+    return values
+
+
+def pick(parts: Parts, index: int, shape: tuple[Any, ...], dtype: np.dtype[Any]) -> Matrix:
+    """A small result. `shape` may hold unknown lengths."""
+    values = np.array(parts[index], dtype)
+    return values[:, 0] if values.ndim > len(shape) else values
+
+
+def root_share(root: Factor, parts: Parts, unsigned_only: bool) -> list[Share]:
+    c = parts[0][:, parts[3]] if unsigned_only else parts[0]
+    return [Share(root.r, c.astype(root.r.dtype))]
+
+
+def witness(shares: list[Share]) -> str:
+    return hashlib.sha256(b"".join(x.tobytes() for x in shares[0])).hexdigest()
+
+
+def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> list[Share]:
+    """The shares of a join's children."""
+    if not share.c.shape[1]:
+        return [Share(child.r, np.empty((len(child.r), 0), share.c.dtype)) for child in children]
+    with phase("kernel"):
+        node = fold(zip(addresses, (Node(child.r) for child in children), strict=True), keep=True)
+        below = descend(node, reconciled(node.r, share.r, share.c))
+        return [Share(child.r, c) for child, (_, c) in zip(children, below, strict=True)]
+
+
+def _blocks_of(leaf: Leaf, share: Share, whole: bool = True) -> Iterator[tuple[range, Block, Matrix]]:
+    node = _factored(leaf, keep=True)
+    with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize), phase("kernel"):
+        below = descend(node, reconciled(node.r, share.r, share.c, whole))
+        for span, (block, c) in zip(g.spans(leaf.blocks), below, strict=True):
+            yield span, block, c
+
+
+def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, Share]) -> Matrix:
+    """`rows` of Q·C, or all that the one leaf has; `turned` or as a vector, if so asked."""
+    first, columns = leaves[0][0], leaves[0][1].c.shape[1]
+    rows = first.rows if rows is None else rows
+    tile = np.empty((len(rows), columns), first.dtype, order="F" if turned else "C")
+    for leaf, share in leaves if tile.size else ():
+        with holding(tile.nbytes + held_bytes(leaf.inputs or {})):
+            whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop
+            for span, block, c in _blocks_of(leaf, share, whole):
+                wanted = range(max(span.start, rows.start), min(span.stop, rows.stop))
+                if wanted == span:
+                    block.times(c, tile[g.within((span,), (rows,))])
+                elif wanted:
+                    block.times(c, product := np.empty((len(span), columns), tile.dtype))
+                    tile[g.within((wanted,), (rows,))] = product[g.within((wanted,), (span,))]
+    current_meter().add(flops=flops(first.dtype, len(rows), first.columns, columns))
+    return tile[:, 0] if ndim == 1 else tile.T if turned else tile
+
+
+def leaf_peaks(leaf: Leaf, share: Share) -> tuple[Matrix, Matrix]:
+    """`peaks` of the leaf's rows of Q·C. Usually C has no columns, and nothing is read."""
+    found = [peaks(share.c[:0], leaf.dtype)]
+    for span, block, c in _blocks_of(leaf, share) if share.c.size else ():
+        block.times(c, product := np.empty((len(span), c.shape[1]), leaf.dtype))
+        found.append(peaks(product, leaf.dtype))
+    return joined_peaks(found, leaf.dtype)

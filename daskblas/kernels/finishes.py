@@ -1,0 +1,206 @@
+"""What each routine makes of the R of a tall matrix M = Q·R.
+
+A finish gives several arrays. Each is either a result, or the coefficients C of a long result Q·C.
+Their names and fields are part of stored fingerprints.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import scipy.linalg
+
+from daskblas.kernels.householder import Matrix, phases
+
+Parts = tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Finish:
+    factors: ClassVar[int] = 9
+    """The memory that it takes, in double-precision copies of R."""
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        raise NotImplementedError
+
+
+def _double(x: Matrix) -> Matrix:
+    return x.astype(np.result_type(x, np.float64), copy=False)
+
+
+def _svd(r: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+    try:
+        return np.linalg.svd(_double(r), full_matrices=False)
+    except np.linalg.LinAlgError:  # divide and conquer fails now and then where QR iteration does not
+        return scipy.linalg.svd(_double(r), full_matrices=False, lapack_driver="gesvd")
+
+
+def _values(r: Matrix) -> Matrix:
+    return np.linalg.svd(_double(r), compute_uv=False)
+
+
+def _noise(r: Matrix, rows: int) -> float:
+    """NumPy's cut-off for singular values, max(m, n)·ε, which must not grow until it swallows them all."""
+    eps = float(np.finfo(r.dtype).eps)
+    return min(max(rows, r.shape[1]) * eps, eps**0.5)
+
+
+@dataclass(frozen=True)
+class Qr(Finish):
+    """(C, R), with a diagonal that is real and not negative."""
+
+    factors = 4
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        turn = phases(r.diagonal())
+        turned = np.triu(turn.conj()[:, None] * r)
+        np.fill_diagonal(turned, np.abs(r.diagonal()))
+        return np.diag(turn), turned
+
+
+@dataclass(frozen=True)
+class Values(Finish):
+    """(singular values, rank). The rank counts those above `atol` + `rtol` · the largest."""
+
+    atol: float = 0.0
+    rtol: float | None = None
+    factors = 4
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        s = _values(r)
+        return s, self.rank(s, r, rows)
+
+    def rank(self, s: Matrix, r: Matrix, rows: int) -> Any:
+        rtol = _noise(r, rows) if self.rtol is None else self.rtol
+        return np.sum(s > self.atol + rtol * s.max(initial=0))
+
+
+@dataclass(frozen=True)
+class PseudoInverse(Values):
+    """(C, rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
+
+    factors = 9
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        u, s, vh = _svd(r)
+        rank = self.rank(s, r, rows)
+        return (u[:, :rank] / s[:rank]) @ vh[:rank], rank
+
+
+@dataclass(frozen=True)
+class Svd(Finish):
+    """(C, s, the small factor, unsigned), for the `keep` leading values of A = M, or A = Mᵀ if `turned`.
+
+    With `signs`, each row of A's Vᴴ gets a positive sum or, if that is lost in rounding, a positive largest
+    entry. If `turned` those rows are long: M ends in a column of ones, which yields their sums, and
+    `unsigned` marks those that wait for `settled` to be told their largest entries.
+    """
+
+    turned: bool
+    signs: bool
+    keep: int | None = None
+
+    @property
+    def has_ones(self) -> bool:
+        return self.turned and self.signs
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        n = r.shape[1] - self.has_ones
+        u, s, vh = _svd(r[:n, :n])
+        u, s, vh = u[:, : self.keep], s[: self.keep], vh[: self.keep]
+        unsigned = np.zeros(len(s), bool)
+        if self.signs and len(s):
+            sums = r[:n, n].conj() @ u if self.turned else vh.sum(1)
+            eps, length = np.finfo(r.dtype).eps, rows if self.turned else n
+            unsigned = np.abs(sums) * s <= np.maximum(eps**0.5 * s, 8 * eps * length**0.5 * s[0])
+            others = 1 if self.turned else peaks(vh.T, r.dtype)[1]
+            turn = phases(np.where(unsigned, others, sums))
+            turn = turn.conj() if self.turned else turn
+            u, vh = u * turn, vh * turn.conj()[:, None]
+        return np.pad(u, ((0, len(r) - len(u)), (0, 0))), s, vh.T if self.turned else vh, unsigned
+
+
+def peaks(columns: Matrix, precision: np.dtype[Any], sizes: Matrix | None = None) -> tuple[Matrix, Matrix]:
+    """For each column: the largest size, and the first entry that reaches it to within rounding."""
+    if not columns.size:
+        return np.zeros(columns.shape[1]), np.zeros(columns.shape[1], columns.dtype)
+    sizes = np.abs(columns) if sizes is None else sizes
+    largest = sizes.max(0)
+    first = (sizes >= largest * (1 - np.finfo(precision).eps ** 0.5)).argmax(0)
+    return largest, columns[first, np.arange(len(first))]
+
+
+def joined_peaks(found: list[tuple[Matrix, Matrix]], precision: np.dtype[Any]) -> tuple[Matrix, Matrix]:
+    """`peaks` of several pieces of the same columns, from top to bottom."""
+    sizes, entries = map(np.array, zip(*found, strict=True))
+    return peaks(entries, precision, sizes)
+
+
+def settled(parts: Parts, precision: np.dtype[Any], *found: tuple[Matrix, Matrix]) -> Parts:
+    """The parts of a turned `Svd`, given the `peaks` of its unsigned long vectors."""
+    c, s, small, unsigned = parts
+    turn = np.ones(len(s), c.dtype)
+    turn[unsigned] = phases(joined_peaks(list(found), precision)[1])
+    return c * turn.conj(), s, small * turn, np.zeros_like(unsigned)
+
+
+@dataclass(frozen=True)
+class LeastSquares(Finish):
+    """(x, residuals, rank, s) for M = [A b], where A has `columns` columns."""
+
+    columns: int
+    rcond: float | None
+    factors = 12
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        n, eps = self.columns, np.finfo(r.dtype).eps
+        a, b, s = _double(r[:n, :n]), _double(r[:n, n:]), _values(r[:n, :n])
+        scale, used = np.ones(n), np.ones(n, bool)
+        if self.rcond is None:
+            # Units must not decide the rank; but scaling would blow a column of noise up into a predictor.
+            scale = np.hypot.reduce(np.abs(a), axis=0)
+            used = scale > 50 * eps * scale.max()
+        u, scaled, vh = _svd(a[:, used] / scale[used])
+        rank = np.sum(scaled > _cutoff(self.rcond, r, rows) * scaled.max(initial=0))
+        x = np.zeros((n, b.shape[1]), a.dtype)
+        if rank == n:
+            x = scipy.linalg.solve_triangular(a, b)
+        elif rank:
+            wanted = u[:, :rank].conj().T @ b
+            x[used] = _shortest(vh[:rank] * scale[used], wanted / scaled[:rank, None])
+            b = b - u[:, :rank] @ wanted
+        return x, _squares(r[n:, n:]) + (rank < n) * _squares(b), rank, s
+
+
+@dataclass(frozen=True)
+class ShortestSolution(Finish):
+    """(C, residuals, rank, s) for M = Aᴴ and a small b, where Q·C is the shortest x that comes closest."""
+
+    rcond: float | None
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        (u, s, vh), b = _svd(r), _double(small[0])
+        rank = np.sum(s > _cutoff(self.rcond, r, rows) * s[0])
+        c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
+        return c, _squares(vh[rank:] @ b), rank, s
+
+
+def _cutoff(rcond: float | None, r: Matrix, rows: int) -> float:
+    """The error of a tree does not grow with the rows, so neither does the default."""
+    eps = float(np.finfo(r.dtype).eps)
+    if rcond is None:
+        return eps * max(r.shape[1], min(rows, 100))
+    return eps / 2 if rcond < 0 else rcond
+
+
+def _squares(x: Matrix) -> Matrix:
+    return np.sum(np.abs(_double(x)) ** 2, axis=0)
+
+
+def _shortest(a: Matrix, b: Matrix) -> Matrix:
+    """The shortest x with a·x = b. Sorting and pivoting keep it accurate however the columns are scaled."""
+    order = np.argsort(-np.abs(a).max(0), kind="stable")
+    q, t, pivots = scipy.linalg.qr(a.conj().T[order], mode="economic", pivoting=True)
+    return (q @ scipy.linalg.solve_triangular(t, b[pivots], trans="C"))[np.argsort(order)]

@@ -1,0 +1,152 @@
+"""QR as a tree of Householder factorisations, with LAPACK called as in `blas`.
+
+A node has a triangular `r`. Given coefficients C, a pair passes them down to its two children, and a block
+multiplies its own Q by them: together the blocks give Q·C.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.errors import LinAlgError
+from daskblas.kernels.blas import PREFIXES, call
+
+Matrix = NDArray[Any]
+
+
+def _panel_width(n: int) -> int:
+    return max(1, min(n, 32 if n < 256 else 64))
+
+
+class Node:
+    """A factor that was computed elsewhere."""
+
+    def __init__(self, r: Matrix) -> None:
+        self.r = r
+
+
+class Block(Node):
+    """The QR of `a`, a Fortran-ordered matrix that is overwritten with the reflectors."""
+
+    def __init__(self, a: Matrix) -> None:
+        (m, n), k = a.shape, min(a.shape)
+        width = _panel_width(k)
+        self._t = np.zeros((width, k), a.dtype, order="F")
+        if k:
+            work = np.empty(width * n, a.dtype)
+            call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, m, self._t, width, work, 0)
+        self.r, self._v = np.triu(a[:k]), a[:, :k]
+
+    @property
+    def rows(self) -> int:
+        return len(self._v)
+
+    def times(self, c: Matrix, out: Matrix) -> None:
+        """out[...] = Q·c, as [c; 0] − V·W. That is a third of the work of `gemqrt`, which sees no zeros."""
+        v, (width, k) = self._v, self._t.shape
+        v[:k] = np.tril(v[:k], -1)
+        np.fill_diagonal(v, 1)
+        w = np.empty_like(c, order="C")
+        for start in reversed(range(0, k, width)):
+            stop = min(start + width, k)
+            panel = v[start:, start:stop].conj().T
+            seen = panel[:, : k - start] @ c[start:] - (panel @ v[start:, stop:]) @ w[stop:]
+            w[start:stop] = np.triu(self._t[: stop - start, start:stop]) @ seen
+        np.matmul(v, np.negative(w, out=w), out=out)
+        out[:k] += c
+
+
+class Pair(Node):
+    """The QR of two factors, one on top of the other. It takes them from its children."""
+
+    def __init__(self, top: Node, bottom: Node) -> None:
+        self.children, self._cut, n = (top, bottom), len(top.r), top.r.shape[1]
+        self._stacked: Block | None = None
+        if top.r.shape == bottom.r.shape == (n, n) and n:
+            width, dtype = _panel_width(n), top.r.dtype
+            self.r, self._v = np.array(top.r, order="F"), np.array(bottom.r, order="F")
+            self._t, work = np.zeros((width, n), dtype, order="F"), np.empty(width * n, dtype)
+            call(PREFIXES[dtype] + "tpqrt", n, n, n, width, self.r, n, self._v, n, self._t, width, work, 0)
+        else:
+            self._stacked = Block(np.asfortranarray(np.vstack([top.r, bottom.r])))
+            self.r = self._stacked.r
+        del top.r, bottom.r
+
+    def split(self, c: Matrix) -> tuple[Matrix, Matrix]:
+        if self._stacked is not None:
+            both = np.empty((self._stacked.rows, c.shape[1]), c.dtype)
+            self._stacked.times(c, both)
+            return both[: self._cut], both[self._cut :]
+        (n, k), width = c.shape, len(self._t)
+        top, bottom, work = (
+            np.array(c, order="F"),
+            np.zeros((n, k), c.dtype, "F"),
+            np.empty(width * k, c.dtype),
+        )
+        name = PREFIXES[c.dtype] + "tpmqrt"
+        call(name, b"L", b"N", n, k, n, n, width, self._v, n, self._t, width, top, n, bottom, n, work, 0)
+        return top, bottom
+
+
+def fold(nodes: Iterable[tuple[int, Node]], keep: bool) -> Node:
+    """Join nodes, given with ascending addresses, as `plan.tree` lays down. `keep` keeps what Q needs."""
+    stack: list[tuple[int, Node]] = []
+
+    def join() -> None:
+        (_, bottom), (address, top) = stack.pop(), stack.pop()
+        pair = Pair(top, bottom)
+        stack.append((address, pair if keep else Node(pair.r)))
+
+    for address, node in nodes:
+        while len(stack) > 1 and stack[-2][0] ^ stack[-1][0] < stack[-1][0] ^ address:
+            join()
+        stack.append((address, node if keep else Node(node.r)))
+        del node
+    while len(stack) > 1:
+        join()
+    return stack[0][1]
+
+
+def descend(node: Node, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
+    """The nodes that were folded into `node`, in order, each with its share of the coefficients."""
+    if isinstance(node, Pair):
+        for child, share in zip(node.children, node.split(c), strict=True):
+            yield from descend(child, share)
+    else:
+        yield node, c
+
+
+def reconciled(now: Matrix, before: Matrix, c: Matrix, whole: bool = True) -> Matrix:
+    """Coefficients for a node that has just been factored again, as Q·`now`, when `c` was made for `before`.
+
+    Another kernel rounds differently, and the two R of an ill-conditioned matrix may then be far apart.
+    But both are backward stable, so `now` = W·`before` for a unitary W. With `before` = U·Σ·Vᴴ, the columns
+    of `now`·V are orthogonal to working precision, and their QR gives W·U without squaring anything.
+
+    Unless this task makes the `whole` of the node's rows, its W must also be the one that the others find.
+    """
+    if np.array_equal(now, before):
+        return c
+    if now.shape == before.shape and np.isfinite(now).all():
+        scale = np.maximum(np.abs(before).max(0), np.finfo(c.dtype).tiny)
+        now, before = now / scale, before / scale
+        u, s, vh = np.linalg.svd(before, full_matrices=False)
+        q, t = np.linalg.qr(now @ vh.conj().T)
+        w = (q * phases(t.diagonal())) @ u.conj().T
+        if np.linalg.norm(now - w @ before) <= 100 * np.finfo(c.dtype).eps * np.linalg.norm(before):
+            if whole or s[0] <= 10 * s[-1]:
+                return w @ c
+            raise LinAlgError(
+                "workers with different arithmetic share ill-conditioned rows of Q: use workers of one kind, "
+                "or give the output the row chunks of the input"
+            )
+    raise LinAlgError("the second pass over the input found other values than the first: did it change?")
+
+
+def phases(x: NDArray[Any]) -> NDArray[Any]:
+    """x / |x|, and 1 for 0."""
+    return np.where(x == 0, 1, np.sign(x)).astype(x.dtype)

@@ -1,0 +1,25 @@
+"""Factorisations and solvers, with the arguments and results of `dask.array.linalg`.
+
+The names below are public. The modules of this package are private.
+"""
+
+from daskblas.errors import LinAlgError
+from daskblas.linalg._lstsq import lstsq
+from daskblas.linalg._norm import norm
+from daskblas.linalg._qr import qr, sfqr, tsqr
+from daskblas.linalg._randomized import svd_compressed
+from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
+
+__all__ = [
+    "LinAlgError",
+    "lstsq",
+    "matrix_rank",
+    "norm",
+    "pinv",
+    "qr",
+    "sfqr",
+    "svd",
+    "svd_compressed",
+    "svdvals",
+    "tsqr",
+]

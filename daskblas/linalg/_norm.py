@@ -1,0 +1,77 @@
+"""Vector and matrix norms."""
+
+from __future__ import annotations
+
+from numbers import Real
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import DtypeError, ShapeError, UsageError
+from daskblas.linalg._svd import svdvals
+from daskblas.linalg._tall import ArrayLike
+from daskblas.operands.arguments import argument
+
+_OF_SINGULAR_VALUES = {2: da.max, -2: da.min, "nuc": da.sum}
+
+
+def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> da.Array:
+    """As `numpy.linalg.norm`, for every `ord`, lazily and in one pass.
+
+    The 2, −2 and nuclear norms of a matrix come from `svdvals`; in a stack, each matrix must fit a task.
+
+    >>> float(norm([[3, 0], [0, -4]], "nuc"))
+    7.0
+    """
+    array = argument(x, "x", current_machine().memory).array
+    if array.dtype.kind not in "biufc":
+        raise DtypeError(f"x has dtype {array.dtype}, but a norm needs numbers")
+    array = array if array.dtype.kind in "fc" else array.astype(float)
+    try:
+        axes = normalize_axis_tuple(range(array.ndim) if axis is None else axis, array.ndim)
+    except (ValueError, TypeError):
+        raise ShapeError(f"axis must name distinct axes of shape {array.shape}, not {axis!r}") from None
+    if len(axes) not in (1, 2) and not (axis is None and ord is None):
+        raise ShapeError(f"a norm is taken over one axis or two, not {len(axes)}")
+    if ord is None or (ord in ("fro", "f") and len(axes) == 2):
+        result = _of_vectors(array, 2, axes)
+    elif len(axes) == 1:
+        if not isinstance(ord, Real):
+            raise UsageError(f"ord must be a number for vectors, not {ord!r}")
+        result = _of_vectors(array, float(ord), axes)
+    else:
+        result = _of_matrices(array, ord, axes)
+    result = result.astype(np.finfo(array.dtype).dtype)
+    return result if keepdims else result.squeeze(axes)
+
+
+def _of_vectors(array: da.Array, ord: float, axes: tuple[int, ...]) -> da.Array:
+    """Sums are in double precision: single would overflow, or stop growing, on arrays this long."""
+    sizes = abs(array).astype(np.result_type(np.finfo(array.dtype).dtype, np.float64))
+    if ord == np.inf and 0 in [array.shape[axis] for axis in axes]:
+        ord = 1
+    if ord in (np.inf, -np.inf):
+        return (da.max if ord > 0 else da.min)(sizes, axes, keepdims=True)
+    if ord in (0, 1):
+        return (sizes if ord else sizes != 0).sum(axes, keepdims=True)
+    return (sizes**ord).sum(axes, keepdims=True) ** (1 / ord)
+
+
+def _of_matrices(array: da.Array, ord: Any, axes: tuple[int, ...]) -> da.Array:
+    if ord in (1, -1, np.inf, -np.inf):
+        summed, across = axes if abs(ord) == 1 else axes[::-1]
+        return _of_vectors(_of_vectors(array, 1, (summed,)), np.sign(ord) * np.inf, (across,))
+    if ord not in _OF_SINGULAR_VALUES:
+        raise UsageError(f"ord must be None, 'fro', 'nuc', ±1, ±2 or ±inf for matrices, not {ord!r}")
+    if array.ndim == 2:
+        values = svdvals(array)
+        return (_OF_SINGULAR_VALUES[ord] if array.size else da.sum)(values)[None, None]
+    whole = array.rechunk({axis: -1 if axis in axes else "auto" for axis in range(array.ndim)})
+    chunks = tuple((1,) if axis in axes else sizes for axis, sizes in enumerate(whole.chunks))
+    dtype = np.finfo(array.dtype).dtype
+    return whole.map_blocks(
+        np.linalg.norm, ord, axes, True, chunks=chunks, meta=np.empty((0,) * array.ndim, dtype)
+    )

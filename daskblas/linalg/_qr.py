@@ -1,0 +1,71 @@
+"""QR factorisations."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import dask.array as da
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import UsageError
+from daskblas.graphs.projection import Projection
+from daskblas.graphs.recipes import lazy_result
+from daskblas.kernels.finishes import Qr
+from daskblas.linalg._svd import svd
+from daskblas.linalg._tall import ArrayLike, Tall, matrix, working_dtype, zeros
+from daskblas.operands.arguments import Argument
+from daskblas.plan.machine import Machine
+
+
+def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
+    """A = Q·R for `a` (m, n) of any chunking, lazily: Q (m, k) and R (k, n) with k = min(m, n).
+
+    `mode="r"` gives R alone. R takes one pass over `a`, and Q a second. The diagonal of R is not negative.
+    A k × k matrix must fit a task several times over, or `BudgetError` is raised at once; NaN or infinity
+    raises `LinAlgError` when it is met.
+
+    >>> q, r = qr([[3.0, 0.0], [4.0, 5.0]])
+    >>> r.compute().round(12)
+    array([[5., 4.],
+           [0., 3.]])
+    """
+    if mode not in ("reduced", "r"):
+        raise UsageError(f"mode must be 'reduced' or 'r', not {mode!r}")
+    machine = current_machine()
+    x = matrix(a, "a", machine)
+    (m, n), wants_q = x.array.shape, mode == "reduced"
+    if 0 in (m, n):
+        q, r = zeros((m, 0), working_dtype(x)), zeros((0, n), working_dtype(x))
+    elif n > m:
+        q, r = _wide(x, machine)
+    else:
+        tall = Tall("qr", [x], Qr(), machine, long_columns=n if wants_q else None)
+        q, r = tall.long("q") if wants_q else None, tall.small("r", 1, (n, n))
+    return (q, r) if wants_q else r
+
+
+def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:
+    """Q is that of the first m columns, and R = Qᴴ·A."""
+    m, square = len(x.array), x.array[:, : len(x.array)]
+    q = Tall("qr", [Argument(x.name, square, (x.chunks[0], (m,)))], Qr(), machine, long_columns=m).long("q")
+    recipe = Projection(Argument("q", q, q.chunks).operand(), x.operand())
+    return q, lazy_result(recipe, "qr-r", ((m,), x.chunks[1]), machine)
+
+
+def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | None = None) -> Any:
+    """`qr(data)`, or `svd(data)` with `compute_svd`, under Dask's name. The tree is sized from memory.
+
+    As in Dask, the SVD of a wide matrix comes with a square Vᴴ, whose last rows span the null space.
+    """
+    if not compute_svd:
+        return qr(data)
+    u, s, vh = svd(data)
+    if vh.shape[0] < vh.shape[1]:
+        rest = qr(da.hstack([vh.T, da.zeros((vh.shape[1], vh.shape[1] - vh.shape[0]), dtype=vh.dtype)]))[0]
+        vh = da.vstack([vh, rest[:, vh.shape[0] :].T])
+    return u, s, vh
+
+
+def sfqr(data: ArrayLike, name: str | None = None) -> tuple[da.Array, da.Array]:
+    """`qr(data)` under Dask's name for short and fat matrices. `name` is ignored: names hash the recipe."""
+    return qr(data)

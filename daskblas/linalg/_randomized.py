@@ -1,0 +1,99 @@
+"""The randomized SVD of Halko, Martinsson and Tropp."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import ShapeError, UsageError
+from daskblas.graphs.gaussian import Gaussian
+from daskblas.graphs.recipes import lazy_result
+from daskblas.kernels.finishes import Qr
+from daskblas.linalg._svd import Triplets, leading_triplets
+from daskblas.linalg._tall import ArrayLike, Tall, matrix, real_dtype, working_dtype
+from daskblas.operands.arguments import Argument
+from daskblas.plan.grid import regular_grid, spans
+from daskblas.plan.machine import Machine
+from daskblas.products import matmul
+
+_POWER_ITERATIONS = 5
+_SMALLEST_SUBSPACE = 20
+
+
+def svd_compressed(
+    a: ArrayLike,
+    k: int,
+    iterator: str = "power",
+    n_power_iter: int | None = None,
+    n_oversamples: int = 10,
+    seed: Any = None,
+    compute: bool = False,
+    coerce_signs: bool = True,
+) -> Triplets:
+    """Approximately the `k` leading singular triplets of `a` (m, n): U (m, k), s (k,) and Vᴴ (k, n).
+
+    It takes 2 + 2·`n_power_iter` passes, each of which reads `a` again; the default of 5 iterations suits
+    slowly falling values. The basis is made orthonormal after every pass, so both values of `iterator`
+    ("power", "QR") do the same. The result follows from `seed` whatever the chunking. `compute=True`
+    computes it at once and keeps it in memory.
+
+    >>> svd_compressed(np.diag([1.0, 5.0, 3.0]), 2, seed=0)[1].compute().round(12)
+    array([5., 3.])
+    """
+    if iterator not in ("power", "QR"):
+        raise UsageError(f"iterator must be 'power' or 'QR', not {iterator!r}")
+    k, extra = _count(k, "k", 1), _count(n_oversamples, "n_oversamples", 0)
+    iterations = _POWER_ITERATIONS if n_power_iter is None else _count(n_power_iter, "n_power_iter", 0)
+    machine = current_machine()
+    x = matrix(a, "a", machine)
+    if not x.is_sized:
+        raise ShapeError("a has unknown chunk sizes: call compute_chunk_sizes() on it first")
+    k, width = (min(count, *x.array.shape) for count in (k, max(_SMALLEST_SUBSPACE, k + extra)))
+    entropy, signs = _entropy(seed), bool(coerce_signs)
+    if width == min(x.array.shape):  # the sample would span everything
+        triplets = leading_triplets(x, k, signs, machine)
+    else:
+        q = _range(x, width, iterations, entropy, machine)
+        projected = _sampled(matmul(q.conj().T, x.array), x)
+        w, s, vh = leading_triplets(projected, k, signs, machine)
+        triplets = matmul(q, w), s, vh
+    return dask.persist(*triplets) if compute else triplets
+
+
+def _range(x: Argument, width: int, iterations: int, entropy: int, machine: Machine) -> da.Array:
+    """An orthonormal basis of `width` columns for the leading part of the range of x."""
+    dtype = working_dtype(x)
+    sample = Gaussian(entropy, (x.array.shape[1], width), real_dtype(dtype))
+    [edges] = regular_grid(sample.shape[:1], (max(1, min(machine.memory // 32, 2**25) // 8 // width),))
+    basis = lazy_result(sample, "gaussian", (tuple(map(len, spans(edges))), (width,)), machine)
+    for step in range(1 + 2 * iterations):
+        image = matmul(x.conjugate().array.T if step % 2 else x.array, basis, dtype=dtype)
+        basis = Tall("range", [_sampled(image, x)], Qr(), machine, long_columns=width).long("q")
+    return basis
+
+
+def _sampled(product: da.Array, x: Argument) -> Argument:
+    return Argument(f"the product of {x.name} and a sample", product, product.chunks)
+
+
+def _count(value: Any, name: str, least: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return operator.index(value)
+
+
+def _entropy(seed: Any) -> int:
+    if isinstance(seed, da.random.RandomState | da.random.Generator):
+        return int(dask.base.tokenize(seed.standard_normal(1).name), 16)
+    try:
+        source = seed if isinstance(seed, np.random.RandomState) else np.random.default_rng(seed)
+    except (TypeError, ValueError):
+        raise UsageError(
+            f"seed must be None, a whole number that is not negative, or a generator, not {seed!r}"
+        ) from None
+    return int.from_bytes(source.bytes(16))

@@ -1,0 +1,117 @@
+"""The singular value decomposition, and what follows from it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import UsageError
+from daskblas.kernels.finishes import PseudoInverse, Svd, Values
+from daskblas.linalg._tall import (
+    ArrayLike,
+    Tall,
+    is_wide,
+    matrix,
+    real_dtype,
+    short_side,
+    tolerance,
+    working_dtype,
+    zeros,
+)
+from daskblas.operands.arguments import Argument
+from daskblas.plan.machine import Machine
+
+Triplets = tuple[da.Array, da.Array, da.Array]
+
+
+def svd(
+    a: ArrayLike, coerce_signs: bool = True, full_matrices: bool = False, *, compute_uv: bool = True
+) -> Any:
+    """The thin SVD of `a` (m, n), lazily: U (m, k), s (k,) and Vᴴ (k, n) with k = min(m, n).
+
+    `compute_uv=False` gives s alone. s and the small factor take one pass over `a`, the long factor a second.
+    With `coerce_signs` each row of Vᴴ has a positive sum or, where that is lost in rounding, a positive
+    largest entry, whatever the chunking. Errors are those of `qr`.
+
+    >>> svd([[3.0, 0.0], [0.0, -4.0]])[1].compute()
+    array([4., 3.])
+    """
+    if not compute_uv:
+        return svdvals(a)
+    if full_matrices:
+        raise NotImplementedError("full_matrices=True is not implemented: the SVD is the thin one")
+    machine = current_machine()
+    return leading_triplets(matrix(a, "a", machine), None, bool(coerce_signs), machine)
+
+
+def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machine) -> Triplets:
+    (m, n), dtype, wide = x.array.shape, working_dtype(x), is_wide(x)
+    if 0 in (m, n):
+        return zeros((m, 0), dtype), zeros((0,), real_dtype(dtype)), zeros((0, n), dtype)
+    k = keep or short_side(x)
+    tall = Tall("svd", [x], Svd(wide, signs, keep), machine, turned=wide, long_columns=k)
+    s = tall.small("s", 1, (k,), real_dtype(dtype))
+    if wide:
+        return tall.small("u", 2, (m, k)), s, tall.long("vh", turned=True)
+    return tall.long("u"), s, tall.small("vh", 2, (k, n))
+
+
+def svdvals(a: ArrayLike) -> da.Array:
+    """The singular values of `a`, largest first, lazily and in one pass.
+
+    >>> svdvals([[0.0, 2.0, 0.0]]).compute()
+    array([2.])
+    """
+    machine = current_machine()
+    x = matrix(a, "a", machine)
+    dtype = real_dtype(working_dtype(x))
+    if 0 in x.array.shape:
+        return zeros((0,), dtype)
+    return Tall("svd", [x], Values(), machine, turned=is_wide(x)).small("s", 0, (short_side(x),), dtype)
+
+
+def matrix_rank(
+    A: ArrayLike, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
+) -> da.Array:
+    """The number of singular values above `tol`, or above `rtol` times the largest, lazily and in one pass.
+
+    By default `rtol` is NumPy's max(m, n)·ε, but at most √ε. `hermitian` changes nothing.
+
+    >>> int(matrix_rank(np.ones((3, 2))))
+    1
+    """
+    tol, rtol = tolerance(tol, "tol"), tolerance(rtol, "rtol")
+    if tol is not None and rtol is not None:
+        raise UsageError("give tol or rtol, not both")
+    machine = current_machine()
+    x = matrix(A[None] if np.ndim(A) == 1 and hasattr(A, "shape") else A, "A", machine)
+    if 0 in x.array.shape:
+        return zeros((), np.intp)
+    finish = Values(0.0, rtol) if tol is None else Values(tol, 0.0)
+    return Tall("matrix", [x], finish, machine, turned=is_wide(x)).small("rank", 1, (), np.intp)
+
+
+def pinv(
+    a: ArrayLike, *, atol: float | None = None, rtol: float | None = None, return_rank: bool = False
+) -> Any:
+    """The pseudo-inverse (n, m) of `a` (m, n), lazily and in two passes; with `return_rank`, also the rank.
+
+    Singular values up to `atol` + `rtol` times the largest count as zero; `rtol` is as in `matrix_rank`.
+
+    >>> pinv([[2.0, 0.0]]).compute() + 0
+    array([[0.5],
+           [0. ]])
+    """
+    finish = PseudoInverse(tolerance(atol, "atol") or 0.0, tolerance(rtol, "rtol"))
+    machine = current_machine()
+    x = matrix(a, "a", machine)
+    if 0 in x.array.shape:
+        inverse, rank = zeros(x.array.shape[::-1], working_dtype(x)), zeros((), np.intp)
+        return (inverse, rank) if return_rank else inverse
+    # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
+    tall = Tall("pinv", [x.conjugate()], finish, machine, turned=is_wide(x), long_columns=short_side(x))
+    inverse = tall.long("x", turned=not is_wide(x))
+    return (inverse, tall.small("rank", 1, (), np.intp)) if return_rank else inverse

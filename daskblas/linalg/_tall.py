@@ -1,0 +1,131 @@
+"""What the routines on TSQR share: their checks, and making lazy results of a factorisation."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from daskblas.errors import DtypeError, ShapeError, UsageError
+from daskblas.graphs.recipes import lazy_result
+from daskblas.graphs.tsqr import Factor, Factorisation
+from daskblas.graphs.tsqr_tasks import Part
+from daskblas.graphs.tsqr_unsized import UnsizedFactorisation
+from daskblas.kernels.finishes import Finish, Svd
+from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.expression import Operand
+from daskblas.plan.grid import grid_of
+from daskblas.plan.machine import Machine
+
+ArrayLike = Any
+
+
+def matrix(value: ArrayLike, name: str, machine: Machine) -> Argument:
+    x = argument(value, name, machine.memory)
+    if x.array.ndim != 2:
+        raise ShapeError(f"Array must be 2D, but {name} has shape {x.array.shape}")
+    return x
+
+
+def working_dtype(*arguments: Argument) -> np.dtype[Any]:
+    """One of LAPACK's four. Integers become double precision, and half precision single."""
+    for x in arguments:
+        if x.array.dtype.kind not in "biufc" or x.array.dtype.char in "gG":
+            raise DtypeError(f"{x.name} has dtype {x.array.dtype}, which LAPACK cannot work in: cast it")
+    return np.result_type(
+        np.float32, *(x.array.dtype if x.array.dtype.kind in "fc" else float for x in arguments)
+    )
+
+
+def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.finfo(dtype).dtype
+
+
+def tolerance(value: Any, name: str, least: float = 0) -> float | None:
+    if value is not None and not (isinstance(value, Real) and float(value) >= least):
+        raise UsageError(
+            f"{name} must be None or a number{' that is not negative' * (least == 0)}, not {value!r}"
+        )
+    return None if value is None else float(value)
+
+
+def is_wide(x: Argument) -> bool:
+    """An axis of unknown length counts as the long one, unless it is in one chunk and the other is not."""
+    (m, n), (down, across) = x.array.shape, x.array.numblocks
+    if x.is_sized:
+        return n > m
+    return across > 1 and math.isnan(n) and (not math.isnan(m) or across > down)
+
+
+def short_side(x: Argument) -> Any:
+    """min(m, n), which may be unknown."""
+    return min(x.array.shape) if x.is_sized else x.array.shape[not is_wide(x)]
+
+
+class Tall:
+    """`finish` of the R of `arguments` side by side, or of their transposes if `turned`.
+
+    `long_columns` is the width of the long result, if one will be asked for.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        arguments: Sequence[Argument],
+        finish: Finish,
+        machine: Machine,
+        *,
+        turned: bool = False,
+        small: Sequence[Argument] = (),
+        long_columns: Any = None,
+    ) -> None:
+        self._label, self._machine, self._width = label, machine, long_columns
+        self.dtype = dtype = working_dtype(*arguments, *small)
+        self._rows = arguments[0].chunks[turned]
+        others = tuple(Part(x.operand(), x.name) for x in small)
+        self._of: Factorisation | UnsizedFactorisation
+        if not all(x.is_sized for x in arguments):
+            arrays = {x.name: x.array.T if turned else x.array for x in arguments}
+            self._rows = arrays[arguments[0].name].chunks[0]
+            self._of = UnsizedFactorisation(
+                arrays, turned, others, dtype, finish, long_columns is not None, machine
+            )
+            return
+        parts = tuple(
+            Part(x.operand().transpose((1, 0) if turned else (0, 1)), x.name, turned) for x in arguments
+        )
+        if isinstance(finish, Svd) and finish.has_ones:
+            parts += (Part(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
+        [edges] = grid_of([self._rows])
+        self._of = Factorisation.of(parts, others, dtype, finish, long_columns, edges, machine)
+
+    def small(self, name: str, index: int, shape: tuple[Any, ...], dtype: Any = None) -> da.Array:
+        """Part `index` of the finish, in one chunk."""
+        return self._result(
+            name, index, tuple((n,) for n in shape), np.dtype(dtype or self.dtype), False, False
+        )
+
+    def long(self, name: str, *, turned: bool = False, vector: bool = False) -> da.Array:
+        """Q times the first part of the finish, chunked as the long axis of the input."""
+        chunks = (self._rows,) if vector else (self._rows, (self._width,))[:: -1 if turned else 1]
+        return self._result(name, 0, chunks, self.dtype, True, turned)
+
+    def _result(
+        self, name: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, turned: bool
+    ) -> da.Array:
+        label = f"{self._label}-{name}"
+        if isinstance(self._of, UnsizedFactorisation):
+            return self._of.result(label, index, chunks, dtype, long, turned)
+        recipe = Factor(self._of, index, tuple(map(sum, chunks)), dtype, long, turned)
+        return lazy_result(recipe, label, chunks, self._machine)
+
+
+def zeros(shape: tuple[Any, ...], dtype: Any) -> da.Array:
+    """A result for a matrix with no entries."""
+    if any(map(math.isnan, shape)):
+        raise ShapeError("the matrix is empty and has unknown chunk sizes: call compute_chunk_sizes() first")
+    return da.from_array(np.zeros(shape, dtype), chunks=-1)
