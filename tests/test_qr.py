@@ -202,7 +202,7 @@ def test_unknown_sizes(unknown, chunks):
 
 def test_unknown_sizes_are_checked_as_the_tasks_run():
     x = da.from_array(values((4000, 9)), (2000, 9))
-    with budget("100kB"), pytest.raises(BudgetError, match="block . of a has 2000 rows"):
+    with budget("100kB"), pytest.raises(BudgetError, match=r"block \d of a has 2000 rows"):
         linalg.qr(x[x[:, 0] > -9], mode="r").compute()
     with pytest.raises(ShapeError, match="shorter one"):
         linalg.qr(x[x[:, 0] > 3.5], mode="r").compute()

@@ -54,7 +54,7 @@ def test_any_shape_chunking_and_budget(data, long, short, wide, dtype):
 def test_signs_do_not_depend_on_the_chunking(dtype, shape, centred):
     a = with_spectrum(shape, np.arange(8, 0, -1), dtype)
     a = a - a.mean(1, keepdims=True) if centred else a
-    u, s, vh = np.linalg.svd(a, full_matrices=False)
+    u, _, vh = np.linalg.svd(a, full_matrices=False)
     deciding = vh[np.arange(8), abs(vh).argmax(1)] if centred else vh.sum(1)
     turn = np.sign(deciding)
     for chunks in (-1, (100, 3), (3, 100), 37):

@@ -21,7 +21,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
 def write(
     args: argparse.Namespace, urls: Sequence[str | None], build: Callable[[], Sequence[da.Array]]
 ) -> None:
-    """Store, or explain, those results of `build` that have a URL. They are built once the client is there."""
+    """Store, or explain, the results of `build` that have a URL. It is called once the client is there."""
     given = [url for url in urls if url is not None]
     if not given:
         raise UsageError("name at least one output")

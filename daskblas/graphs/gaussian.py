@@ -1,4 +1,4 @@
-"""A random matrix that follows from its seed alone, so that any tiling gives the same one and it can resume."""
+"""A random matrix that follows from its seed alone, so that it has a fingerprint and any tiling."""
 
 from __future__ import annotations
 

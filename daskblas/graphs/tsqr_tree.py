@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -53,8 +54,10 @@ class TreeTasks:
         for level in itertools.count(1):
             if len(nodes) == 1:
                 break
-            groups = itertools.groupby(nodes, lambda node: node.address >> level * levels_per_join)
-            nodes = [self._join((level, number), tuple(children)) for number, children in groups]
+            groups: dict[int, list[_Node]] = defaultdict(list)
+            for node in nodes:
+                groups[node.address >> level * levels_per_join].append(node)
+            nodes = [self._join((level, number), tuple(children)) for number, children in groups.items()]
         [self._root] = nodes
 
     def _join(self, place: tuple[int, int], children: tuple[_Node, ...]) -> _Node:
