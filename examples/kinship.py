@@ -1,4 +1,4 @@
-"""A kinship matrix and the leading principal components from int8 genotypes, which are never held as floats."""
+"""A kinship matrix and its leading components from int8 genotypes, which are never all held as floats."""
 
 import tempfile
 from pathlib import Path

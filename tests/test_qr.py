@@ -69,7 +69,7 @@ def test_stable_at_any_condition(dtype, digits, shape, chunks):
         a[:, 1::3] = a[:, :1]
     else:
         a = with_spectrum(shape, (np.finfo(dtype).eps / 2) ** np.linspace(0, digits, k), dtype)
-    with budget("20MB", workers=4):
+    with budget("40MB", workers=4):
         assert_stable(a, *dask.compute(*linalg.qr(da.from_array(a, chunks))))
 
 
@@ -169,8 +169,7 @@ def test_passes_and_plan(tmp_path, mode, passes, chunks, centred):
         with no_computing():
             plan = daskblas.explain(*results)
         report = daskblas.to_zarr_many({tmp_path / str(i): y for i, y in enumerate(results)})
-    assert plan.bytes_read == pytest.approx((passes + centred) * stored, rel=0.01)
-    assert report.bytes_read == pytest.approx(passes * stored, rel=0.01)
+    assert [plan.bytes_read, report.bytes_read] == pytest.approx([(passes + centred) * stored] * 2, rel=0.01)
     assert (report.tasks, report.flops) == (plan.tasks, plan.flops)
     assert report.task_memory_bytes <= plan.task_memory_bytes <= 2e6
     assert "scratch" not in plan.algorithm

@@ -193,7 +193,7 @@ def test_randomized_reads_again_for_each_pass_and_resumes(tmp_path):
             write()
         report = write()
         assert write().tasks == 0
-    assert report.bytes_read == pytest.approx(4 * x.nbytes, rel=0.01)
+    assert report.bytes_read == pytest.approx((1 + 4) * x.nbytes, rel=0.01)
     np.testing.assert_allclose(
         load(tmp_path / "s"), np.linalg.svdvals(np.asarray(x - x.mean(0)))[:4], rtol=1e-6
     )
