@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from daskblas.kernels import blas, integers
+from daskblas.kernels import blas, buffers, integers
+from daskblas.kernels.buffers import recycled
 from daskblas.kernels.threads import blas_threads_at_most
 from tests.helpers import assert_same, values
 
@@ -77,3 +78,15 @@ def test_the_thread_limit_is_put_back_by_the_last_task():
             first.__exit__(None, None, None)
             assert threads() == {1}
         assert threads() == {2}
+
+
+def test_a_buffer_is_used_again_only_when_its_last_view_is_gone():
+    shape, dtype = (1024, 1024), np.dtype("f8")
+    view = recycled(shape, dtype).T[3:5].data
+    other = recycled(shape, dtype)
+    assert not np.shares_memory(other, np.asarray(view))
+    other[...] = 7
+    del other
+    assert (recycled(shape, dtype) == 7).all()
+    recycled((2048, 1024), dtype)
+    assert [len(memory) for memory in buffers._spare] == [2**24]

@@ -16,6 +16,7 @@ from distributed import get_worker
 from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import check_fits
+from daskblas.kernels.buffers import drop_spare_buffers
 from daskblas.kernels.threads import blas_threads_at_most
 from daskblas.plan.summary import Cost
 
@@ -35,6 +36,8 @@ class Tag:
     cost: Cost | None = None
     """None for a task that only hands data on, and is not metered."""
     threads: int = 1
+    recycles: bool = False
+    """Whether it takes its large buffers from `kernels.buffers`, and so leaves room for the spare ones."""
 
 
 class TaggedTask(Task):
@@ -64,6 +67,8 @@ class TaggedTask(Task):
         else:
             guard_profiler()
             check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
+        if not self.tag.recycles:
+            drop_spare_buffers()
         if self.tag.cost is None:
             return super().__call__(values)
         threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)

@@ -204,7 +204,7 @@ class _Builder:
             sink.add(
                 self.graph,
                 Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes),
-                Tag(in_turn(number, len(spans)), tiles.task_memory, cost),
+                Tag(in_turn(number, len(spans)), tiles.task_memory, cost, recycles=True),
                 tasks.long_tile,
                 rows,
                 result.turned,

@@ -13,6 +13,7 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.buffers import recycled
 from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
 from daskblas.kernels.householder import Block, Matrix, Node, descend, fold, reconciled
 from daskblas.meter import current_meter, holding, phase
@@ -113,7 +114,7 @@ def _panels(leaf: Leaf) -> Iterator[Iterator[tuple[range, list[Matrix]]]]:
 
 def _factored(leaf: Leaf, keep: bool) -> Node:
     spans, n = g.spans(leaf.blocks), leaf.columns
-    space = np.empty((len(leaf.rows) if keep else max(map(len, spans))) * n, leaf.dtype)
+    space = recycled(((len(leaf.rows) if keep else max(map(len, spans))) * n,), leaf.dtype)
 
     def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Block]:
         covered, panel = next(panels)
@@ -124,8 +125,7 @@ def _factored(leaf: Leaf, keep: bool) -> Node:
             a = space[start : start + len(span) * n].reshape(n, len(span)).T
             pieces = [values[g.within((span,), (covered,))] for values in panel]
             with phase("kernel"):
-                _gather(pieces, a)
-                if not np.isfinite(a).all():
+                if not _gathered(pieces, a):
                     for part, piece in zip(leaf.parts, pieces, strict=True):
                         part.check_finite(piece, span.start)
                 block = Block(a)
@@ -136,13 +136,17 @@ def _factored(leaf: Leaf, keep: bool) -> Node:
         return fold(zip(leaf.addresses, blocks(panels), strict=True), keep)
 
 
-def _gather(pieces: Sequence[Matrix], out: Matrix) -> None:
-    column = 0
+def _gathered(pieces: Sequence[Matrix], out: Matrix) -> bool:
+    """Copy `pieces` side by side into `out`, and tell whether all is finite."""
+    column, finite = 0, True
     for piece in pieces:
         step = max(64, _TURNED_AT_ONCE // max(piece.shape[1], 1))
         for row in range(0, len(piece), step):
-            out[row : row + step, column : column + piece.shape[1]] = piece[row : row + step]
+            part = piece[row : row + step]
+            finite &= bool(np.isfinite(part).all())
+            out[row : row + step, column : column + piece.shape[1]] = part
         column += piece.shape[1]
+    return finite
 
 
 def factor_leaf(leaf: Leaf) -> Factor:
@@ -208,7 +212,11 @@ def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, 
     """`rows` of Q·C, or all that the one leaf has; `turned` or as a vector, if so asked."""
     first, columns = leaves[0][0], leaves[0][1].c.shape[1]
     rows = first.rows if rows is None else rows
-    tile = np.empty((len(rows), columns), first.dtype, order="F" if turned else "C")
+    tile = (
+        recycled((columns, len(rows)), first.dtype).T
+        if turned
+        else recycled((len(rows), columns), first.dtype)
+    )
     for leaf, share in leaves if tile.size else ():
         with holding(tile.nbytes + held_bytes(leaf.inputs or {})):
             whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop

@@ -49,7 +49,7 @@ class TreeTasks:
         self._joining = Tag(EAGER, join_memory, Cost())
         nodes = []
         for i, (address, leaf, cost) in enumerate(leaves):
-            tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost)
+            tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost, recycles=True)
             nodes.append(_Node(address, graph.add((f"tsqr-leaf-{token}", i), tag, tasks.factor_leaf, leaf)))
         for level in itertools.count(1):
             if len(nodes) == 1:

@@ -105,7 +105,8 @@ def _leaf_of(job: _Job, number: int, *arrays: list[Matrix]) -> Leaf:
     heights = {len(block) for blocks in arrays for block in blocks}
     if len(heights) > 1:
         raise ShapeError(f"blocks {number} of {' and '.join(job.names)} differ in their rows: {_ADVICE}")
-    [m], parts, inputs = heights, [], {}
+    [m], parts = heights, []
+    inputs: dict[Any, Matrix] = {}
     for name, blocks in zip(job.names, arrays, strict=True):
         grid = grid_of([[m], [block.shape[1] for block in blocks]])
         source = Blocks(name, grid, np.result_type(*blocks), lazy=False)

@@ -20,7 +20,7 @@ Matrix = NDArray[Any]
 
 def _panel_width(n: int) -> int:
     """The quickest that was measured. A few columns gain nothing from blocking, and round less without it."""
-    return 1 if n <= 8 else 8 if n < 48 else 32 if n < 256 else 64
+    return 1 if n <= 8 else 8 if n < 48 else 16 if n < 96 else 32 if n < 256 else 64
 
 
 class Node:

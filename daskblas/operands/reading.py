@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.kernels.buffers import recycled
 from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
 from daskblas.operands.sources import Inputs, Stored
@@ -51,7 +52,7 @@ def _leaf_order(leaf: Leaf, ndim: int) -> list[int]:
 
 
 def _empty(shape: Shape, dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
-    return np.empty([shape[axis] for axis in order], dtype).transpose(np.argsort(order))
+    return recycled(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
 
 
 def _read_leaf(leaf: Leaf, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:

@@ -117,16 +117,8 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 work = kept + max(streaming + 3 * factor, 2 * block + 3 * factor, _RECONCILING * factor)
                 tile = leaf.rows * (problem.long_columns or 0) * problem.item_bytes
                 last = work + leaf.held + _TILE_COPIES * tile + 2**depth * problem.share_bytes
-                plan = TsqrPlan(
-                    high,
-                    low,
-                    depth,
-                    prefetch,
-                    lanes,
-                    leaf.rows,
-                    *map(math.ceil, (leaf.held, first, work)),
-                    join,
-                )
+                held, first, work = map(math.ceil, (leaf.held, first, work))
+                plan = TsqrPlan(high, low, depth, prefetch, lanes, leaf.rows, held, first, work, join)
                 total = compute + panel.read_seconds + panel.count * machine.step_seconds
                 waiting = panel.read_seconds / (panel.count if prefetch else leaf.count)
                 each = machine.task_seconds + waiting + 2 * factor / machine.link_bytes_per_second

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
+from daskblas.kernels.buffers import recycled
 from daskblas.plan.grid import Shape
 from daskblas.storage.folder import Bytes
 
@@ -95,7 +96,11 @@ class Codec:
 
     def encode(self, values: NDArray[Any], fill_value: Any) -> Bytes:
         """The bytes of a chunk that begins with `values`; a chunk at the array's end is padded."""
-        stored = np.empty([self.shape[axis] for axis in self.axes], self.plain or self.dtype)
+        ordered = values.transpose(self.axes)
+        is_stored_form = values.shape == self.shape and self.plain is not None and values.dtype == self.plain
+        if is_stored_form and ordered.flags.c_contiguous:
+            return ordered.reshape(-1).view(np.uint8).data
+        stored = recycled(tuple(self.shape[axis] for axis in self.axes), self.plain or self.dtype)
         chunk = stored.transpose(np.argsort(self.axes))
         if values.shape != self.shape:
             chunk[...] = np.zeros((), self.dtype) if self._pads_with_zero else fill_value
