@@ -21,6 +21,7 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, read
 from daskblas.operands.sources import Inputs
 from daskblas.plan import grid as g
+from daskblas.plan.gemm import padding
 from daskblas.plan.grid import Edges
 from daskblas.storage.lanes import prefetched
 
@@ -114,15 +115,17 @@ def _panels(leaf: Leaf) -> Iterator[Iterator[tuple[range, list[Matrix]]]]:
 
 def _factored(leaf: Leaf, keep: bool) -> Node:
     spans, n = g.spans(leaf.blocks), leaf.columns
-    space = recycled(((len(leaf.rows) if keep else max(map(len, spans))) * n,), leaf.dtype)
+    item = leaf.dtype.itemsize
+    strides = [len(span) + padding(len(span) * item) // item for span in spans]
+    starts = itertools.accumulate(strides[:-1], initial=0) if keep else [0] * len(spans)
+    space = recycled(((sum if keep else max)(strides) * n,), leaf.dtype)
 
     def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Block]:
         covered, panel = next(panels)
-        for span in spans:
+        for span, start, stride in zip(spans, starts, strides, strict=True):
             if span.stop > covered.stop:
                 covered, panel = next(panels)
-            start = (span.start - leaf.rows.start) * n if keep else 0
-            a = space[start : start + len(span) * n].reshape(n, len(span)).T
+            a = space[start * n : (start + stride) * n].reshape(n, stride).T[: len(span)]
             pieces = [values[g.within((span,), (covered,))] for values in panel]
             with phase("kernel"):
                 if not _gathered(pieces, a):
@@ -212,11 +215,8 @@ def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, 
     """`rows` of Q·C, or all that the one leaf has; `turned` or as a vector, if so asked."""
     first, columns = leaves[0][0], leaves[0][1].c.shape[1]
     rows = first.rows if rows is None else rows
-    tile = (
-        recycled((columns, len(rows)), first.dtype).T
-        if turned
-        else recycled((len(rows), columns), first.dtype)
-    )
+    order = -1 if turned else 1
+    tile = recycled((len(rows), columns)[::order], first.dtype).transpose((0, 1)[::order])
     for leaf, share in leaves if tile.size else ():
         with holding(tile.nbytes + held_bytes(leaf.inputs or {})):
             whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop

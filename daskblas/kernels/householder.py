@@ -31,15 +31,15 @@ class Node:
 
 
 class Block(Node):
-    """The QR of `a`, a Fortran-ordered matrix that is overwritten with the reflectors."""
+    """The QR of `a`, which has contiguous columns and is overwritten with the reflectors."""
 
     def __init__(self, a: Matrix) -> None:
         (m, n), k = a.shape, min(a.shape)
         width = _panel_width(k)
         self._t = np.zeros((width, k), a.dtype, order="F")
         if k:
-            work = np.empty(width * n, a.dtype)
-            call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, m, self._t, width, work, 0)
+            work, stride = np.empty(width * n, a.dtype), a.strides[1] // a.itemsize if n > 1 else m
+            call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, stride, self._t, width, work, 0)
         self.r, self._v = np.triu(a[:k]), a[:, :k]
 
     @property

@@ -21,7 +21,9 @@ from numpy.typing import NDArray
 
 from daskblas.plan.grid import Edges, ceil_div
 
-_CACHED_ELEMENTS = 2**20
+# Stored fingerprints hash the tree, so a change to these stops unfinished results from resuming.
+_CACHED_ELEMENTS = 2**18
+_MOST_ELEMENTS = 2**21
 _MOST_ROWS = 16384
 
 
@@ -74,12 +76,12 @@ class Tree:
 def trees(chunks: Edges, columns: int) -> Iterator[Tree]:
     """The tree for rows chunked at `chunks`; then ones of smaller blocks, for budgets that cannot hold those.
 
-    >>> next(trees((0, 100, 200, 20_000, 20_100), 128)).edges.tolist()
-    [0, 5025, 10050, 15075, 20100]
+    >>> next(trees((0, 100, 200, 5000, 5100), 128)).edges.tolist()
+    [0, 1275, 2550, 3825, 5100]
     """
     n = max(columns, 1)
-    most = max(2 * n, min(_MOST_ROWS, _CACHED_ELEMENTS // n))
-    least = max(n, 512 // n, min(4 * n, _CACHED_ELEMENTS // 4 // n))
+    most = max(2 * n, min(_MOST_ROWS, _CACHED_ELEMENTS // n), min(8 * n, _MOST_ELEMENTS // n))
+    least = max(n, 512 // n, min(4 * n, _CACHED_ELEMENTS // n))
     while True:
         yield Tree(_bands(chunks, min(least, most // 2)), most)
         if most == 2 * n:

@@ -17,6 +17,7 @@ from daskblas.plan.summary import format_bytes
 from daskblas.plan.tree import Tree
 
 _HOUSEHOLDER_SHARE = 0.4  # of the rate of GEMM
+_PADDED = 33 / 32
 _TILE_COPIES = 3  # the most that any destination asks for
 _RECONCILING = 5  # small factors that matching two passes takes
 
@@ -113,7 +114,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
             for high, leaf in enumerate(levels[low:], low):
                 streaming = buffers * (2 if prefetch and leaf.count < panel.count else 1) + reading
                 first = streaming + leaf.held + 2 * block + (leaf.blocks.bit_length() + 2) * factor
-                kept = leaf.rows * n * problem.item_bytes + 2 * leaf.blocks * factor
+                kept = leaf.rows * n * problem.item_bytes * _PADDED + 2 * leaf.blocks * factor
                 work = kept + max(streaming + 3 * factor, 2 * block + 3 * factor, _RECONCILING * factor)
                 tile = leaf.rows * (problem.long_columns or 0) * problem.item_bytes
                 last = work + leaf.held + _TILE_COPIES * tile + 2**depth * problem.share_bytes
