@@ -159,7 +159,7 @@ def factor_leaf(leaf: Leaf) -> Factor:
 
 def join(addresses: tuple[int, ...], *children: Factor) -> Factor:
     with phase("kernel"):
-        node = fold(zip(addresses, (Node(child.r) for child in children), strict=True), keep=False)
+        node = fold(zip(addresses, (Node(child.r.copy("F")) for child in children), strict=True), keep=False)
     return Factor(node.r, sum(child.rows for child in children))
 
 
@@ -198,7 +198,7 @@ def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> li
     if not share.c.shape[1]:
         return [Share(child.r, np.empty((len(child.r), 0), share.c.dtype)) for child in children]
     with phase("kernel"):
-        node = fold(zip(addresses, (Node(child.r) for child in children), strict=True), keep=True)
+        node = fold(zip(addresses, (Node(child.r.copy("F")) for child in children), strict=True), keep=True)
         below = descend(node, reconciled(node.r, share.r, share.c))
         return [Share(child.r, c) for child, (_, c) in zip(children, below, strict=True)]
 

@@ -24,7 +24,7 @@ def _panel_width(n: int) -> int:
 
 
 class Node:
-    """A factor that was computed elsewhere."""
+    """A factor, which the node owns."""
 
     def __init__(self, r: Matrix) -> None:
         self.r = r
@@ -40,7 +40,7 @@ class Block(Node):
         if k:
             work, stride = np.empty(width * n, a.dtype), a.strides[1] // a.itemsize if n > 1 else m
             call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, stride, self._t, width, work, 0)
-        self.r, self._v = np.triu(a[:k]), a[:, :k]
+        self.r, self._v = np.tril(a[:k].T).T, a[:, :k]
 
     @property
     def rows(self) -> int:
@@ -62,14 +62,14 @@ class Block(Node):
 
 
 class Pair(Node):
-    """The QR of two factors, one on top of the other. It takes them from its children."""
+    """The QR of two factors, one on top of the other. It takes them from its children, and overwrites them."""
 
     def __init__(self, top: Node, bottom: Node) -> None:
         self.children, self._cut, n = (top, bottom), len(top.r), top.r.shape[1]
         self._stacked: Block | None = None
         if top.r.shape == bottom.r.shape == (n, n) and n:
             width, dtype = _panel_width(n), top.r.dtype
-            self.r, self._v = np.array(top.r, order="F"), np.array(bottom.r, order="F")
+            self.r, self._v = np.asfortranarray(top.r), np.asfortranarray(bottom.r)
             self._t, work = np.zeros((width, n), dtype, order="F"), np.empty(width * n, dtype)
             call(PREFIXES[dtype] + "tpqrt", n, n, n, width, self.r, n, self._v, n, self._t, width, work, 0)
         else:
@@ -78,13 +78,14 @@ class Pair(Node):
         del top.r, bottom.r
 
     def split(self, c: Matrix) -> tuple[Matrix, Matrix]:
+        """The children's shares of `c`, which may be overwritten."""
         if self._stacked is not None:
             both = np.empty((self._stacked.rows, c.shape[1]), c.dtype)
             self._stacked.times(c, both)
             return both[: self._cut], both[self._cut :]
         (n, k), width = c.shape, len(self._t)
         top, bottom, work = (
-            np.array(c, order="F"),
+            np.asfortranarray(c),
             np.zeros((n, k), c.dtype, "F"),
             np.empty(width * k, c.dtype),
         )
@@ -122,7 +123,7 @@ def descend(node: Node, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
 
 
 def reconciled(now: Matrix, before: Matrix, c: Matrix, whole: bool = True) -> Matrix:
-    """Coefficients for a node that has just been factored again, as Q·`now`, when `c` was made for `before`.
+    """New coefficients for a node that was just factored again, as Q·`now`, when `c` is for `before`.
 
     Another kernel rounds differently, and the two R of an ill-conditioned matrix may then be far apart.
     But both are backward stable, so `now` = W·`before` for a unitary W. With `before` = U·Σ·Vᴴ, the columns
@@ -131,7 +132,7 @@ def reconciled(now: Matrix, before: Matrix, c: Matrix, whole: bool = True) -> Ma
     Unless this task makes the `whole` of the node's rows, its W must also be the one that the others find.
     """
     if np.array_equal(now, before):
-        return c
+        return c.copy("F")
     if now.shape == before.shape and np.isfinite(now).all():
         scale = np.maximum(np.abs(before).max(0), np.finfo(c.dtype).tiny)
         now, before = now / scale, before / scale
