@@ -16,6 +16,7 @@ from daskblas import linalg
 from daskblas.errors import BudgetError, DtypeError, ShapeError, UsageError
 from daskblas.graphs import tsqr_tasks
 from daskblas.kernels import householder
+from daskblas.kernels.blocks import GramBlock, factor_block, space_for
 from tests.helpers import (
     FLOATS,
     assert_same,
@@ -71,6 +72,34 @@ def test_stable_at_any_condition(dtype, digits, shape, chunks):
         a = with_spectrum(shape, (np.finfo(dtype).eps / 2) ** np.linspace(0, digits, k), dtype)
     with budget("40MB", workers=4):
         assert_stable(a, *dask.compute(*linalg.qr(da.from_array(a, chunks))))
+
+
+KINDS_OF_BLOCK = {
+    "plain": (lambda a: a, GramBlock),
+    "scaled": (lambda a: a * np.geomspace(1e-6, 1e6, 24), GramBlock),
+    "correlated": (lambda a: a + 30 * a[:, :1] + 5, GramBlock),
+    "ill-conditioned": (lambda a: a @ with_spectrum((24, 24), np.geomspace(1, 1e-5, 24)), GramBlock),
+    "few values": (lambda a: np.where(np.arange(24) == 0, 0.1, 0.3 * (a.real > 0) + 0.01), GramBlock),
+    "outliers": (lambda a: a * np.where(np.arange(len(a)) % 1999 == 7, 1e6, 1)[:, None], householder.Block),
+    "deficient": (lambda a: np.hstack([a[:, :23], a[:, :1]]), householder.Block),
+    "tiny": (lambda a: a * np.finfo(a.dtype).tiny ** 0.6, GramBlock),
+    "huge": (lambda a: a * np.finfo(a.dtype).max ** 0.6, GramBlock),
+}
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("kind", KINDS_OF_BLOCK)
+def test_cholesky_qr_is_used_only_where_it_is_as_good(dtype, kind):
+    change, method = KINDS_OF_BLOCK[kind]
+    a = change(values((8000, 24), dtype)).astype(dtype)
+    block, q = (
+        factor_block([a[:, :5], a[:, 5:]], np.empty(space_for(*a.shape, a.dtype), dtype)),
+        np.empty_like(a),
+    )
+    block.times(np.eye(24, dtype=dtype), q)
+    assert type(block) is method
+    scale = abs(a).max(0)
+    assert_stable(a / scale, q, block.r / scale)
 
 
 @pytest.mark.parametrize("name", ["ash219", "lp_afiro", "Ragusa16", "w156", "west0067"])
@@ -220,10 +249,10 @@ def test_dasks_other_names():
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize("routine", [lambda x: linalg.qr(x, mode="r"), linalg.svdvals, linalg.pinv])
 def test_a_bad_entry_is_located(tmp_path, bad, word, turned, routine):
-    a = values((900, 6))
+    a = values((900, 16))
     a[617, 4] = bad
     where = "row 4, column 617" if turned else "row 617, column 4"
-    x = store(tmp_path, a.T if turned else a, (50, 50))
+    x = store(tmp_path, a.T if turned else a, (450, 450))
     with pytest.raises(np.linalg.LinAlgError, match=f"a has {word} at {where}:"):
         routine(x).compute()
 

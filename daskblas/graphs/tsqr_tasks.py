@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -13,6 +13,7 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.blocks import GramBlock, factor_block, space_for
 from daskblas.kernels.buffers import recycled
 from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
 from daskblas.kernels.householder import Block, Matrix, Node, descend, fold, reconciled
@@ -21,11 +22,8 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, read
 from daskblas.operands.sources import Inputs
 from daskblas.plan import grid as g
-from daskblas.plan.gemm import padding
 from daskblas.plan.grid import Edges
 from daskblas.storage.lanes import prefetched
-
-_TURNED_AT_ONCE = 2**14  # elements; a transposing copy is quickest in pieces that stay in cache
 
 
 @dataclass(frozen=True)
@@ -115,41 +113,26 @@ def _panels(leaf: Leaf) -> Iterator[Iterator[tuple[range, list[Matrix]]]]:
 
 def _factored(leaf: Leaf, keep: bool) -> Node:
     spans, n = g.spans(leaf.blocks), leaf.columns
-    item = leaf.dtype.itemsize
-    strides = [len(span) + padding(len(span) * item) // item for span in spans]
-    starts = itertools.accumulate(strides[:-1], initial=0) if keep else [0] * len(spans)
-    space = recycled(((sum if keep else max)(strides) * n,), leaf.dtype)
+    sizes = [space_for(len(span), n, leaf.dtype) for span in spans]
+    starts = itertools.accumulate(sizes[:-1], initial=0) if keep else [0] * len(spans)
+    space = recycled((sum(sizes) if keep else max(sizes),), leaf.dtype)
 
-    def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Block]:
+    def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Node]:
         covered, panel = next(panels)
-        for span, start, stride in zip(spans, starts, strides, strict=True):
+        for span, start in zip(spans, starts, strict=True):
             if span.stop > covered.stop:
                 covered, panel = next(panels)
-            a = space[start * n : (start + stride) * n].reshape(n, stride).T[: len(span)]
             pieces = [values[g.within((span,), (covered,))] for values in panel]
             with phase("kernel"):
-                if not _gathered(pieces, a):
-                    for part, piece in zip(leaf.parts, pieces, strict=True):
-                        part.check_finite(piece, span.start)
-                block = Block(a)
+                block = factor_block(pieces, space[start:])
+            for part, piece in zip(leaf.parts, pieces, strict=True) if block is None else ():
+                part.check_finite(piece, span.start)
+            assert block is not None
             current_meter().add(flops=flops(leaf.dtype, len(span), n, n))
             yield block
 
     with holding(space.nbytes), _panels(leaf) as panels:
         return fold(zip(leaf.addresses, blocks(panels), strict=True), keep)
-
-
-def _gathered(pieces: Sequence[Matrix], out: Matrix) -> bool:
-    """Copy `pieces` side by side into `out`, and tell whether all is finite."""
-    column, finite = 0, True
-    for piece in pieces:
-        step = max(64, _TURNED_AT_ONCE // max(piece.shape[1], 1))
-        for row in range(0, len(piece), step):
-            part = piece[row : row + step]
-            finite &= bool(np.isfinite(part).all())
-            out[row : row + step, column : column + piece.shape[1]] = part
-        column += piece.shape[1]
-    return finite
 
 
 def factor_leaf(leaf: Leaf) -> Factor:
@@ -203,7 +186,9 @@ def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> li
         return [Share(child.r, c) for child, (_, c) in zip(children, below, strict=True)]
 
 
-def _blocks_of(leaf: Leaf, share: Share, whole: bool = True) -> Iterator[tuple[range, Block, Matrix]]:
+def _blocks_of(
+    leaf: Leaf, share: Share, whole: bool = True
+) -> Iterator[tuple[range, Block | GramBlock, Matrix]]:
     node = _factored(leaf, keep=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize), phase("kernel"):
         below = descend(node, reconciled(node.r, share.r, share.c, whole))

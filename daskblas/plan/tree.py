@@ -4,7 +4,7 @@ Rounding makes the factors of an ill-conditioned matrix depend on that order, so
 and its chunks alone. Tasks are subtrees: any cluster then gets the same bits, and Q fits R even when they
 are computed apart.
 
-Rows are cut into *bands* of whole chunks, and bands into *blocks* that fit the cache. A block's address is
+Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so. A block's address is
 its band's number followed by the bits of its place in the band. At level l, blocks whose addresses agree
 but for the last l bits form one node.
 """
@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from daskblas.plan.grid import Edges, ceil_div
 
 # Stored fingerprints hash the tree, so a change to these stops unfinished results from resuming.
-_CACHED_ELEMENTS = 2**18
+_SMALL_ELEMENTS = 2**18
 _MOST_ELEMENTS = 2**21
 _MOST_ROWS = 16384
 
@@ -76,12 +76,12 @@ class Tree:
 def trees(chunks: Edges, columns: int) -> Iterator[Tree]:
     """The tree for rows chunked at `chunks`; then ones of smaller blocks, for budgets that cannot hold those.
 
-    >>> next(trees((0, 100, 200, 5000, 5100), 128)).edges.tolist()
-    [0, 1275, 2550, 3825, 5100]
+    >>> next(trees((0, 100, 200, 20_000, 20_100), 128)).edges.tolist()
+    [0, 10050, 20100]
     """
     n = max(columns, 1)
-    most = max(2 * n, min(_MOST_ROWS, _CACHED_ELEMENTS // n), min(8 * n, _MOST_ELEMENTS // n))
-    least = max(n, 512 // n, min(4 * n, _CACHED_ELEMENTS // n))
+    most = max(2 * n, min(_MOST_ROWS, _MOST_ELEMENTS // n))
+    least = max(n, 512 // n, min(4 * n, _SMALL_ELEMENTS // n))
     while True:
         yield Tree(_bands(chunks, min(least, most // 2)), most)
         if most == 2 * n:

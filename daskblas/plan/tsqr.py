@@ -113,7 +113,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
             )
             for high, leaf in enumerate(levels[low:], low):
                 streaming = buffers * (2 if prefetch and leaf.count < panel.count else 1) + reading
-                first = streaming + leaf.held + 2 * block + (leaf.blocks.bit_length() + 2) * factor
+                first = streaming + leaf.held + 2 * block + (leaf.blocks.bit_length() + 4) * factor
                 kept = leaf.rows * n * problem.item_bytes * _PADDED + 2 * leaf.blocks * factor
                 work = kept + max(streaming + 3 * factor, 2 * block + 3 * factor, _RECONCILING * factor)
                 tile = leaf.rows * (problem.long_columns or 0) * problem.item_bytes

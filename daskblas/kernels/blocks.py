@@ -1,0 +1,99 @@
+"""The QR of one block of rows, by the quickest method that is as accurate as Householder's for that block.
+
+Cholesky QR runs at the speed of GEMM, and loses orthogonality in proportion to the condition number of the
+Gram matrix. So it is used only where that number is found to be small: for the block itself, or for
+X = A·P⁻¹, where P is the R of a sample of the rows. Solving for X is backward stable however ill-conditioned
+P is. Every other block, a rank-deficient one for instance, gets Householder reflections.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from daskblas.kernels.blas import PREFIXES, call
+from daskblas.kernels.householder import Block, Matrix, Node
+from daskblas.plan.gemm import padding
+
+_FEWEST_COLUMNS = 16  # narrower blocks are bound by memory either way
+_MOST_CONDITION = 8.0  # of the Gram matrix
+_SAMPLE_ROWS_PER_COLUMN = 8  # for rows that are alike, this gives about 4.4
+_COPIED_AT_ONCE = 2**14  # elements; a transposing copy is quickest in pieces that stay in cache
+_STRIP = 2**17  # elements that are copied, solved and summed together
+
+
+class GramBlock(Node):
+    """A = X·P and X = Q·T, so that R = T·P."""
+
+    def __init__(self, x: Matrix, t: Matrix, p: Matrix | None) -> None:
+        self._x, self._t = x, t
+        self.r = np.array(t if p is None else np.triu(t @ p), x.dtype, order="F")
+
+    def times(self, c: Matrix, out: Matrix) -> None:
+        np.matmul(self._x, np.linalg.solve(self._t, c).astype(c.dtype, copy=False), out=out)
+
+
+def space_for(rows: int, columns: int, dtype: np.dtype[Any]) -> int:
+    """The elements that `factor_block` needs."""
+    return (rows + padding(rows * dtype.itemsize) // dtype.itemsize) * columns
+
+
+def factor_block(pieces: Sequence[Matrix], space: Matrix) -> Block | GramBlock | None:
+    """The QR of `pieces` side by side, kept in `space`. None if they hold NaN or infinity."""
+    m, n = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
+    if n >= _FEWEST_COLUMNS and m >= 2 * _SAMPLE_ROWS_PER_COLUMN * n:
+        with np.errstate(all="ignore"):
+            if (block := _by_gram(pieces, space[: m * n].reshape(m, n))) is not None:
+                return block
+    size = space_for(m, n, space.dtype)
+    a = space[:size].reshape(n, size // n if n else m).T[:m]
+    return Block(a) if _gather(pieces, slice(None), a, check=True) else None
+
+
+def _gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False) -> bool:
+    """Copy `rows` of `pieces` side by side into `out`. With `check`, tell whether all is finite."""
+    column, finite = 0, True
+    for piece in (piece[rows] for piece in pieces):
+        step = max(64, _COPIED_AT_ONCE // max(piece.shape[1], 1))
+        for row in range(0, len(piece), step):
+            part = piece[row : row + step]
+            finite &= not check or bool(np.isfinite(part).all())
+            out[row : row + step, column : column + piece.shape[1]] = part
+        column += piece.shape[1]
+    return finite
+
+
+def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
+    (m, n), p = x.shape, None
+    count = _SAMPLE_ROWS_PER_COLUMN * n
+    # One row from each of `count` stretches, at places that follow no period which the data might have.
+    rows = ((np.arange(count) + np.arange(count) * 0.6180339887 % 1) * (m / count)).astype(int)
+    sample = x[:count].reshape(n, count).T
+    _gather(pieces, rows, sample)
+    if not _is_well_conditioned(sample.conj().T @ sample, x.dtype, scaled=True):
+        p = Block(sample).r
+        if not (np.abs(p.diagonal()) > 4 * np.finfo(x.dtype).eps * np.abs(p).max(0)).all():
+            return None
+    gram, step = np.zeros((n, n), np.result_type(x, np.float64)), max(_STRIP // n, 1)
+    for start in range(0, m, step):
+        strip = x[start : start + step]
+        _gather(pieces, slice(start, start + step), strip)
+        if p is not None:  # Fortran sees the strip's transpose
+            one = np.ones((), x.dtype)
+            call(PREFIXES[x.dtype] + "trsm", b"L", b"U", b"T", b"N", n, len(strip), one, p, n, strip, n)
+        gram += strip.conj().T @ strip
+    if not _is_well_conditioned(gram, x.dtype, scaled=p is None):
+        return None
+    return GramBlock(x, np.linalg.cholesky(gram).conj().T, p)
+
+
+def _is_well_conditioned(gram: Matrix, dtype: np.dtype[Any], scaled: bool) -> bool:
+    """Also that nothing overflowed or underflowed. `scaled` forgives columns of different lengths."""
+    squares, limits = gram.diagonal().real, np.finfo(dtype)
+    if not (np.isfinite(gram).all() and squares.min() > limits.tiny / limits.eps**2):
+        return False
+    lengths = np.sqrt(squares) if scaled else np.sqrt(squares.max(keepdims=True))
+    values = np.linalg.eigvalsh(gram / lengths / lengths[:, None])
+    return bool(values[-1] <= _MOST_CONDITION * values[0])
