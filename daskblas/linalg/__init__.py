@@ -4,14 +4,18 @@ The names below are public. The modules of this package are private.
 """
 
 from daskblas.errors import LinAlgError
+from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._norm import norm
+from daskblas.linalg._operator import aslinearoperator
 from daskblas.linalg._qr import qr, sfqr, tsqr
 from daskblas.linalg._randomized import svd_compressed
 from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
 
 __all__ = [
     "LinAlgError",
+    "aslinearoperator",
+    "jacobi_solve",
     "lstsq",
     "matrix_rank",
     "norm",

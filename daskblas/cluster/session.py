@@ -1,0 +1,92 @@
+"""Values that stay in memory between many small runs: on a cluster's workers, or in this process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import dask.multiprocessing
+import dask.threaded
+from dask.base import get_scheduler
+from dask.task_spec import DataNode, Task
+from distributed import wait
+
+from daskblas.cluster.machine import active_client
+from daskblas.cluster.run import _fresh_names
+from daskblas.errors import UsageError
+
+# Vectors travel inside their tasks, so that the scheduler can repeat a task whose worker is lost.
+_VECTORS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 2**62}
+
+
+class Session:
+    """Runs on the scheduler that is active when it is made. Tasks refer to kept values by their keys."""
+
+    def __init__(self) -> None:
+        self.client = active_client()
+        get = get_scheduler()
+        # A process pool would be sent everything that is kept, for every run.
+        self._get = dask.threaded.get if get in (None, dask.multiprocessing.get) else get
+        self._kept: dict[Any, Any] = {}
+
+    def keep(self, graph: Any, keys: Sequence[Any]) -> dict[Any, Any]:
+        """Compute `keys` of a Dask graph afresh. Returns, for each, the key under which it is kept."""
+        if not keys:
+            return {}
+        tasks = da.optimize(graph, list(keys))
+        names = {} if self.client is None else _fresh_names(tasks)
+        kept = {key: names.get(key, key) for key in keys}
+        if names:
+            tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
+        wanted = list(kept.values())
+        self._hold(wanted, self._run(tasks, wanted, **({} if self.client is None else {"sync": False})))
+        return kept
+
+    def spread(self, tasks: Sequence[Task]) -> None:
+        """Compute `tasks` and keep their values, evenly over the workers' threads."""
+        keys = [task.key for task in tasks]
+        if self.client is None:
+            self._hold(keys, self.compute(tasks))
+            return
+        threads = self.client.nthreads()
+        slots = sorted((i, worker) for worker, count in threads.items() for i in range(count))
+        places = [{"workers": [worker], "allow_other_workers": True} for _, worker in slots] or [{}]
+        futures = [
+            self._run({task.key: task}, [task.key], sync=False, **place)[0]
+            for task, place in zip(tasks, itertools.cycle(places))
+        ]
+        self._hold(keys, futures)
+
+    def compute(self, tasks: Sequence[Task]) -> list[Any]:
+        """The values of `tasks`, which depend on nothing but what is kept. Their keys must be new."""
+        graph, keys = {task.key: task for task in tasks}, [task.key for task in tasks]
+        if self.client is None:
+            needed = {key for task in tasks for key in task.dependencies}
+            return self._run(graph | {key: DataNode(key, self._kept[key]) for key in needed}, keys)
+        with dask.config.set(_VECTORS_ARE_MEANT):
+            futures = self._run(graph, keys, sync=False)
+        return self.client.gather(futures)
+
+    def take(self, key: Any) -> Any:
+        """A kept value, which is then kept no longer."""
+        value = self._kept.pop(key)
+        return value if self.client is None else value.result()
+
+    def release(self, but: Sequence[Any] = ()) -> None:
+        self._kept = {key: self._kept[key] for key in but}
+
+    def _run(self, graph: Mapping[Any, Any], keys: list[Any], **options: Any) -> list[Any]:
+        if self.client is not None and self.client.status in ("closing", "closed"):
+            raise UsageError("the client on which this operator ran is closed: call aslinearoperator again")
+        return list(self._get(graph, keys, **options))
+
+    def _hold(self, keys: Sequence[Any], values: Sequence[Any]) -> None:
+        if self.client is not None:
+            wait(values)
+            for future in values:
+                if future.status == "error":
+                    future.result()
+        self._kept.update(zip(keys, values, strict=True))

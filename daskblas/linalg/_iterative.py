@@ -1,0 +1,216 @@
+"""Jacobi's method for a dense system."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from numpy.typing import NDArray
+from scipy.sparse.linalg import LinearOperator
+from tqdm import tqdm
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import BudgetError, DtypeError, LinAlgError, ShapeError, UsageError
+from daskblas.graphs.matvec import Multiplier
+from daskblas.kernels.diagonal import DiagonalSolver
+from daskblas.linalg._operator import MatrixOperator
+from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
+from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.opened import warn
+from daskblas.plan.machine import Machine
+from daskblas.plan.summary import format_bytes
+
+_DIVERGED = -1
+_GROWTH = 1e8  # iterations that converge may grow for a while, but hardly this much
+_PATIENCE = 50  # iterations without a new least residual, once the steps are down to rounding
+_ROUNDING = 100  # machine epsilons
+_BAR = "{desc} {n} iterations [{elapsed}{postfix}]"
+
+Vector = NDArray[Any]
+
+
+def jacobi_solve(
+    a: ArrayLike,
+    b: ArrayLike,
+    x0: ArrayLike | None = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    callback: Callable[[Vector], object] | None = None,
+    block_size: int = 1,
+    omega: float = 1.0,
+) -> tuple[Vector, int]:
+    """Solve `a @ x = b` now, by the iteration x += omega · D⁻¹(b − a·x); called as SciPy's `cg` is.
+
+    D holds the diagonal blocks of `a` (n, n), each of `block_size` rows. The iteration converges if `a` is
+    strictly diagonally dominant. Each step reads `a` once, or not at all if it fits in the workers' memory.
+    `a` may be a result of `aslinearoperator`. `b` and the first guess `x0` have shape (n,) or (n, 1).
+    `callback(x)` is called after each of at most `maxiter` steps, by default max(10·n, 1000).
+
+    Returns a NumPy array x (n,), and `info`. That is 0 only if ‖b − a·x‖ ≤ max(rtol·‖b‖, atol). It is -1 if
+    the iteration diverged, and the number of steps if they ran out or rounding stopped their progress;
+    both come with a `RuntimeWarning`.
+
+    Raises `LinAlgError` for a zero on the diagonal, a singular diagonal block, or NaN or infinity.
+
+    >>> x, info = jacobi_solve(np.array([[4, 1], [1, 3]]), [6, 7], rtol=1e-10)
+    >>> x.round(6), info
+    (array([1., 2.]), 0)
+    """
+    _check_options(rtol, atol, maxiter, callback, block_size, omega)
+    machine = current_machine()
+    given = {"b": b} if x0 is None else {"b": b, "x0": x0}
+    vectors = [argument(value, name, machine.memory) for name, value in given.items()]
+    with ExitStack() as stack:
+        multiplier, dtype = _system(a, vectors, machine, stack)
+        if multiplier is None:
+            return np.zeros(0, dtype), 0
+        n = multiplier.shape[0]
+        size = min(int(block_size), n)
+        _check_blocks_fit(n, size, dtype, multiplier.machine)
+        values = _values(given, vectors, dtype, multiplier)
+        diagonal = DiagonalSolver(multiplier.diagonal_blocks(size).astype(dtype, copy=False))
+        if not values["b"].any():
+            return np.zeros(n, dtype), 0
+        iteration = _Iteration(multiplier, diagonal, values["b"], float(omega), callback)
+        target = max(float(rtol) * _norm(values["b"]), float(atol))
+        return iteration.run(values.get("x0", np.zeros(n, dtype)), target, int(maxiter or max(10 * n, 1000)))
+
+
+def _check_options(rtol: Any, atol: Any, maxiter: Any, callback: Any, block_size: Any, omega: Any) -> None:
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+            raise UsageError(f"{name} must be a finite number that is not negative, not {value!r}")
+    for name, value in (("maxiter", 1 if maxiter is None else maxiter), ("block_size", block_size)):
+        if isinstance(value, bool) or not (isinstance(value, Integral) and int(value) > 0):
+            raise UsageError(f"{name} must be a positive whole number, not {value!r}")
+    if not (isinstance(omega, Real) and 0 < float(omega) < 2):
+        raise UsageError(f"omega must lie between 0 and 2, where the iteration can converge, not {omega!r}")
+    if callback is not None and not callable(callback):
+        raise UsageError(f"callback must be None or a function, not a {type(callback).__name__}")
+
+
+def _system(
+    a: ArrayLike, vectors: list[Argument], machine: Machine, stack: ExitStack
+) -> tuple[Multiplier | None, np.dtype[Any]]:
+    """The matrix, or None if it is empty, and the dtype of the solution."""
+    if isinstance(a, MatrixOperator):
+        _check_shapes(a.shape, vectors)
+        return a._multiplier, np.result_type(a.dtype, working_dtype(*vectors))
+    if isinstance(a, LinearOperator):
+        raise DtypeError("a is a LinearOperator whose diagonal cannot be read: pass the matrix itself")
+    x = matrix(a, "a", machine)
+    dtype, operand = working_dtype(x, *vectors), x.operand()
+    _check_shapes(operand.shape, vectors)
+    if not operand.size:
+        return None, dtype
+    multiplier = Multiplier(operand, dtype if x.array.dtype.kind == "c" else np.finfo(dtype).dtype, machine)
+    stack.callback(multiplier.close)
+    return multiplier, dtype
+
+
+def _check_shapes(shape: tuple[int, ...], vectors: list[Argument]) -> None:
+    m, n = shape
+    if m != n:
+        raise ShapeError(f"a must be square, but has shape {shape}: use lstsq")
+    for x in vectors:
+        if (found := x.operand().shape) not in ((n,), (n, 1)):
+            raise ShapeError(f"{x.name} has shape {found}, but a has {n} rows: it must be ({n},) or ({n}, 1)")
+
+
+def _check_blocks_fit(n: int, size: int, dtype: np.dtype[Any], machine: Machine) -> None:
+    if size > 1 and (needed := n * size * dtype.itemsize) > machine.memory:
+        raise BudgetError(
+            f"the diagonal blocks need {format_bytes(needed, up=True)}, but a task may use "
+            f"{format_bytes(machine.memory)}: lower block_size, or raise daskblas.memory",
+            needed,
+        )
+
+
+def _values(
+    given: dict[str, Any], vectors: list[Argument], dtype: np.dtype[Any], multiplier: Multiplier
+) -> dict[str, Vector]:
+    """Copies of the vectors. Those at hand are checked before any work on the matrix."""
+
+    def checked(name: str, value: Any) -> Vector:
+        x = np.array(value, dtype).ravel()
+        if not (finite := np.isfinite(x)).all():
+            raise LinAlgError(f"{name} has NaN or infinity in row {finite.argmin()}")
+        if not math.isfinite(_norm(x)):
+            raise LinAlgError(f"the norm of {name} overflows: scale the system")
+        return x
+
+    found = {name: checked(name, x) for name, x in given.items() if isinstance(x, np.ndarray | list | tuple)}
+    lazy = {x.name: x.operand() for x in vectors if x.name not in found}
+    computed = multiplier.start(list(lazy.values()))
+    return found | {name: checked(name, x) for name, x in zip(lazy, computed, strict=True)}
+
+
+def _norm(x: Vector) -> float:
+    """BLAS scales as it sums, so that squares neither overflow nor vanish."""
+    return float(scipy.linalg.norm(x.astype(np.result_type(x, float), copy=False), check_finite=False))
+
+
+@dataclass(frozen=True)
+class _Iteration:
+    a: Multiplier
+    diagonal: DiagonalSolver
+    b: Vector
+    omega: float
+    callback: Callable[[Vector], object] | None
+
+    def run(self, x: Vector, target: float, maxiter: int) -> tuple[Vector, int]:
+        step, residual = self._step(x)
+        first_step, first = _norm(step), residual
+        least, least_at, steps = residual, 0, 0
+        with tqdm(desc="daskblas", bar_format=_BAR, disable=None, delay=1) as bar:
+            while not residual <= target:
+                state = f"the residual went from {first:.3g} to {residual:.3g}, and {target:.3g} is needed"
+                with np.errstate(all="ignore"):
+                    following = x + step
+                # Scaling the rows can swell the residual, and scaling the columns the step, but not both.
+                grown = residual > _GROWTH * first and _norm(step) > _GROWTH * first_step
+                if grown or not np.isfinite(following).all():
+                    advice = "lower omega, raise block_size, or give aslinearoperator(a) to SciPy's gmres"
+                    return _failed(x, _DIVERGED, f"diverged after {steps} iterations: {state}; {advice}")
+                if steps == maxiter:
+                    return _failed(x, steps, f"did not converge in {steps} iterations: {state}")
+                noise = _ROUNDING * float(np.finfo(x.dtype).eps) * _norm(x)
+                if steps - least_at >= _PATIENCE and _norm(step) <= noise:
+                    return _failed(x, steps, f"stalled at the rounding error of {x.dtype}: {state}")
+                x, steps = following, steps + 1
+                step, residual = self._step(x)
+                if residual < least:
+                    least, least_at = residual, steps
+                if self.callback is not None:
+                    self.callback(x.copy())
+                bar.set_postfix_str(f"residual {residual:.2e} of {target:.2e}", refresh=False)
+                bar.update()
+        return x, 0
+
+    def _step(self, x: Vector) -> tuple[Vector, float]:
+        """omega · D⁻¹r and ‖r‖, for the residual r of `x`."""
+        product = self._times(x) if x.any() else x
+        if not np.isfinite(product).all():
+            # No finite matrix overflows on so small a vector.
+            finite = np.isfinite(self._times(np.full_like(x, 0.25 / len(x))))
+            if not finite.all():
+                raise LinAlgError(f"a has NaN or infinity in row {finite.argmin()}")
+        with np.errstate(all="ignore"):
+            r = self.b - product
+            return self.omega * self.diagonal.solve(r), _norm(r) if np.isfinite(r).all() else math.inf
+
+    def _times(self, x: Vector) -> Vector:
+        return self.a.times(x.reshape(-1, 1))[:, 0]
+
+
+def _failed(x: Vector, info: int, what: str) -> tuple[Vector, int]:
+    warn(f"jacobi_solve {what}", RuntimeWarning)
+    return x, info
