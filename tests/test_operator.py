@@ -211,6 +211,18 @@ def test_a_lost_worker_is_made_good_or_noticed(tmp_path):
         early @ X
 
 
+def test_a_worker_that_dies_while_it_loads_is_replaced(tmp_path):
+    def die(dask_worker):
+        daskblas.graphs.matvec_tasks.read = lambda *args: os._exit(1)
+
+    with local_cluster(n_workers=1) as cluster, Client(cluster) as client:
+        op = aslinearoperator(store(tmp_path / "a", A, (16, 16)))
+        client.run(die)
+        before = client.nthreads()
+        assert_same(op @ X, A @ X)
+        assert client.nthreads().keys() != before.keys()
+
+
 def test_long_vectors_travel_without_a_warning(client, tmp_path):
     a = values((1_400_000, 2))
     op = aslinearoperator(store(tmp_path / "a", a, (200_000, 2)))

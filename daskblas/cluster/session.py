@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import dask
@@ -12,7 +14,7 @@ import dask.multiprocessing
 import dask.threaded
 from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task
-from distributed import wait
+from distributed import Client, wait
 
 from daskblas.cluster.machine import active_client
 from daskblas.cluster.run import _fresh_names
@@ -20,6 +22,7 @@ from daskblas.errors import UsageError
 
 # Vectors travel inside their tasks, so that the scheduler can repeat a task whose worker is lost.
 _VECTORS_ARE_MEANT = {"distributed.admin.large-graph-warning-threshold": 2**62}
+_SECONDS_BETWEEN_CHECKS = 1
 
 
 class Session:
@@ -45,20 +48,40 @@ class Session:
         self._hold(wanted, self._run(tasks, wanted, **({} if self.client is None else {"sync": False})))
         return kept
 
-    def spread(self, tasks: Sequence[Task]) -> None:
-        """Compute `tasks` and keep their values, evenly over the workers' threads."""
-        keys = [task.key for task in tasks]
+    def spread(self, tasks: Sequence[Task]) -> list[Any]:
+        """Compute `tasks` evenly over the workers' threads. Returns the keys under which they are kept."""
+        named = _renamed(tasks)
         if self.client is None:
-            self._hold(keys, self.compute(tasks))
-            return
-        threads = self.client.nthreads()
+            values = self.compute(list(named.values()))
+        elif (values := self._placed(self.client, named)) is None:
+            named = _renamed(tasks)
+            values = self._run(named, list(named), sync=False)
+        self._hold(list(named), values)
+        return list(named)
+
+    def _placed(self, client: Client, tasks: Mapping[Any, Task]) -> list[Any] | None:
+        """The futures of `tasks`, finished on one thread after another; None if a worker leaves meanwhile.
+
+        Dask never wakes a waiting task whose worker is gone, even if it allows other workers. So no task may
+        keep its place: it would wait for ever when its result is lost.
+        """
+        threads = client.nthreads()
         slots = sorted((i, worker) for worker, count in threads.items() for i in range(count))
-        places = [{"workers": [worker], "allow_other_workers": True} for _, worker in slots] or [{}]
+        if not slots:
+            return None
         futures = [
-            self._run({task.key: task}, [task.key], sync=False, **place)[0]
-            for task, place in zip(tasks, itertools.cycle(places))
+            self._run({key: task}, [key], sync=False, workers=[worker], allow_other_workers=True)[0]
+            for (key, task), (_, worker) in zip(tasks.items(), itertools.cycle(slots))
         ]
-        self._hold(keys, futures)
+        finished = False
+        while not finished:
+            with suppress(TimeoutError):
+                wait(futures, timeout=_SECONDS_BETWEEN_CHECKS)
+                client.sync(client.scheduler.set_restrictions, worker=dict.fromkeys(tasks))
+                finished = True
+            if not threads.keys() <= client.nthreads().keys():
+                return None
+        return futures
 
     def compute(self, tasks: Sequence[Task]) -> list[Any]:
         """The values of `tasks`, which depend on nothing but what is kept. Their keys must be new."""
@@ -90,3 +113,9 @@ class Session:
                 if future.status == "error":
                     future.result()
         self._kept.update(zip(keys, values, strict=True))
+
+
+def _renamed(tasks: Sequence[Task]) -> dict[Any, Task]:
+    """A cluster remembers the place and the failure of an earlier attempt at a key."""
+    keys = [f"{task.key}-{uuid.uuid4().hex}" for task in tasks]
+    return {key: task.substitute({}, key=key) for key, task in zip(keys, tasks, strict=True)}

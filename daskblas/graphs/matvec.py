@@ -132,13 +132,9 @@ class Multiplier:
     def _loaded(self, tiles: list[_Tile]) -> list[_Tile]:
         plan = self.plan
         dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else self._operand.dtype
-        name = f"tile-{uuid.uuid4().hex}"  # a cluster remembers the failure of an earlier attempt
-        keys = [(name, i) for i in range(len(tiles))]
-        self._session.spread(
-            [
-                TaggedTask(key, load, x.job, dtype, x.source, tag=Tag(EAGER, plan.load_memory, x.cost))
-                for key, x in zip(keys, tiles, strict=True)
-            ]
+        tag = Tag(EAGER, plan.load_memory)
+        keys = self._session.spread(
+            [TaggedTask("tile", load, x.job, dtype, x.source, tag=replace(tag, cost=x.cost)) for x in tiles]
         )
         self._session.release(but=keys)
         return [_Tile(tile.job, TaskRef(key), Cost()) for key, tile in zip(keys, tiles, strict=True)]
