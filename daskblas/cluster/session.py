@@ -51,6 +51,7 @@ class Session:
     def spread(self, tasks: Sequence[Task]) -> list[Any]:
         """Compute `tasks` evenly over the workers' threads. Returns the keys under which they are kept."""
         named = _renamed(tasks)
+        values: list[Any] | None
         if self.client is None:
             values = self.compute(list(named.values()))
         elif (values := self._placed(self.client, named)) is None:
