@@ -103,3 +103,25 @@ def check_product(a: da.Array, b: da.Array, c: da.Array) -> None:
     error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
     if not error < 100 * np.finfo(c.dtype).eps:
         raise AssertionError(f"the product is wrong by {error:.1e}")
+
+
+class Workload:
+    """`setup_cache` gives {contender: {figure: value}}; `params` lists the entries to report."""
+
+    param_names = ("figure",)
+
+    def track_figure(self, results: dict[str, Sample], figure: str) -> float:
+        """A figure is "contender.name", or the ratio "name: contender / contender"."""
+        if ": " in figure:
+            name, pair = figure.split(": ")
+            top, bottom = pair.split(" / ")
+            return results[top][name] / results[bottom][name]
+        contender, name = figure.rsplit(".", 1)
+        return results[contender][name]
+
+    track_figure.unit = "as named"  # type: ignore[attr-defined]
+
+
+def figures(contender: str, *more: str) -> list[str]:
+    names = "seconds", "spread", "peak_bytes", "spilled_bytes", "restarts", "bytes_between_workers", *more
+    return [f"{contender}.{name}" for name in names]

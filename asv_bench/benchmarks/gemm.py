@@ -17,7 +17,17 @@ import zarr
 
 import daskblas
 
-from ._harness import SHRINK, Sample, check_product, interleaved, on_cluster, timed, write_gaussian
+from ._harness import (
+    SHRINK,
+    Sample,
+    Workload,
+    check_product,
+    figures,
+    interleaved,
+    on_cluster,
+    timed,
+    write_gaussian,
+)
 from ._servers import BUCKET, s3_server
 
 N, CHUNK = 8192 // SHRINK, 1024 // SHRINK
@@ -48,39 +58,17 @@ def _pair(a: str, b: str, **options: Any) -> Operands:
     return lambda from_zarr: (from_zarr(a, **options), from_zarr(b, **options))
 
 
-class _Workload:
-    """`setup_cache` gives {contender: {figure: value}}; `params` lists the entries to report."""
-
-    param_names = ("figure",)
-
-    def track_figure(self, results: dict[str, Sample], figure: str) -> float:
-        """A figure is "contender.name", or the ratio "name: contender / contender"."""
-        if ": " in figure:
-            name, pair = figure.split(": ")
-            top, bottom = pair.split(" / ")
-            return results[top][name] / results[bottom][name]
-        contender, name = figure.rsplit(".", 1)
-        return results[contender][name]
-
-    track_figure.unit = "as named"  # type: ignore[attr-defined]
-
-
-def _figures(contender: str, *more: str) -> list[str]:
-    names = "seconds", "spread", "peak_bytes", "spilled_bytes", "restarts", "bytes_between_workers", *more
-    return [f"{contender}.{name}" for name in names]
-
-
 _BESIDE_RAM = [
     "seconds: daskblas / numpy",
     "seconds: dask / numpy",
     "numpy.seconds",
     "numpy.spread",
-    *_figures("daskblas"),
-    *_figures("dask"),
+    *figures("daskblas"),
+    *figures("dask"),
 ]
 
 
-class W1(_Workload):
+class W1(Workload):
     """An 8192³ product, zarr to zarr on local disk."""
 
     params = (_BESIDE_RAM,)
@@ -98,10 +86,10 @@ class W1(_Workload):
         )
 
 
-class W1Deep(_Workload):
+class W1Deep(Workload):
     """W1, and W1 with an inner axis 10 times as long."""
 
-    params = (["seconds: deep / W1", "peak_bytes: deep / W1", *_figures("W1"), *_figures("deep")],)
+    params = (["seconds: deep / W1", "peak_bytes: deep / W1", *figures("W1"), *figures("deep")],)
 
     def setup_cache(self) -> dict[str, Sample]:
         contenders = {}
@@ -112,7 +100,7 @@ class W1Deep(_Workload):
         return interleaved(contenders, repeats=1)
 
 
-class W2(_Workload):
+class W2(Workload):
     """W1 on MinIO, which also does the counting."""
 
     params = (
@@ -120,8 +108,8 @@ class W2(_Workload):
             "seconds: dask / daskblas",
             "bytes: plan / daskblas",
             "requests: plan / daskblas",
-            *_figures("daskblas", "bytes", "requests"),
-            *_figures("dask", "bytes", "requests"),
+            *figures("daskblas", "bytes", "requests"),
+            *figures("dask", "bytes", "requests"),
         ],
     )
 
@@ -150,7 +138,7 @@ class W2(_Workload):
         return results | {"plan": {"bytes": plans[0].bytes_read, "requests": plans[0].requests}}
 
 
-class W3(_Workload):
+class W3(Workload):
     """x·xᵀ for x = (int8 genotypes − column means) / scale, in single precision.
 
     Every contender starts from the genotypes and the two vectors. "syrk" is NumPy's product alone, and
@@ -183,7 +171,7 @@ class W3(_Workload):
         )
 
 
-class Planning(_Workload):
+class Planning(Workload):
     """A 1,048,576³ product, of which only the metadata exists, for 1000 workers with 16 GB a task."""
 
     params = (["build.seconds", "bytes: plan / bound", "plan.tasks", "plan.task_memory_bytes"],)
