@@ -1,17 +1,20 @@
 """Dense linear algebra for `dask.array` on matrices larger than memory.
 
-The names below and those in `daskblas.linalg` and `daskblas.errors` are public. Every other module is private.
+The names below and those in `daskblas.linalg` and `daskblas.errors` are public. Other modules are private.
 """
 
 from daskblas import errors, linalg
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
 from daskblas.plan.summary import Plan, Report
 from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
+from daskblas.solvers.poisson import PoissonResult
+from daskblas.stencils import jacobi, solve_poisson, stencil
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Plan",
+    "PoissonResult",
     "Report",
     "dot",
     "errors",
@@ -19,8 +22,11 @@ __all__ = [
     "from_zarr",
     "gemm",
     "gram",
+    "jacobi",
     "linalg",
     "matmul",
+    "solve_poisson",
+    "stencil",
     "tensordot",
     "to_zarr",
     "to_zarr_many",

@@ -61,9 +61,11 @@ def _worker_counters(dask_worker: Any) -> Sample:
     }
 
 
-def on_cluster(work: Callable[[], Any]) -> Sample:
-    """Time `work` on a fresh cluster, and see what the workers went through."""
+def on_cluster(work: Callable[[], Any], prepare: Callable[[], Any] | None = None) -> Sample:
+    """Time `work` on a fresh cluster, and see what the workers went through. Each first calls `prepare`."""
     with cluster() as client:
+        if prepare is not None:
+            client.run(prepare)
         before = client.run(_worker_counters)
         seconds = timed(work)["seconds"]
         after = client.run(_worker_counters)

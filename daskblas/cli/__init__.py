@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import demo, lstsq, matmul, qr, svd
+from daskblas.cli import demo, jacobi, lstsq, matmul, qr, svd
 from daskblas.storage.remote import redact
 
 
@@ -30,7 +30,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="daskblas", description="Linear algebra on zarr arrays larger than memory.")
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, matmul, qr, svd, lstsq):
+    for module in (demo, matmul, qr, svd, lstsq, jacobi):
         name = module.__name__.rsplit(".", 1)[-1]
         command = commands.add_parser(name, parents=[shared], help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

@@ -1,4 +1,4 @@
-"""The plugins that turn tags into Dask's priorities and resources."""
+"""The plugins that turn tags into Dask's priorities, resources and worker restrictions."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from daskblas.cluster.tags import tag_of
 
 RESOURCE = "MEMORY"
 _MARK = "daskblas"
+_HOME = "daskblas-home"
 _MILLISECONDS_BETWEEN_CHECKS = 100
 
 _installed: WeakSet[Any] = WeakSet()
@@ -56,6 +57,7 @@ class ApplyTags(SchedulerPlugin):
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
         most = max(scheduler.resources.get(RESOURCE, {}).values(), default=None)
+        threads = _threads_in_order(scheduler)
         for state in map(scheduler.tasks.get, tasks):
             if state is None or state.state != "released" or (tag := tag_of(state.run_spec)) is None:
                 continue
@@ -66,6 +68,13 @@ class ApplyTags(SchedulerPlugin):
             # Resources together with allow_other_workers can shut a worker down.
             if not state.loose_restrictions and RESOURCE not in (state.resource_restrictions or {}):
                 _ask_for(state, max(1, tag.memory) if most is None else min(max(1, tag.memory), most))
+                if (
+                    tag.home is not None
+                    and threads
+                    and not (state.worker_restrictions or state.host_restrictions)
+                ):
+                    state.worker_restrictions = {threads[int(tag.home * len(threads))]}
+                    state.annotations[_HOME] = True
 
     def _wake_waiting_tasks(self) -> None:
         scheduler, runnable = self._scheduler, []
@@ -73,6 +82,8 @@ class ApplyTags(SchedulerPlugin):
             asked = (state.resource_restrictions or {}).get(RESOURCE)
             if asked is None or _MARK not in (state.annotations or {}):
                 continue
+            if state.annotations.pop(_HOME, False):  # its worker has left or paused, or is too small
+                state.worker_restrictions = None
             _ask_for(state, None)
             allowed = scheduler.valid_workers(state)
             offers = [w.resources.get(RESOURCE) for w in (scheduler.running if allowed is None else allowed)]
@@ -86,6 +97,11 @@ class ApplyTags(SchedulerPlugin):
             scheduler.transitions(
                 {state.key: "processing" for state in runnable}, f"daskblas-wake-{time.time()}"
             )
+
+
+def _threads_in_order(scheduler: Any) -> list[str]:
+    """The address of each running worker, once for each of its threads."""
+    return sorted(worker.address for worker in scheduler.running for _ in range(worker.nthreads))
 
 
 def _ask_for(state: Any, nbytes: float | None) -> None:

@@ -35,6 +35,8 @@ class Tag:
     cost: Cost | None = None
     """None for a task that only hands data on, and is not metered."""
     threads: int = 1
+    home: float | None = None
+    """A place from 0 to 1 along the threads of all workers. Tasks with one home run on one worker."""
 
 
 class TaggedTask(Task):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import hashlib
 import uuid
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -22,7 +23,7 @@ _MARKER = "daskblas-scratch.json"
 
 
 class Scratch:
-    """A folder of blocks named by their content, so a retry or a second run never changes one."""
+    """A folder of blocks that a retry or a second run never changes. It exists within a `with` block."""
 
     def __init__(self, root: str) -> None:
         self.folder: Folder = locate(root).child(f"daskblas-{uuid.uuid4().hex}")
@@ -30,6 +31,13 @@ class Scratch:
 
     def __repr__(self) -> str:
         return f"<scratch at {self.folder}>"
+
+    def __enter__(self) -> Scratch:
+        self.create()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.remove()
 
     def create(self) -> None:
         if not self._created:
@@ -41,7 +49,7 @@ class Scratch:
             with suppress(StoreError):
                 self.folder.remove()
 
-    def _check_visible(self) -> None:
+    def check_visible(self) -> None:
         if self.folder.get(_MARKER) is None:
             raise StoreError(
                 f"the scratch folder {self.folder} is gone, or this worker cannot see it: "
@@ -49,12 +57,23 @@ class Scratch:
             )
 
     def save(self, block: NDArray[Any]) -> str:
+        """Store `block`, and return its name, which is a hash of its content."""
         with phase("write"):
-            self._check_visible()
-            data = np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
+            self.check_visible()
+            data = _bytes_of(block)
             name = hashlib.sha256(data).hexdigest()[:40]
             self.folder.put(name, data)
         return name
+
+    def put(self, name: str, block: NDArray[Any]) -> None:
+        """Store `block` under a name that is never used again."""
+        with holding(block.nbytes):
+            self.folder.put(name, _bytes_of(block))
+
+    def discard(self, names: Iterable[str]) -> None:
+        """Delete blocks that nothing will read. What cannot be deleted now goes with the folder."""
+        with suppress(StoreError):
+            self.folder.delete(names)
 
     def load(self, name: str, shape: Shape, dtype: np.dtype[Any], index: Any, out: NDArray[Any]) -> None:
         """out[...] = block[index]."""
@@ -62,7 +81,7 @@ class Scratch:
             return
         data = self.folder.get(name)
         if data is None:
-            self._check_visible()
+            self.check_visible()
             raise NotFoundError(f"the scratch object {name} of {self.folder} is missing")
         with holding(len(data)):
             try:
@@ -70,6 +89,10 @@ class Scratch:
             except ValueError:
                 raise CorruptChunkError(f"the scratch object {name} of {self.folder} is cut short") from None
             np.copyto(out, block[index], casting="unsafe")
+
+
+def _bytes_of(block: NDArray[Any]) -> memoryview:
+    return np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
 
 
 @cache

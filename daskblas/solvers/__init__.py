@@ -1,0 +1,1 @@
+"""Loops that compute, test convergence and keep checkpoints."""
