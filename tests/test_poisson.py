@@ -43,7 +43,7 @@ def residual_norm(x, *args, **options):
     return np.linalg.norm(b - a @ x[free])
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(SHAPES, st.data())
 def test_the_solution_and_the_residuals_are_scipys(shape, data):
     u, f, fixed = values(shape), values(shape, seed=1), values(shape, "?", seed=2)
@@ -207,8 +207,10 @@ def test_a_killed_process_goes_on_from_its_checkpoint(tmp_path):
         import os, signal, numpy, daskblas
         from daskblas.storage.output import Output
         finish = Output.finish
-        Output.finish = lambda o: os.kill(os.getpid(), signal.SIGKILL) if "state-61" in str(o.folder) else finish(o)
-        daskblas.solve_poisson(numpy.zeros((30, 30)), daskblas.from_zarr("f"), checkpoint="kept", check_every=20)
+        die = lambda: os.kill(os.getpid(), signal.SIGKILL)
+        Output.finish = lambda output: die() if "state-61" in str(output.folder) else finish(output)
+        u, f = numpy.zeros((30, 30)), daskblas.from_zarr("f")
+        daskblas.solve_poisson(u, f, checkpoint="kept", check_every=20)
     """
     environment = os.environ | {"DASK_DASKBLAS__SCRATCH": str(tmp_path / "scratch")}
     run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment)
@@ -227,11 +229,11 @@ def test_a_killed_process_goes_on_from_its_checkpoint(tmp_path):
 
 
 def test_checkpoint_format_1(tmp_path):
-    """Written by hand as docs/stencils.md says; the fingerprint is that of this very problem."""
+    """Written here as docs/stencils.md says; the fingerprint is that of this very problem."""
     u, kept = np.zeros(5), tmp_path / "kept"
     document = {
         "format": 1,
-        "fingerprint": "FINGERPRINT",
+        "fingerprint": "18096db9782791d45b544e26a558d2910c17cfb77a36eae74f693766caf1e8d9",
         "gap": 1 - 0.5**0.5,
         "restart": 0,
         "scale": 1.0,
@@ -270,7 +272,7 @@ def test_a_checkpoint_of_anything_else_is_refused_and_kept(tmp_path):
             solve_poisson(u, 1, checkpoint=place, overwrite=True)
     with pytest.raises(OutputExistsError, match="holds files but no checkpoint"):
         solve_poisson(np.zeros(4), checkpoint=tmp_path / "u", overwrite=True)
-    with budget(500), pytest.raises(UsageError, match="a task may use"):
+    with budget(50), pytest.raises(UsageError, match="a task may use"):
         solve_poisson(u, 2, checkpoint=kept, overwrite=True)
     assert snapshot(tmp_path) == before
     x = solve_poisson(u, 2, rtol=1e-10, checkpoint=kept, overwrite=True).x

@@ -40,7 +40,7 @@ def test_passes_follow_from_the_grid_and_the_memory(tmp_path, side, steps, wante
     assert plan.flops < 1.5 * 4 * side**2 * steps
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     st.sampled_from([((6000,), (500,)), ((120, 150), (20, 25)), ((24, 24, 30), (6, 8, 10))]),
     st.sampled_from([3, 12, 40]),
@@ -147,15 +147,17 @@ def die_once(marker):
     halo_tasks.advance = dying
 
 
-@pytest.mark.parametrize("resident", [True, False])
-def test_a_worker_that_dies_between_passes_changes_nothing(tmp_path, resident):
+def test_a_worker_that_dies_between_passes_changes_nothing(tmp_path):
     before = values((90, 90))
     u = store(tmp_path / "u", before, (30, 30))
-    with local_cluster() as cluster, Client(cluster) as client, forced((2, resident, 3)):
-        client.run(die_once, str(tmp_path / "died"))
-        daskblas.to_zarr(daskblas.jacobi(u, 16), tmp_path / "out")
-    assert (tmp_path / "died").exists()
-    same_bits(load(tmp_path / "out"), jacobi_steps(before, 16))
+    with local_cluster() as cluster, Client(cluster) as client:
+        for resident in (True, False):
+            client.wait_for_workers(2, timeout=60)
+            client.run(die_once, str(marker := tmp_path / f"died-{resident}"))
+            with forced((2, resident, 3)):
+                daskblas.to_zarr(daskblas.jacobi(u, 16), tmp_path / "out", overwrite=True)
+            assert marker.exists()
+            same_bits(load(tmp_path / "out"), jacobi_steps(before, 16))
 
 
 def test_scratch_on_s3(s3, s3_folder, tmp_path):

@@ -239,7 +239,9 @@ def test_the_command(tmp_path, capsys):
 def test_numba_is_imported_by_the_first_task_and_loads_its_code_from_disk():
     daskblas.jacobi(np.zeros(5), 1).compute()
     script = """if True:
-        import sys, daskblas
+        import sys
+        sys.modules["sparse"] = None  # dask.array imports it if it can, and it imports Numba
+        import daskblas
         x = daskblas.jacobi([0.0, 0.0, 1.0], 1)
         assert "numba" not in sys.modules
         x.compute()

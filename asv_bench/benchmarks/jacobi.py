@@ -19,8 +19,8 @@ from ._harness import SHRINK, Sample, Workload, figures, interleaved, on_cluster
 N, LARGE, CHUNK, STEPS = 8192 // SHRINK, 25_000 // SHRINK, 1024 // SHRINK, 200 // SHRINK
 SINGLE_STEPS = max(1, STEPS // 20)
 """`map_overlap` for each step runs this many, and its time is scaled to `STEPS`."""
-DEEP_CHUNK, DEEP_DEPTH = CHUNK, STEPS // 2
-"""The quickest of chunks of 1024 and 2048, and halos of 50, 100 and 200."""
+DEEP_CHUNK, DEEP_DEPTH = 2 * CHUNK, STEPS // 2
+"""The quickest of those tried, with chunks from 512 to 2048 and halos from 50 to 200."""
 
 
 def _loop(old: Any, new: Any, steps: int) -> Any:
@@ -153,7 +153,7 @@ class Poisson(Workload):
 
     @staticmethod
     def _solve(n: int) -> Sample:
-        # The imaginary part of exp(z·s) is exp(s) · sin(k·s) for z = 1 + k·i, and its second derivative is plain.
+        # exp(s) · sin(k·s) is the imaginary part of exp(z·s) for z = 1 + k·i.
         rates, s = 1 + 1j * np.pi * np.array([[1], [2]]), np.linspace(0, 1, n)
         (a, b), (a2, b2) = np.exp(rates * s).imag, (rates**2 * np.exp(rates * s)).imag
         exact, f, results = np.outer(a, b), -np.outer(a2, b) - np.outer(a, b2), []
