@@ -14,8 +14,7 @@ import zarr
 
 import daskblas
 
-from ._harness import SHRINK, Sample, interleaved, on_cluster, timed
-from .gemm import _figures, _Workload
+from ._harness import SHRINK, Sample, Workload, figures, interleaved, on_cluster, timed
 
 ROWS, COLUMNS, CHUNK = 2**21 // SHRINK**2, 128, 32768 // SHRINK**2
 
@@ -81,7 +80,7 @@ def _lstsq(library: Any, name: str) -> Callable[[], Sample]:
     return measure
 
 
-class W4(_Workload):
+class W4(Workload):
     """QR of 2²¹ × 128, Q and R to zarr; "hard" has condition number 1e12 and random singular vectors."""
 
     params = (
@@ -89,9 +88,9 @@ class W4(_Workload):
             "seconds: dask / daskblas",
             "seconds: dask_hard / daskblas_hard",
             "scipy.seconds",
-            *_figures("daskblas"),
-            *_figures("daskblas_hard"),
-            *_figures("dask"),
+            *figures("daskblas"),
+            *figures("daskblas_hard"),
+            *figures("dask"),
         ],
     )
 
@@ -110,11 +109,11 @@ class W4(_Workload):
         return results | {"scipy": timed(lambda: scipy.linalg.qr(a, mode="economic", check_finite=False))}
 
 
-class W5(_Workload):
+class W5(Workload):
     """`lstsq` on the matrix of W4. "passes" is what the workers read, over the size of the input."""
 
     params = (
-        ["seconds: dask / daskblas", "scipy.seconds", *_figures("daskblas", "passes"), *_figures("dask")],
+        ["seconds: dask / daskblas", "scipy.seconds", *figures("daskblas", "passes"), *figures("dask")],
     )
 
     def setup_cache(self) -> dict[str, Sample]:
@@ -124,14 +123,14 @@ class W5(_Workload):
         return results | {"scipy": timed(lambda: scipy.linalg.lstsq(a, b, check_finite=False))}
 
 
-class TenTimesTheRows(_Workload):
+class TenTimesTheRows(Workload):
     """W4 and W5, and both with 10 times the rows. It needs 45 GB of disk."""
 
     params = (
         [
             *(f"{name}: {w}_long / {w}" for name in ("seconds", "peak_bytes") for w in ("W4", "W5")),
-            *_figures("W4_long"),
-            *_figures("W5_long"),
+            *figures("W4_long"),
+            *figures("W5_long"),
         ],
     )
 

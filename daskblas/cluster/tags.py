@@ -38,6 +38,8 @@ class Tag:
     threads: int = 1
     recycles: bool = False
     """Whether it takes its large buffers from `kernels.buffers`, and so leaves room for the spare ones."""
+    home: float | None = None
+    """A place from 0 to 1 along the threads of all workers. Tasks with one home run on one worker."""
 
 
 class TaggedTask(Task):

@@ -62,7 +62,7 @@ class Block(Node):
 
 
 class Pair(Node):
-    """The QR of two factors, one on top of the other. It takes them from its children, and overwrites them."""
+    """The QR of two factors, one on top of the other. It takes them from its children and reuses them."""
 
     def __init__(self, top: Node, bottom: Node) -> None:
         self.children, self._cut, n = (top, bottom), len(top.r), top.r.shape[1]

@@ -4,8 +4,8 @@ Rounding makes the factors of an ill-conditioned matrix depend on that order, so
 and its chunks alone. Tasks are subtrees: any cluster then gets the same bits, and Q fits R even when they
 are computed apart.
 
-Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so. A block's address is
-its band's number followed by the bits of its place in the band. At level l, blocks whose addresses agree
+Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so. A block's address
+is its band's number followed by the bits of its place in the band. At level l, blocks whose addresses agree
 but for the last l bits form one node.
 """
 
