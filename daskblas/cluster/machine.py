@@ -14,8 +14,8 @@ from dask.utils import parse_bytes
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
+from daskblas.cluster.install import install_plugins
 from daskblas.cluster.memory import check_fits, limit_of, usable_bytes
-from daskblas.cluster.plugins import install_plugins
 from daskblas.errors import UsageError
 from daskblas.plan.machine import Machine
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from typing import Any
-from weakref import WeakSet
 
 from distributed import SchedulerPlugin, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
@@ -17,14 +16,10 @@ _MARK = "daskblas"
 _HOME = "daskblas-home"
 _MILLISECONDS_BETWEEN_CHECKS = 100
 
-_installed: WeakSet[Any] = WeakSet()
 
-
-def install_plugins(client: Any) -> None:
-    if client not in _installed:
-        client.register_plugin(DeclareMemory())
-        client.register_plugin(ApplyTags())
-        _installed.add(client)
+def install_tags(client: Any) -> None:
+    client.register_plugin(DeclareMemory())
+    client.register_plugin(ApplyTags())
 
 
 class DeclareMemory(WorkerPlugin):

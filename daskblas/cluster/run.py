@@ -83,14 +83,19 @@ def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[
     get, client = get_scheduler(), active_client()
     if get is None or get is dask.multiprocessing.get:  # meters cannot leave a process pool
         get = dask.threaded.get
-    tasks = da.optimize(graph, list(keys))
-    names = {} if client is None else _fresh_names(tasks)
-    if names:
-        tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
+    tasks, names = afresh(graph, keys, client)
     tally = _Tally({str(names.get(key, key)): tag.cost for key, tag in tags.items() if tag.cost is not None})
     with tally.bar, listening(client, tally):
         values = get(tasks, [names.get(key, key) for key in keys])
     return list(values), tally.totals()
+
+
+def afresh(graph: Any, keys: Sequence[Any], client: Any) -> tuple[Mapping[Any, Any], dict[Any, Any]]:
+    """The optimised tasks for `keys`, and the new names of those that were renamed."""
+    tasks = da.optimize(graph, list(keys))
+    if names := {} if client is None else _fresh_names(tasks):
+        tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
+    return tasks, names
 
 
 def _fresh_names(tasks: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -9,7 +9,6 @@ from contextlib import suppress
 from typing import Any
 
 import dask
-import dask.array as da
 import dask.multiprocessing
 import dask.threaded
 from dask.base import get_scheduler
@@ -17,7 +16,7 @@ from dask.task_spec import DataNode, Task
 from distributed import Client, wait
 
 from daskblas.cluster.machine import active_client
-from daskblas.cluster.run import _fresh_names
+from daskblas.cluster.run import afresh
 from daskblas.errors import UsageError
 
 # Vectors travel inside their tasks, so that the scheduler can repeat a task whose worker is lost.
@@ -39,11 +38,8 @@ class Session:
         """Compute `keys` of a Dask graph afresh. Returns, for each, the key under which it is kept."""
         if not keys:
             return {}
-        tasks = da.optimize(graph, list(keys))
-        names = {} if self.client is None else _fresh_names(tasks)
+        tasks, names = afresh(graph, keys, self.client)
         kept = {key: names.get(key, key) for key in keys}
-        if names:
-            tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
         wanted = list(kept.values())
         self._hold(wanted, self._run(tasks, wanted, **({} if self.client is None else {"sync": False})))
         return kept
