@@ -167,9 +167,13 @@ def _carry_out(
         for output in unfinished:
             output.begin()
         counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Counter()
-    finally:
-        if work.scratch is not None:
+    except BaseException as error:
+        resumes = not isinstance(error, MismatchedTilesError) and all(o.can_resume for o in unfinished)
+        if work.scratch is not None and not (resumes and getattr(work, "keeps_scratch", False)):
             work.scratch.remove()
+        raise
+    if work.scratch is not None:
+        work.scratch.remove()
     if (changed := inputs.changed_input()) is not None:
         for output in unfinished:
             output.abandon()

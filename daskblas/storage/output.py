@@ -159,6 +159,10 @@ class Output:
     def is_done(self) -> bool:
         return self._record.complete and not self.missing.any() and self._has_attributes
 
+    @property
+    def can_resume(self) -> bool:
+        return self._record.fingerprint is not None
+
     def begin(self) -> None:
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
             if node is None and self._document["zarr_format"] == 2:

@@ -25,8 +25,9 @@ _MARKER = "daskblas-scratch.json"
 class Scratch:
     """A folder of blocks that a retry or a second run never changes. It exists within a `with` block."""
 
-    def __init__(self, root: str) -> None:
-        self.folder: Folder = locate(root).child(f"daskblas-{uuid.uuid4().hex}")
+    def __init__(self, root: str, name: str | None = None) -> None:
+        """With a `name`, `create` adopts whatever an earlier run of that name has left."""
+        self.folder: Folder = locate(root).child(f"daskblas-{name or uuid.uuid4().hex}")
         self._created = False
 
     def __repr__(self) -> str:
