@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +11,7 @@ import dask.array as da
 import numpy as np
 
 from daskblas.cluster.machine import check_some_worker_fits, current_machine
-from daskblas.cluster.run import run
+from daskblas.cluster.run import Totals, run
 from daskblas.errors import OverlapError, StoreError, UsageError
 from daskblas.graphs.recipes import Recipe, recipe_of
 from daskblas.graphs.writing import WriteGraph
@@ -23,7 +22,7 @@ from daskblas.operands.opened import warn, warn_if_packed
 from daskblas.operands.upstream import everything_read, opened_arrays
 from daskblas.plan.grid import Shape, halve
 from daskblas.plan.machine import Machine
-from daskblas.plan.summary import Plan, Report
+from daskblas.plan.summary import Plan, Report, report_of
 from daskblas.storage.encoding import structure_of
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
@@ -137,36 +136,23 @@ def _write(
             warn(f"{error}: starting again", RuntimeWarning)
             return _write(requests, storage_options, True, resume, options)
     counts.update(meter.snapshot())
-    return Report(
-        algorithm=work.plan.algorithm,
-        lower_bound_bytes=work.plan.lower_bound_bytes,
-        task_memory_bytes=int(counts["peak_bytes"]),
-        seconds=time.perf_counter() - start,
-        seconds_by_phase={name: float(counts[f"seconds_{name}"]) for name in ("read", "kernel", "write")},
-        tiles_skipped=work.tiles_skipped,
-        **{
-            name: int(counts[name])
-            for name in ("tasks", "flops", "bytes_read", "bytes_written", "requests", "retries")
-        },
-    )
+    return report_of(work.plan, counts, counts.attempts, time.perf_counter() - start, work.tiles_skipped)
 
 
-def _carry_out(
-    work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine
-) -> Counter[str]:
+def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine) -> Totals:
     inputs = Fingerprints(recipes, machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
     for recipe, output in zip(recipes, outputs, strict=True):
         output.claim(inputs.of(recipe))
     unfinished = [output for output in outputs if not output.is_done]
     if not unfinished:
-        return Counter()
+        return Totals()
     work.use(inputs.computed)
     try:
         if work.scratch is not None:
             work.scratch.create()
         for output in unfinished:
             output.begin()
-        counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Counter()
+        counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Totals()
     except BaseException as error:
         resumes = not isinstance(error, MismatchedTilesError) and all(o.can_resume for o in unfinished)
         if work.scratch is not None and not (resumes and getattr(work, "keeps_scratch", False)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import threading
 import time
 from collections import Counter
@@ -10,15 +11,36 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+PHASES = ("read", "device", "kernel", "write")
+"""Waiting for input, copying between host and device, computing, and storing."""
+
+MOST_STRETCHES = 200
+_NEGLIGIBLE_SECONDS = 1e-3
+
+Stretch = tuple[float, float, str]
+"""Time without a break in one phase: its seconds, its start on the meter's clock, and the phase."""
+
 
 class Meter:
-    """Sums by name (`flops`, `bytes_read`, `requests`, ...), and the peak of the bytes held."""
+    """Sums by name (`flops`, `bytes_read`, `requests`, ...), and the peak of the bytes held.
+
+    It also follows the thread that made it from phase to phase.
+    """
 
     def __init__(self, on_change: Callable[[Meter], None] | None = None) -> None:
+        self.thread = threading.get_ident()
         self._lock = threading.Lock()
         self._counts: Counter[str] = Counter()
         self._held = 0
         self._on_change = on_change
+        self._origin = time.perf_counter()
+        self._phase: str | None = None
+        self._since = 0.0
+        self._latest: Stretch | None = None
+        self._longest: list[Stretch] = []
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._origin
 
     def add(self, **amounts: Any) -> None:
         with self._lock:
@@ -32,9 +54,39 @@ class Meter:
             self._held += nbytes
             self._counts["peak_bytes"] = max(self._counts["peak_bytes"], self._held)
 
+    def switch(self, name: str | None) -> str | None:
+        """Go over to the phase `name`, or to none. Returns the phase that this ends."""
+        with self._lock:
+            ended, start, now = self._phase, self._since, self.seconds()
+            self._phase, self._since = name, now
+            if ended is not None:
+                self._counts[f"seconds_{ended}"] += now - start  # type: ignore[assignment]
+                self._note(ended, start, now)
+        return ended
+
+    def _note(self, name: str, start: float, stop: float) -> None:
+        if self._latest is not None:
+            seconds, began, before = self._latest
+            if before == name and start - (began + seconds) < _NEGLIGIBLE_SECONDS:
+                start = began
+            elif len(self._longest) < MOST_STRETCHES - 1:
+                heapq.heappush(self._longest, self._latest)
+            else:
+                heapq.heappushpop(self._longest, self._latest)
+        self._latest = stop - start, start, name
+
+    def stretches(self) -> list[Stretch]:
+        """The longest of the finished stretches."""
+        with self._lock:
+            return [] if self._latest is None else [*self._longest, self._latest]
+
     def snapshot(self) -> dict[str, float]:
         with self._lock:
-            return dict(self._counts)
+            counts: dict[str, float] = dict(self._counts)
+            if self._phase is not None:
+                name = f"seconds_{self._phase}"
+                counts[name] = counts.get(name, 0) + self.seconds() - self._since
+            return counts
 
 
 _active: ContextVar[Meter] = ContextVar("daskblas_meter")
@@ -56,12 +108,20 @@ def metering(meter: Meter) -> Iterator[Meter]:
 
 @contextmanager
 def phase(name: str) -> Iterator[None]:
-    """Add the time spent in the block to `seconds_<name>`."""
-    start = time.perf_counter()
-    try:
-        yield
-    finally:
-        current_meter().add(**{f"seconds_{name}": time.perf_counter() - start})
+    """Add the time spent in the block to `seconds_<name>`. In the task's thread, an outer phase pauses."""
+    meter = current_meter()
+    if meter.thread == threading.get_ident():
+        outer = meter.switch(name)
+        try:
+            yield
+        finally:
+            meter.switch(outer)
+    else:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            meter.add(**{f"seconds_{name}": time.perf_counter() - start})
 
 
 @contextmanager

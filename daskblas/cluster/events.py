@@ -2,27 +2,21 @@
 
 from __future__ import annotations
 
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypedDict
+from typing import Any
 from weakref import WeakSet
 
+from dask.utils import key_split
+
 from daskblas.meter import Meter, metering
+from daskblas.plan.trace import Event, packed
 
 TOPIC = "daskblas-meters"
 _SECONDS_BETWEEN_UPDATES = 0.5
-
-
-class Event(TypedDict):
-    """The counts so far of one attempt at one task."""
-
-    key: str
-    attempt: str
-    counts: dict[str, float]
-    done: bool
-
 
 _listeners: list[Callable[[Event], None]] = []
 _subscribed: WeakSet[Any] = WeakSet()
@@ -36,13 +30,33 @@ def _deliver(event: Event) -> None:
 @contextmanager
 def reporting(key: Any, worker: Any) -> Iterator[None]:
     """Meter the block, and send its counts at the start, now and then, and at the end."""
-    attempt, due = uuid.uuid4().hex, 0.0
+    lock, due, ended = threading.Lock(), 0.0, False
+    first = Event(
+        key=str(key),
+        # Dask renames the tasks of an array that is passed to a delayed function.
+        scheduled_as=str(key if worker is None else worker.active_threads.get(threading.get_ident(), key)),
+        name=key_split(key),
+        attempt=uuid.uuid4().hex,
+        worker="this process" if worker is None else worker.address,
+        thread=threading.get_ident(),
+        start=time.time() + (0 if worker is None else worker.scheduler_delay),
+        seconds=0.0,
+        counts={},
+        stretches={},
+        ended=False,
+        done=False,
+    )
 
-    def send(meter: Meter, done: bool = False) -> None:
-        nonlocal due
-        if done or time.monotonic() >= due:
-            due = time.monotonic() + _SECONDS_BETWEEN_UPDATES
-            event = Event(key=str(key), attempt=attempt, counts=meter.snapshot(), done=done)
+    def send(meter: Meter, last: bool = False, done: bool = False) -> None:
+        nonlocal due, ended
+        with lock:  # the task's readers send too, and events must keep their order
+            if ended or not (last or time.monotonic() >= due):
+                return
+            due, ended = time.monotonic() + _SECONDS_BETWEEN_UPDATES, last
+            event = first.copy()
+            event.update({"counts": meter.snapshot(), "seconds": meter.seconds()})
+            if last:
+                event.update({"ended": True, "done": done, "stretches": packed(meter.stretches())})
             if worker is None:
                 _deliver(event)
             else:
@@ -50,8 +64,11 @@ def reporting(key: Any, worker: Any) -> Iterator[None]:
 
     with metering(Meter(send)) as meter:
         send(meter)
-        yield
-        send(meter, done=True)
+        try:
+            yield
+            send(meter, last=True, done=True)
+        finally:
+            send(meter, last=True)
 
 
 @contextmanager

@@ -17,12 +17,12 @@ from dask.task_spec import Alias
 from distributed.shuffle._core import P2PBarrierTask
 from tqdm import tqdm
 
-from daskblas.cluster.events import Event, listening
+from daskblas.cluster.events import listening
 from daskblas.cluster.machine import active_client
 from daskblas.cluster.tags import Tag, TaggedTask
-from daskblas.plan.summary import Cost
+from daskblas.plan.summary import Cost, work_of
+from daskblas.plan.trace import Event
 
-_FLOPS_PER_BYTE = 100  # how the bar weighs moving data against computing
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
 
@@ -32,17 +32,17 @@ def tags_in(graph: Any) -> dict[Any, Tag]:
     return {k: task.tag for layer in layers for k, task in layer.items() if isinstance(task, TaggedTask)}
 
 
-def _work(counts: Mapping[str, float]) -> float:
-    return counts.get("flops", 0) + _FLOPS_PER_BYTE * (
-        counts.get("bytes_read", 0) + counts.get("bytes_written", 0)
-    )
+class Totals(Counter[str]):
+    """The summed meters of a run, and the last event of each attempt at its tasks."""
+
+    attempts: tuple[Event, ...] = ()
 
 
 class _Tally:
     """The latest counts of every attempt at the tasks of one run."""
 
     def __init__(self, costs: Mapping[str, Cost]) -> None:
-        self._planned = {key: _work(cost._asdict()) + 1 for key, cost in costs.items()}
+        self._planned = {key: work_of(cost._asdict()) + 1 for key, cost in costs.items()}
         self._progress: dict[str, float] = {}
         self._attempts: dict[str, Event] = {}
         self._lock = threading.Lock()
@@ -58,16 +58,16 @@ class _Tally:
         if (planned := self._planned.get(key)) is None:
             return
         with self._lock:
-            if not self._attempts.get(event["attempt"], event)["done"] or event["done"]:
+            if not self._attempts.get(event["attempt"], event)["ended"] or event["ended"]:
                 self._attempts[event["attempt"]] = event
             before = self._progress.get(key, 0)
             self._progress[key] = max(
-                before, planned if event["done"] else min(planned, _work(event["counts"]))
+                before, planned if event["done"] else min(planned, work_of(event["counts"]))
             )
             self.bar.update(min(self._progress[key] - before, self.bar.total - self.bar.n))
 
-    def totals(self) -> Counter[str]:
-        totals: Counter[str] = Counter()
+    def totals(self) -> Totals:
+        totals = Totals()
         with self._lock:
             events = list(self._attempts.values())
         for event in events:
@@ -75,10 +75,11 @@ class _Tally:
         totals["peak_bytes"] = int(max((event["counts"].get("peak_bytes", 0) for event in events), default=0))
         totals["tasks"] = len({event["key"] for event in events})
         totals["retries"] += len(events) - totals["tasks"]
+        totals.attempts = tuple(events)
         return totals
 
 
-def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[Any], Counter[str]]:
+def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[Any], Totals]:
     """Compute `keys` on the active scheduler: their values, and the summed meters of the tasks in `tags`."""
     get, client = get_scheduler(), active_client()
     if get is None or get is dask.multiprocessing.get:  # meters cannot leave a process pool

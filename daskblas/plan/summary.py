@@ -3,9 +3,19 @@
 from __future__ import annotations
 
 import html
+import json
 import math
-from dataclasses import asdict, dataclass
+import os
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any, NamedTuple
+
+from daskblas.meter import PHASES
+from daskblas.plan.trace import Event, chrome_trace
+
+_FLOPS_PER_BYTE = 100
 
 
 class Cost(NamedTuple):
@@ -20,7 +30,13 @@ class Cost(NamedTuple):
         return Cost(*(a + b for a, b in zip(self, other, strict=True)))
 
 
-def _with_prefix(amount: float, unit: str, up: bool = False) -> str:
+def work_of(counts: Mapping[str, float]) -> float:
+    """Computing and moving data as one amount, by which progress is judged."""
+    moved = counts.get("bytes_read", 0) + counts.get("bytes_written", 0)
+    return counts.get("flops", 0) + _FLOPS_PER_BYTE * moved
+
+
+def with_prefix(amount: float, unit: str, up: bool = False) -> str:
     power = min(int(math.log10(max(amount, 1))) // 3, 6)
     scaled = amount / 1000**power
     digits = 0 if power == 0 else max(0, 2 - int(math.log10(scaled)))
@@ -31,7 +47,7 @@ def _with_prefix(amount: float, unit: str, up: bool = False) -> str:
 
 def format_bytes(nbytes: float, up: bool = False) -> str:
     """Three digits and a decimal prefix; with `up`, never less than `nbytes`."""
-    return _with_prefix(nbytes, "B", up)
+    return with_prefix(nbytes, "B", up)
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -47,7 +63,7 @@ class _Figures:
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values, fit for JSON."""
-        return asdict(self)
+        return {f.name: copy(getattr(self, f.name)) for f in fields(self) if not f.name.startswith("_")}
 
     def _rows(self) -> dict[str, str]:
         bound = format_bytes(self.lower_bound_bytes)
@@ -56,7 +72,7 @@ class _Figures:
         return {
             "algorithm": self.algorithm,
             "tasks": f"{self.tasks:,}",
-            "flops": _with_prefix(self.flops, "FLOP"),
+            "flops": with_prefix(self.flops, "FLOP"),
             "bytes read": format_bytes(self.bytes_read),
             "lower bound": bound,
             "bytes written": format_bytes(self.bytes_written),
@@ -96,7 +112,8 @@ class Report(_Figures):
     Attributes
     ----------
     seconds : wall-clock time of the call
-    seconds_by_phase : time in `read` (waiting for input), `kernel` and `write`, summed over tasks
+    seconds_by_phase : time in `read` (waiting for input), `kernel` and `write`, summed over tasks;
+        and in `device` (copying between host and GPU), if there was any
     retries : requests that were repeated, and tasks that were started again
     tiles_skipped : tiles that an earlier run had already stored
     """
@@ -105,6 +122,12 @@ class Report(_Figures):
     seconds_by_phase: dict[str, float]
     retries: int
     tiles_skipped: int
+    _attempts: tuple[Event, ...] = field(default=(), compare=False)
+
+    def to_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write when and where each task ran, and its phases, as JSON for Perfetto or `chrome://tracing`."""
+        trace = {"traceEvents": chrome_trace(self._attempts), "otherData": self.to_dict()}
+        Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def _rows(self) -> dict[str, str]:
         phases = ", ".join(f"{name} {seconds:.2f}" for name, seconds in self.seconds_by_phase.items())
@@ -113,6 +136,23 @@ class Report(_Figures):
             "retries": f"{self.retries:,}",
             "tiles skipped": f"{self.tiles_skipped:,}",
         }
+
+
+def report_of(
+    plan: Plan, counts: Mapping[str, float], attempts: tuple[Event, ...], seconds: float, tiles_skipped: int
+) -> Report:
+    """The report of a run of `plan`, from its summed meters."""
+    phases = {name: float(counts.get(f"seconds_{name}", 0)) for name in PHASES}
+    return Report(
+        algorithm=plan.algorithm,
+        lower_bound_bytes=plan.lower_bound_bytes,
+        task_memory_bytes=int(counts.get("peak_bytes", 0)),
+        seconds=seconds,
+        seconds_by_phase={name: spent for name, spent in phases.items() if spent or name != "device"},
+        tiles_skipped=tiles_skipped,
+        _attempts=attempts,
+        **{name: int(counts.get(name, 0)) for name in ("tasks", "retries", *Cost._fields)},
+    )
 
 
 def side_by_side(plan: Plan, report: Report) -> str:
