@@ -8,6 +8,8 @@ from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
 from asv_bench.benchmarks._servers import BUCKET, s3_server
+from daskblas.kernels.dispatch import local_gpu
+from tests import standin
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -22,6 +24,24 @@ def _settings(tmp_path_factory):
     """The same plans on every machine, and scratch that pytest clears."""
     with dask.config.set({"num_workers": 2, "daskblas.scratch": str(tmp_path_factory.mktemp("scratch"))}):
         yield
+
+
+@pytest.fixture
+def fake_gpu():
+    """The stand-in for CuPy, in this process."""
+    with standin.installed() as gpu:
+        yield gpu
+
+
+@pytest.fixture(params=["stand-in", pytest.param("hardware", marks=pytest.mark.gpu)])
+def gpu(request):
+    """Runs a test with `daskblas.device` set to "gpu": on the stand-in, and on a real one."""
+    if request.param == "stand-in":
+        request.getfixturevalue("fake_gpu")
+    elif isinstance(reason := local_gpu(), str):
+        pytest.skip(f"there is no GPU ({reason})")
+    with dask.config.set({"daskblas.device": "gpu"}):
+        yield local_gpu()
 
 
 @pytest.fixture(scope="session")

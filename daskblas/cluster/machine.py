@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+from dataclasses import replace
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple, get_args
 
 import dask
 from dask.base import get_scheduler
@@ -15,12 +16,17 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from daskblas.cluster.install import install_plugins
-from daskblas.cluster.memory import check_fits, limit_of, usable_bytes
+from daskblas.cluster.memory import check_fits, limit_of, usable_bytes, usable_device_bytes
+from daskblas.cluster.plugins import GPU_RESOURCE, declare_devices
 from daskblas.errors import UsageError
-from daskblas.plan.machine import Machine
+from daskblas.kernels.dispatch import local_gpu
+from daskblas.plan.machine import DEVICE_COPIES, Device, Machine
 
-_WORKER_TO_COME = {"memory_limit": 10**9, "nthreads": 1}
+_MEMORY_TO_COME = 10**9
+_DEVICE_MEMORY_TO_COME = 2 * 10**9
 _WORKERS_TO_COME = 4
+_GPU_FLOPS_PER_SECOND = 2e12  # between cards for games and for data centres, in double precision
+_WANTS_GPU = "daskblas.device is 'gpu', or an operand has CuPy chunks, so the work needs a GPU"
 
 
 def active_client() -> Client | None:
@@ -36,21 +42,87 @@ def _workers(client: Client) -> list[dict[str, Any]]:
     return list(client.scheduler_info(n_workers=-1)["workers"].values())
 
 
-def current_machine() -> Machine:
-    """Also makes sure that the active client's cluster honours tags."""
-    memory, count = _memory_setting(), _workers_setting()
+class _Offer(NamedTuple):
+    """What the tasks of one worker may hold together, on the host and on its GPU."""
+
+    threads: int
+    memory: int
+    device_memory: int
+
+    @property
+    def device_budget(self) -> int:
+        """In planned bytes."""
+        return self.device_memory // DEVICE_COPIES
+
+
+def current_machine(device: Device | None = None) -> Machine:
+    """For `device`, or else the configured one. Also makes sure that the client's cluster honours tags."""
+    memory, count, device = _memory_setting(), _workers_setting(), device or _device_setting()
     if (client := active_client()) is None:
-        one_at_a_time = dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded")
-        threads = 1 if one_at_a_time else dask.config.get("num_workers", None) or CPU_COUNT
-        return Machine(memory or MEMORY_LIMIT // 2 // threads, count or threads, threads=CPU_COUNT)
+        offers, cores = [_local_offer(device)], CPU_COUNT
+        slots = count
+    else:
+        offers = _cluster_offers(client, device)
+        cores, slots = sum(x.threads for x in offers), count and count * min(x.threads for x in offers)
+    if memory is not None:
+        offers = [x._replace(memory=memory * x.threads) for x in offers]
+    return _machine(offers, device, cores, slots)
+
+
+def _machine(offers: list[_Offer], device: Device, cores: int, slots: int | None) -> Machine:
+    """With tasks that every thread can run; `larger` leads on to those that only some can."""
+    on_host = {x.memory // x.threads for x in offers}
+    on_gpus = {min(x.memory, x.device_budget) // x.threads for x in offers if x.device_memory}
+    budgets = on_gpus if device == "gpu" else on_host | on_gpus
+    machine = None
+    for budget in sorted((max(budget, 1) for budget in budgets), reverse=True):
+        running = [min(x.threads, x.memory // budget) for x in offers]
+        gpus = sum(min(n, x.device_budget // budget) for n, x in zip(running, offers, strict=True))
+        real = max(1, gpus if device == "gpu" else sum(running))
+        planned = slots or real
+        machine = Machine(
+            budget, planned, cores, device=device, gpu_slots=gpus * planned // real, larger=machine
+        )
+        if gpus == real:
+            machine = replace(machine, flops_per_second=_GPU_FLOPS_PER_SECOND)
+    assert machine is not None
+    return machine
+
+
+def _local_offer(device: Device) -> _Offer:
+    one_at_a_time = dask.config.get("scheduler", None) in ("sync", "synchronous", "single-threaded")
+    threads = 1 if one_at_a_time else dask.config.get("num_workers", None) or CPU_COUNT
+    gpu = "" if device == "cpu" else local_gpu()
+    if device == "gpu" and isinstance(gpu, str):
+        raise UsageError(f"{_WANTS_GPU}, but this process has none ({gpu})")
+    return _Offer(threads, MEMORY_LIMIT // 2, 0 if isinstance(gpu, str) else usable_device_bytes(gpu.memory))
+
+
+def _cluster_offers(client: Client, device: Device) -> list[_Offer]:
     install_plugins(client)
-    workers = _workers(client) or [_WORKER_TO_COME] * _WORKERS_TO_COME
-    threads = [worker["nthreads"] for worker in workers]
-    memory = memory or min(
-        usable_bytes(limit_of(worker["memory_limit"], len(workers))) // worker["nthreads"]
+    if device != "cpu":
+        declare_devices(client)
+    workers = _workers(client)
+    offers = [
+        _Offer(
+            worker["nthreads"],
+            usable_bytes(limit_of(worker["memory_limit"], len(workers))),
+            0 if device == "cpu" else int(worker["resources"].get(GPU_RESOURCE, 0)),
+        )
         for worker in workers
-    )
-    return Machine(memory, count * min(threads) if count else sum(threads), threads=sum(threads))
+    ]
+    if device == "gpu":
+        offers = [x for x in offers if x.device_memory]
+        # A worker that is still starting has not yet said what it has.
+        if not offers and workers and all(worker["status"] != "init" for worker in workers):
+            reasons = "; ".join(sorted(set(client.run(_why_no_gpu, on_error="ignore").values())))
+            raise UsageError(f"{_WANTS_GPU}, but no worker has one ({reasons})")
+    to_come = _Offer(1, usable_bytes(_MEMORY_TO_COME), _DEVICE_MEMORY_TO_COME * (device == "gpu"))
+    return offers or [to_come] * _WORKERS_TO_COME
+
+
+def _why_no_gpu() -> str:
+    return gpu if isinstance(gpu := local_gpu(), str) else f"its resource {GPU_RESOURCE} is 0"
 
 
 def check_some_worker_fits(needed: int) -> None:
@@ -82,3 +154,10 @@ def _workers_setting() -> int | None:
     if value is not None and not (str(value).isdecimal() and int(value) > 0):
         raise UsageError(f"daskblas.workers must be a positive whole number, not {value!r}")
     return None if value is None else int(value)
+
+
+def _device_setting() -> Device:
+    value = dask.config.get("daskblas.device", None)
+    if value is not None and value not in get_args(Device):
+        raise UsageError(f"daskblas.device must be 'auto', 'cpu' or 'gpu', not {value!r}")
+    return value or "auto"

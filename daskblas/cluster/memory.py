@@ -12,6 +12,8 @@ from daskblas.plan.summary import format_bytes
 _SPILL_FRACTION = 0.7  # Dask's defaults: above this share of its limit a worker spills,
 _PAUSE_FRACTION = 0.8  # and above this one it starts no task
 _PROCESS_BYTES = 200_000_000  # the interpreter, the libraries and BLAS's own buffers
+_DEVICE_FRACTION = 0.8  # above this share of a GPU's memory, dask-cuda spills
+_CONTEXT_BYTES = 500_000_000  # CUDA's context, and the workspaces of its libraries
 
 
 def limit_of(reported: int | None, neighbours: int = 1) -> int:
@@ -22,6 +24,11 @@ def limit_of(reported: int | None, neighbours: int = 1) -> int:
 def usable_bytes(limit: int) -> int:
     """What the tasks of a worker may hold together without making it spill."""
     return int(max(_SPILL_FRACTION * limit - _PROCESS_BYTES, limit / 8))
+
+
+def usable_device_bytes(total: int) -> int:
+    """What the tasks of a worker may hold together on its GPU."""
+    return int(max(_DEVICE_FRACTION * total - _CONTEXT_BYTES, total / 2))
 
 
 def check_fits(needed: int, limit: int | None, worker: Any) -> None:

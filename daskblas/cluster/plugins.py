@@ -2,24 +2,53 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from typing import Any
+from weakref import WeakSet
 
 from distributed import SchedulerPlugin, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from daskblas.cluster.memory import limit_of, usable_bytes
+from daskblas.cluster.memory import limit_of, usable_bytes, usable_device_bytes
 from daskblas.cluster.tags import tag_of
+from daskblas.kernels.dispatch import local_gpu
+from daskblas.plan.machine import DEVICE_COPIES
 
 RESOURCE = "MEMORY"
+GPU_RESOURCE = "GPU_MEMORY"
 _MARK = "daskblas"
 _HOME = "daskblas-home"
+_ON_GPU = "daskblas-gpu"
 _MILLISECONDS_BETWEEN_CHECKS = 100
+_SECONDS_WITHOUT_GPU = 60.0  # time for a worker to restart
+
+_declaring: WeakSet[Any] = WeakSet()
 
 
 def install_tags(client: Any) -> None:
     client.register_plugin(DeclareMemory())
     client.register_plugin(ApplyTags())
+
+
+def declare_devices(client: Any) -> None:
+    """Apart from the tags, so that work for the CPU opens no GPU."""
+    if client not in _declaring:
+        client.register_plugin(DeclareDevice())
+        _declaring.add(client)
+
+
+class DeclareDevice(WorkerPlugin):
+    """Offers the usable memory of the worker's GPU as a resource, unless its owner has declared an amount."""
+
+    name = "daskblas-device"
+    idempotent = True
+
+    async def setup(self, worker: Any) -> None:
+        if GPU_RESOURCE not in worker.state.total_resources:
+            gpu = await asyncio.to_thread(local_gpu)
+            if not isinstance(gpu, str):
+                await worker.set_resources(**{GPU_RESOURCE: usable_device_bytes(gpu.memory)})
 
 
 class DeclareMemory(WorkerPlugin):
@@ -43,6 +72,7 @@ class ApplyTags(SchedulerPlugin):
 
     async def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self._no_gpu_since: float | None = None
         # Dask wakes no task when a worker declares a resource, or when the one large worker leaves.
         self._timer = PeriodicCallback(self._wake_waiting_tasks, _MILLISECONDS_BETWEEN_CHECKS)
         self._timer.start()
@@ -52,7 +82,8 @@ class ApplyTags(SchedulerPlugin):
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
         most = max(scheduler.resources.get(RESOURCE, {}).values(), default=None)
-        threads = _threads_in_order(scheduler)
+        most_on_gpu = max((w.resources[GPU_RESOURCE] for w in _gpus(scheduler)), default=None)
+        every_thread, gpu_threads = _threads_in_order(scheduler.running), _threads_in_order(_gpus(scheduler))
         for state in map(scheduler.tasks.get, tasks):
             if state is None or state.state != "released" or (tag := tag_of(state.run_spec)) is None:
                 continue
@@ -62,7 +93,11 @@ class ApplyTags(SchedulerPlugin):
             state.annotations = annotations | {"priority": -state.priority[0], _MARK: True}
             # Resources together with allow_other_workers can shut a worker down.
             if not state.loose_restrictions and RESOURCE not in (state.resource_restrictions or {}):
-                _ask_for(state, max(1, tag.memory) if most is None else min(max(1, tag.memory), most))
+                _ask_for(state, _at_most(tag.memory, most))
+                threads = gpu_threads if tag.device == "gpu" else every_thread
+                if tag.device == "gpu" and GPU_RESOURCE not in state.resource_restrictions:
+                    _ask_for(state, _at_most(DEVICE_COPIES * tag.memory, most_on_gpu), GPU_RESOURCE)
+                    state.annotations[_ON_GPU] = True
                 if (
                     tag.home is not None
                     and threads
@@ -73,6 +108,7 @@ class ApplyTags(SchedulerPlugin):
 
     def _wake_waiting_tasks(self) -> None:
         scheduler, runnable = self._scheduler, []
+        waits_for_gpu = False
         for state in scheduler.unrunnable if scheduler.running else ():
             asked = (state.resource_restrictions or {}).get(RESOURCE)
             if asked is None or _MARK not in (state.annotations or {}):
@@ -80,6 +116,8 @@ class ApplyTags(SchedulerPlugin):
             if state.annotations.pop(_HOME, False):  # its worker has left or paused, or is too small
                 state.worker_restrictions = None
             _ask_for(state, None)
+            if _ON_GPU in state.annotations:
+                waits_for_gpu |= not self._find_gpu(state)
             allowed = scheduler.valid_workers(state)
             offers = [w.resources.get(RESOURCE) for w in (scheduler.running if allowed is None else allowed)]
             if offers:
@@ -87,21 +125,46 @@ class ApplyTags(SchedulerPlugin):
                 most = max(filter(None, offers), default=None)
                 asked = most and min(asked, most)
             _ask_for(state, asked)
+        self._no_gpu_since = (self._no_gpu_since or time.monotonic()) if waits_for_gpu else None
         if runnable:
             runnable.sort(key=lambda state: state.priority, reverse=True)
             scheduler.transitions(
                 {state.key: "processing" for state in runnable}, f"daskblas-wake-{time.time()}"
             )
 
+    def _find_gpu(self, state: Any) -> bool:
+        """Ask for no more than a GPU offers. If none comes, let the task run without one, and so raise."""
+        asked, scheduler = (state.resource_restrictions or {})[GPU_RESOURCE], self._scheduler
+        _ask_for(state, None, GPU_RESOURCE)
+        allowed = scheduler.valid_workers(state)
+        offers = [w.resources[GPU_RESOURCE] for w in _gpus(scheduler) if allowed is None or w in allowed]
+        paused = any(w.resources.get(GPU_RESOURCE) for w in scheduler.workers.values()) and not _gpus(
+            scheduler
+        )
+        since = self._no_gpu_since or time.monotonic()
+        if offers or paused or time.monotonic() - since < _SECONDS_WITHOUT_GPU:
+            _ask_for(state, _at_most(asked, max(offers, default=None)), GPU_RESOURCE)
+        else:
+            del state.annotations[_ON_GPU]
+        return bool(offers or paused)
 
-def _threads_in_order(scheduler: Any) -> list[str]:
-    """The address of each running worker, once for each of its threads."""
-    return sorted(worker.address for worker in scheduler.running for _ in range(worker.nthreads))
+
+def _gpus(scheduler: Any) -> list[Any]:
+    return [worker for worker in scheduler.running if worker.resources.get(GPU_RESOURCE)]
 
 
-def _ask_for(state: Any, nbytes: float | None) -> None:
+def _threads_in_order(workers: Any) -> list[str]:
+    """The address of each worker, once for each of its threads."""
+    return sorted(worker.address for worker in workers for _ in range(worker.nthreads))
+
+
+def _at_most(nbytes: float, most: float | None) -> float:
+    return max(1, nbytes) if most is None else min(max(1, nbytes), most)
+
+
+def _ask_for(state: Any, nbytes: float | None, resource: str = RESOURCE) -> None:
     others = {
-        name: amount for name, amount in (state.resource_restrictions or {}).items() if name != RESOURCE
+        name: amount for name, amount in (state.resource_restrictions or {}).items() if name != resource
     }
-    state.resource_restrictions = (others if nbytes is None else others | {RESOURCE: nbytes}) or None
+    state.resource_restrictions = (others if nbytes is None else others | {resource: nbytes}) or None
     state.annotations["resources"] = state.resource_restrictions or {}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from dask.task_spec import Task
@@ -17,7 +18,9 @@ from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import check_fits
 from daskblas.kernels.buffers import drop_spare_buffers
+from daskblas.kernels.dispatch import run_on
 from daskblas.kernels.threads import blas_threads_at_most
+from daskblas.plan.machine import Device
 from daskblas.plan.summary import Cost
 
 EAGER = 0.5
@@ -40,6 +43,8 @@ class Tag:
     """Whether it takes its large buffers from `kernels.buffers`, and so leaves room for the spare ones."""
     home: float | None = None
     """A place from 0 to 1 along the threads of all workers. Tasks with one home run on one worker."""
+    device: Device | None = None
+    """Where its kernels run. A `Graph` fills in its own; otherwise None means the host."""
 
 
 class TaggedTask(Task):
@@ -71,11 +76,12 @@ class TaggedTask(Task):
             check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
         if not self.tag.recycles:
             drop_spare_buffers()
+        task = partial(run_on, self.tag.device or "cpu", self.tag.memory, partial(super().__call__, values))
         if self.tag.cost is None:
-            return super().__call__(values)
+            return task()
         threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)
         with reporting(self.key, worker), blas_threads_at_most(threads):
-            return super().__call__(values)
+            return task()
 
 
 def tag_of(task: Any) -> Tag | None:

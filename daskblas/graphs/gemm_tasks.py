@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.backend import Array, Backend
 from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
@@ -58,9 +59,9 @@ def multiply(
 ) -> NDArray[Any]:
     """The sum over `panels`, added to `so_far`, as a stack of matrices."""
     (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
-    total = np.zeros((batch, rows, cols + padding(cols * dtype.itemsize) // dtype.itemsize), dtype)[
-        ..., :cols
-    ]
+    backend, add_c = job.kernel.backend(), add_c and job.c is not None
+    gap = 0 if backend.is_device else padding(cols * dtype.itemsize) // dtype.itemsize
+    total = np.zeros((batch, rows, cols + gap), dtype)[..., :cols]
     if so_far is not None:
         total[...] = so_far
     with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):
@@ -70,15 +71,20 @@ def multiply(
             if job.beta != 1:
                 total *= job.beta
         accumulate = _accumulate_lower if tile.diagonal else _accumulate
-        accumulate(job, tile, list(g.boxes(panels)), inputs, total)
+        with backend.resident(total, is_zero=so_far is None and not add_c) as sums:
+            accumulate(job, backend, tile, list(g.boxes(panels)), inputs, sums)
+    if tile.diagonal and job.hermitian and dtype.kind == "c":
+        np.fill_diagonal(total[0].imag, 0)  # as herk leaves it, which a GPU lacks
     return total
 
 
-def _accumulate(job: GemmJob, tile: TileSpec, inner: list[Box], inputs: Inputs, total: NDArray[Any]) -> None:
+def _accumulate(
+    job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
+) -> None:
     strips = list(g.boxes(tile.strips))
     places = g.spans((0, *itertools.accumulate(map(g.size_of, strips))))
-    a = _Panels(job, job.a, tile.batch, strips, inner, inputs)
-    b = _Panels(job, job.b, tile.batch, [tile.cols], inner, inputs)
+    a = _Panels(job, backend, job.a, tile.batch, strips, inner, inputs)
+    b = _Panels(job, backend, job.b, tile.batch, [tile.cols], inner, inputs)
     with (
         holding(a.nbytes + b.nbytes),
         prefetched(iter(a), job.prefetch) as a_strips,
@@ -86,20 +92,20 @@ def _accumulate(job: GemmJob, tile: TileSpec, inner: list[Box], inputs: Inputs, 
     ):
         for b_panel in b_panels:
             for place in places:
-                job.kernel.accumulate(total[:, place.start : place.stop], next(a_strips), b_panel)
+                job.kernel.accumulate(total[:, place.start : place.stop], next(a_strips), b_panel, backend)
 
 
 def _accumulate_lower(
-    job: GemmJob, tile: TileSpec, inner: list[Box], inputs: Inputs, total: NDArray[Any]
+    job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
 ) -> None:
-    a = _Panels(job, job.a, tile.batch, [tile.rows], inner, inputs, by_rows=job.hermitian)
+    a = _Panels(job, backend, job.a, tile.batch, [tile.rows], inner, inputs, by_rows=job.hermitian)
     with holding(a.nbytes), prefetched(iter(a), job.prefetch) as panels:
         for panel in panels:
-            job.kernel.accumulate_lower(total[0], panel[0], job.hermitian)
+            job.kernel.accumulate_lower(total[0], panel[0], job.hermitian, backend)
 
 
 class _Panels:
-    """The pieces of an operand, as stacks of matrices, read in turn into one buffer or two.
+    """The pieces of an operand, as stacks of matrices on the back end, read in turn into one buffer or two.
 
     A buffer has the source's own order of rows and depth, so chunks land in it without being transposed.
     """
@@ -107,6 +113,7 @@ class _Panels:
     def __init__(
         self,
         job: GemmJob,
+        backend: Backend,
         operand: Operand,
         batch: Box,
         outer: Sequence[Box],
@@ -120,22 +127,21 @@ class _Panels:
         self._by_rows = by_rows or not order or order[-1] >= first_inner
         size = g.size_of(batch) * max(map(g.size_of, outer)) * max(map(g.size_of, inner))
         count = min(1 + job.prefetch, len(outer) * len(inner))
-        self._buffers = [np.empty(size, job.kernel.panel_dtype(operand.dtype)) for _ in range(count)]
-        self.nbytes = sum(buffer.nbytes for buffer in self._buffers)
+        self._buffers = [backend.buffer(size, job.kernel.panel_dtype(operand.dtype)) for _ in range(count)]
+        self.nbytes = sum(buffer.host.nbytes for buffer in self._buffers)
 
-    def __iter__(self) -> Iterator[NDArray[Any]]:
+    def __iter__(self) -> Iterator[Array]:
         pieces = itertools.product(self._inner, self._outer)
         for (inner, outer), buffer in zip(pieces, itertools.cycle(self._buffers)):
             slow, fast = (outer, inner) if self._by_rows else (inner, outer)
             sizes = [g.size_of(box) for box in (self._batch, slow, fast)]
-            stack = buffer[: math.prod(sizes)].reshape(sizes)
-            out = stack.reshape(g.shape_of(self._batch + slow + fast))
+            out = buffer.host[: math.prod(sizes)].reshape(g.shape_of(self._batch + slow + fast))
             if not self._by_rows:
                 nb, nk = len(self._batch), len(inner)
                 out = out.transpose([*range(nb), *range(nb + nk, out.ndim), *range(nb, nb + nk)])
-                stack = stack.swapaxes(1, 2)
             read(self._operand, self._batch + outer + inner, out, self._inputs, self._lanes)
-            yield stack
+            stack = buffer.send(math.prod(sizes)).reshape(sizes)
+            yield stack if self._by_rows else stack.swapaxes(1, 2)
 
 
 def add_up(*parts: NDArray[Any]) -> NDArray[Any]:

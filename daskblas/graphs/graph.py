@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,7 +20,7 @@ from daskblas.operands.fingerprint import digest
 from daskblas.operands.results import ResultLayer, layered
 from daskblas.operands.sources import Blocks, Inputs, Source, checked_block
 from daskblas.plan.grid import Box, Shape
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import Device, Machine
 from daskblas.plan.summary import Cost
 from daskblas.storage.scratch import Scratch
 
@@ -40,12 +42,25 @@ class Graph:
         self.witnesses: list[Any] = []
         """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
         self.uses_scratch = False
+        self._device = machine.device
         self._below: dict[str, Any] = {}
         self._to_stage: dict[Any, Blocks] = {}
 
     def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
-        self.tasks[key] = TaggedTask(key, function, *args, tag=tag)
+        self.tasks[key] = TaggedTask(key, function, *args, tag=self.with_device(tag))
         return TaskRef(key)
+
+    def with_device(self, tag: Tag) -> Tag:
+        return tag if tag.device else replace(tag, device=self._device)
+
+    @contextmanager
+    def on(self, device: Device) -> Iterator[None]:
+        """Tasks that are added in the block use `device`, whatever the machine's is."""
+        before, self._device = self._device, device
+        try:
+            yield
+        finally:
+            self._device = before
 
     def depend_on(self, name: str, graph: Any) -> None:
         self._below[name] = graph

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import dask.array as da
@@ -41,8 +42,12 @@ class Recipe(Described, Protocol):
 
 def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     """The dask array of a recipe. Its name hashes the recipe and the plan."""
+    return machine.first_fit(partial(_lazy_result, recipe, label, chunks))
+
+
+def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     root = scratch_root()
-    graph = Graph(machine, scratch_until_exit(root), salt=root)
+    graph = Graph(machine, scratch_until_exit(root), salt=f"{root} {machine.device}")
     sink = ChunkSink(g.grid_of(chunks), recipe.dtype, machine)
     if 0 not in recipe.shape:
         recipe.build(graph, sink)

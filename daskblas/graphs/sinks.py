@@ -93,7 +93,7 @@ class StoreSink(Sink):
         cost = (tag.cost or Cost()) + self._writer.cost(tile.box)
         if tile.mirror is not Mirror.NONE:
             cost += self._writer.cost(tile.box[::-1])
-        self._tiles.append((tile, replace(tag, cost=cost), Task(None, function, *args)))
+        self._tiles.append((tile, replace(graph.with_device(tag), cost=cost), Task(None, function, *args)))
 
     def add_writes(self, graph: Graph, witnesses: Sequence[Any]) -> list[Any]:
         """Add the tasks, once all tiles are there, and return their keys. They wait for the `witnesses`."""

@@ -106,7 +106,10 @@ def _multiply(
         return turned.reshape(batch, outer, depth).astype(kernel.panel_dtype(x.dtype), copy=False)
 
     total = np.zeros((batch, rows, cols), kernel.tile_dtype)
-    kernel.accumulate(total, stack(a, labels.a_axes, rows), stack(b, labels.b_axes, cols))
+    backend = kernel.backend()
+    with backend.resident(total, is_zero=True) as sums:
+        left, right = backend.put(stack(a, labels.a_axes, rows)), backend.put(stack(b, labels.b_axes, cols))
+        kernel.accumulate(sums, left, right, backend)
     return total.reshape([length[labels.out[axis]] for axis in labels.c_axes]).transpose(labels.result_axes)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,9 @@ class WriteGraph:
     """Building it touches no store."""
 
     def __init__(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
+        machine.first_fit(partial(self._build, jobs))
+
+    def _build(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
         salt = uuid.uuid4().hex
         builder = Graph(machine, Scratch(scratch_root()), salt)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]

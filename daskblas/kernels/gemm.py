@@ -9,7 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.kernels import blas, integers
-from daskblas.meter import current_meter, phase
+from daskblas.kernels.backend import HOST, Array, Backend
+from daskblas.kernels.dispatch import current_backend
+from daskblas.meter import phase
 from daskblas.plan.gemm import KERNEL_ROWS, ItemBytes
 
 _FEW_TERMS = 48**3  # below this, a Python call for each matrix of a stack costs more than the product
@@ -40,6 +42,10 @@ class GemmKernel:
     def has_symmetric_form(self) -> bool:
         return self.exact or self.tile_dtype in blas.PREFIXES
 
+    def backend(self) -> Backend:
+        """The task's, unless the dtype is one that only the host has."""
+        return current_backend() if self.exact or self.tile_dtype in blas.PREFIXES else HOST
+
     def panel_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
         """Narrow integers stay narrow until the kernel has seen how large they are."""
         return operand if self.exact and np.can_cast(operand, self.dtype) else self.tile_dtype
@@ -52,35 +58,34 @@ class GemmKernel:
         in_place = self.tile_dtype in blas.PREFIXES and not batched
         return ItemBytes(*sizes, 0, 0 if in_place else tile)
 
-    def accumulate(self, c: NDArray[Any], a: NDArray[Any], b: NDArray[Any]) -> None:
+    def accumulate(self, c: Array, a: Array, b: Array, backend: Backend = HOST) -> None:
+        """The arrays are those of `backend`."""
         terms = c.shape[1] * c.shape[2] * a.shape[2]
-        with phase("kernel"):
+        with backend.working(self.flops_per_term * len(c) * terms):
             if self.exact:
                 integers.accumulate(c, a, b, int(self.alpha))
             elif c.dtype in blas.PREFIXES and (len(c) == 1 or terms > _FEW_TERMS):
-                for matrices in zip(c, a, b, strict=True):
-                    blas.gemm(*matrices, alpha=self.alpha)
+                for i in range(len(c)):
+                    backend.gemm(c[i], a[i], b[i], self.alpha)
             else:
                 for start in range(0, c.shape[1], KERNEL_ROWS):
                     rows = np.s_[:, start : start + KERNEL_ROWS]
-                    product = np.matmul(a[rows], b.swapaxes(1, 2))
+                    product = a[rows] @ b.swapaxes(1, 2)
                     if self.alpha != 1:
                         product *= self.alpha
                     c[rows] += product
                     del product
-        current_meter().add(flops=self.flops_per_term * len(c) * terms)
 
-    def accumulate_lower(self, c: NDArray[Any], a: NDArray[Any], hermitian: bool) -> None:
+    def accumulate_lower(self, c: Array, a: Array, hermitian: bool, backend: Backend = HOST) -> None:
         """At least the lower triangle of c += alpha · a·aᵀ (or a·aᴴ), for one matrix."""
         n, depth = a.shape
-        with phase("kernel"):
+        with backend.working(self.lower_flops(n, depth)):
             if self.exact:
                 for start in range(0, n, 2 * KERNEL_ROWS):
                     stop = start + 2 * KERNEL_ROWS
                     integers.accumulate(c[start:stop, :stop], a[start:stop], a[:stop], int(self.alpha))
             else:
-                blas.syrk(c, a, self.alpha, hermitian)
-        current_meter().add(flops=self.lower_flops(n, depth))
+                backend.syrk(c, a, self.alpha, hermitian)
 
     def lower_flops(self, n: int, depth: int) -> int:
         return self.flops_per_term * n * (n + 1) // 2 * depth

@@ -3,6 +3,7 @@
 A float holds every integer up to 2^24 (single) or 2^53 (double). While depth · max|a| · max|b| stays
 within that, so does every partial sum in any order, and nothing is rounded. Larger values are cut into
 16-bit digits, whose products are shifted and added modulo 2^64: the wrap-around that NumPy has.
+The arrays may also be CuPy's.
 """
 
 from __future__ import annotations
@@ -31,7 +32,8 @@ def accumulate(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], alpha: int = 1
         if bound == 0:
             continue
         if bound <= 2**53:
-            exact = np.float32 if bound <= 2**24 else np.float64
+            # CuPy can be set to multiply single precision with fewer digits.
+            exact = np.float32 if bound <= 2**24 and isinstance(c, np.ndarray) else np.float64
             _add_product(c, a_part.astype(exact), b_part.astype(exact), alpha)
             continue
         bits = 8 * c.itemsize
@@ -43,7 +45,7 @@ def accumulate(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], alpha: int = 1
 
 
 def _magnitude(x: NDArray[Any]) -> int:
-    return max(-int(x.min(initial=0)), int(x.max(initial=0)))
+    return max(-int(x.min()), int(x.max())) if x.size else 0
 
 
 def _digits(x: NDArray[Any], bits: int) -> Iterator[tuple[int, NDArray[np.float64]]]:
@@ -59,7 +61,7 @@ def _digits(x: NDArray[Any], bits: int) -> Iterator[tuple[int, NDArray[np.float6
 def _add_product(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], factor: int) -> None:
     for start in range(0, c.shape[-2], KERNEL_ROWS):
         rows = np.s_[..., start : start + KERNEL_ROWS, :]
-        product = np.matmul(a[rows], b.swapaxes(-1, -2)).astype(np.int64).view(np.uint64)
+        product = (a[rows] @ b.swapaxes(-1, -2)).astype(np.int64).view(np.uint64)
         if factor != 1:
             product *= np.uint64(factor % 2**64)
         c[rows] += product.astype(c.dtype)

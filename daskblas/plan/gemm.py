@@ -100,7 +100,7 @@ class GemmPlan:
 
 def plan_gemm(problem: GemmProblem, target: Target, machine: Machine) -> GemmPlan:
     """The quickest plan that fits. `target` is in the axis order (batch, rows, cols)."""
-    needed = math.inf
+    needed, machine = math.inf, machine.balanced()
     for prefetch in (True, False):
         searches = [_Search(problem, target, machine, False, prefetch)]
         if problem.symmetric:

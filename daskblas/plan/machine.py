@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, TypeVar
 
+from daskblas.errors import BudgetError
+
+T = TypeVar("T")
+Device = Literal["auto", "cpu", "gpu"]
+
+DEVICE_COPIES = 2
+"""On a GPU a task takes at most this many times its planned memory: little there works in place."""
+_TASKS_PER_MIXED_SLOT = 4
 MOST_LANES = 16
 _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is better spent on the tile
 
@@ -25,6 +35,32 @@ class Machine:
     request_seconds: float = 1e-3
     step_seconds: float = 3e-4
     task_seconds: float = 5e-3
+    device: Device = "cpu"
+    gpu_slots: int = 0
+    """How many of the slots have a GPU that tasks of this size fit."""
+    larger: Machine | None = field(default=None, repr=False)
+    """The slots that have more memory, for work that these are too small for."""
+
+    @property
+    def steady_device(self) -> Device:
+        """For tasks that must all round alike."""
+        if self.device != "auto":
+            return self.device
+        return "gpu" if self.gpu_slots >= self.slots else "cpu"
+
+    def balanced(self) -> Machine:
+        """For cutting work into tasks. Unequal slots need several each, so that quick ones do more."""
+        mixed = 0 < self.gpu_slots < self.slots
+        return replace(self, slots=self.slots * _TASKS_PER_MIXED_SLOT, gpu_slots=0) if mixed else self
+
+    def first_fit(self, plan: Callable[[Machine], T]) -> T:
+        """`plan` for these slots or, if it refuses them, for the larger ones."""
+        try:
+            return plan(self)
+        except BudgetError:
+            if self.larger is None:
+                raise
+        return self.larger.first_fit(plan)
 
     def lanes(self, buffer_bytes: int) -> int:
         """How many requests of one reader or writer may be in flight, if each holds `buffer_bytes`."""

@@ -132,7 +132,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
 
 def plan_tsqr(problem: TsqrProblem, machine: Machine) -> TsqrPlan:
     """The quickest plan that fits. It ignores the destinations, so that all results share the first pass."""
-    candidates = list(_candidates(problem, machine))
+    candidates = list(_candidates(problem, machine.balanced()))
     if fitting := [(seconds, plan) for needed, seconds, plan in candidates if needed <= machine.memory]:
         return min(fitting, key=lambda pair: pair[0])[1]
     needed = min(needed for needed, _, _ in candidates)
@@ -149,7 +149,7 @@ def plan_second_pass(problem: TsqrProblem, target: Target, machine: Machine) -> 
     """Also the tiles. `target` has the long axis first. Leaves shrink if its objects leave them no room."""
     plan, room = plan_tsqr(problem, machine), machine.memory
     while True:
-        options = list(_tilings(problem, plan, target, machine))
+        options = list(_tilings(problem, plan, target, machine.balanced()))
         if fitting := [(rows, tiles) for rows, tiles in options if tiles.task_memory <= machine.memory]:
             return plan, min(fitting, key=lambda pair: pair[0])[1]
         try:

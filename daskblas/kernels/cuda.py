@@ -1,0 +1,145 @@
+"""The back end on a GPU, through CuPy, which is imported only when one is made.
+
+Arithmetic is queued on the thread's current stream, where Dask's own tasks made any CuPy blocks. Panels
+travel on a second stream. Each side waits for its own stream before it hands a buffer to the other.
+"""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.kernels.backend import Array, Backend, Buffer
+from daskblas.meter import current_meter, phase
+
+_HERMITIAN_STRIPS = 8
+
+
+def is_device_array(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def on_host(value: Any) -> Any:
+    """A NumPy copy of a CuPy array; anything else as it is."""
+    if not is_device_array(value):
+        return value
+    with phase("device"):
+        return value.get(order="A")
+
+
+def on_device(values: NDArray[Any]) -> Array:
+    """A CuPy copy that any stream may use at once."""
+    cupy = importlib.import_module("cupy")
+    turned = values.flags.f_contiguous and not values.flags.c_contiguous
+    with phase("device"):
+        array = cupy.empty(values.shape, values.dtype, "F" if turned else "C")
+        if values.size:
+            # `set` would give a scalar an axis, and let go of a contiguous copy before the transfer ends.
+            flat = np.ascontiguousarray(values.T if turned else values).reshape(-1)
+            (array.T if turned else array).reshape(-1).set(flat)
+            cupy.cuda.get_current_stream().synchronize()
+    return array
+
+
+class _PinnedBuffer(Buffer):
+    def __init__(self, cupy: Any, size: int, dtype: np.dtype[Any]) -> None:
+        # CuPy's pool of pinned memory would round up to a power of two, and keep it after the task.
+        memory = cupy.cuda.PinnedMemory(max(size, 1) * dtype.itemsize)
+        super().__init__(np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size))
+        self._array, self._stream = cupy.empty((size,), dtype), cupy.cuda.Stream(non_blocking=True)
+        # The pool hands out memory that queued work may still use, which is safe only on that work's stream.
+        cupy.cuda.get_current_stream().synchronize()
+
+    def send(self, size: int) -> Array:
+        part = self._array[:size]
+        with phase("device"):
+            part.set(self.host[:size], stream=self._stream)
+            self._stream.synchronize()
+        return part
+
+
+class Cuda(Backend):
+    """The current device of this process. Making one raises if that cannot be used."""
+
+    is_device = True
+
+    def __init__(self) -> None:
+        self.cupy = importlib.import_module("cupy")
+        self._cublas = importlib.import_module("cupy.cublas")
+        self._errstate = importlib.import_module("cupyx").errstate
+        self.memory: int = self.cupy.cuda.runtime.memGetInfo()[1]
+        self._try_out()
+
+    def _try_out(self) -> None:
+        """CuPy loads cuBLAS, cuSOLVER and its compiler on first use, and any of them may be missing."""
+        a, gram = np.array([[3.0, 1.0], [4.0, 2.0], [0.0, 5.0]]), np.zeros((2, 2))
+        q, r = self.qr(self.put(a), with_q=True)
+        assert q is not None
+        with self.resident(gram, is_zero=True) as c:
+            self.gemm(c, r.T, r.T)
+        if not (np.allclose(self.get(q @ r), a) and np.allclose(gram, a.T @ a)):
+            raise RuntimeError("the QR of a 3 x 2 matrix came out wrong")
+
+    def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
+        return _PinnedBuffer(self.cupy, size, dtype)
+
+    def put(self, values: NDArray[Any]) -> Array:
+        return on_device(values)
+
+    def get(self, array: Array) -> NDArray[Any]:
+        return on_host(array)
+
+    def get_into(self, array: Array, out: NDArray[Any]) -> None:
+        with phase("device"):
+            if out.size and out.flags.c_contiguous:
+                array.get(out=out)
+            elif out.size:
+                out[...] = array.get()
+
+    @contextmanager
+    def resident(self, tile: NDArray[Any], is_zero: bool = False) -> Iterator[Array]:
+        array = self.cupy.zeros(tile.shape, tile.dtype) if is_zero else self.put(tile)
+        yield array
+        self.get_into(array, tile)
+
+    @contextmanager
+    def working(self, flops: int) -> Iterator[None]:
+        with phase("kernel"):
+            try:
+                yield
+            finally:
+                self.cupy.cuda.get_current_stream().synchronize()
+        current_meter().add(flops=flops, gpu_flops=flops)
+
+    def gemm(self, c: Array, a: Array, b: Array, alpha: complex = 1) -> None:
+        """CuPy copies any matrix that is not contiguous."""
+        if c.size and a.size:
+            self._cublas.gemm("N", "T", a, b, out=c, alpha=alpha, beta=1)
+
+    def syrk(self, c: Array, a: Array, alpha: complex = 1, hermitian: bool = False) -> None:
+        if not (c.size and a.size):
+            return
+        if not hermitian:
+            self._cublas.syrk("N", a, out=c, alpha=alpha, beta=1, lower=True)
+            return
+        # CuPy has no herk. The strips end on the diagonal, so little of the upper triangle is computed.
+        n, conjugate = len(c), a.conj()
+        rows = -(-n // _HERMITIAN_STRIPS)
+        for start in range(0, n, rows):
+            stop = min(start + rows, n)
+            product = self._cublas.gemm("N", "T", a[start:stop], conjugate[:stop], alpha=alpha)
+            c[start:stop, :stop] += product
+            del product
+
+    def qr(self, a: Array, with_q: bool) -> tuple[Array | None, Array]:
+        """Both forms run the same `geqrf`, so they give the same R."""
+        with self._errstate(linalg="raise"):  # otherwise a failure of cuSOLVER is ignored
+            if with_q:
+                return self.cupy.linalg.qr(a, mode="reduced")
+            return None, self.cupy.linalg.qr(a, mode="r")

@@ -1,0 +1,70 @@
+"""The stand-in's cuBLAS and cuSOLVER, with the copies that CuPy makes on the way to them."""
+
+import threading
+from contextlib import contextmanager
+
+import numpy as np
+import scipy.linalg
+
+from tests.standin import device
+from tests.standin.arrays import made, ndarray, read, written
+
+_state = threading.local()
+
+
+def _matrices(*arrays):
+    for x in arrays:
+        if not isinstance(x, ndarray):
+            raise TypeError(f"Unsupported type {type(x)}")
+        if x.ndim != 2 or not x.size or x.dtype != arrays[0].dtype or x.dtype.char not in "fdFD":
+            raise TypeError("the libraries take matrices that are not empty, all of one of their four dtypes")
+    return [device.Allocation(x.nbytes) for x in arrays if not x.flags.forc]
+
+
+def _turned(x, trans):
+    return {"N": read(x), "T": read(x).T}[trans]
+
+
+def _result(product, out, alpha, beta, where=True):
+    product *= np.array(alpha, product.dtype)
+    if out is None:
+        return made(np.asfortranarray(product))
+    if out.shape != product.shape:
+        raise ValueError(f"out has shape {out.shape}, not {product.shape}")
+    np.copyto(written(out), product + np.array(beta, product.dtype) * read(out), where=where)
+    return out
+
+
+@np.errstate(all="ignore")
+def gemm(transa, transb, a, b, out=None, alpha=1.0, beta=0.0):
+    copies = _matrices(a, b, *([] if out is None else [out]))
+    device.gpu.count(gemm=1, copies=len(copies))
+    return _result(_turned(a, transa) @ _turned(b, transb), out, alpha, beta)
+
+
+@np.errstate(all="ignore")
+def syrk(trans, a, out=None, alpha=1.0, beta=0.0, lower=False):
+    copies = _matrices(a, out) + ([] if a.flags.c_contiguous else [device.Allocation(a.nbytes)])
+    device.gpu.count(syrk=1, copies=len(copies))
+    triangle = np.tri(len(out), dtype=bool)
+    product = _turned(a, trans) @ _turned(a, trans).T
+    return _result(product, out, alpha, beta, triangle if lower else triangle.T)
+
+
+@contextmanager
+def errstate(*, linalg=None):
+    before, _state.linalg = getattr(_state, "linalg", None), linalg
+    try:
+        yield
+    finally:
+        _state.linalg = before
+
+
+def qr(a, mode="reduced"):
+    """The rows are factored in reverse order, so that the rounding is not that of the host's kernels."""
+    if getattr(_state, "linalg", None) != "raise":
+        raise AssertionError("a failure of cuSOLVER would go unnoticed")
+    _working = _matrices(a), device.Allocation(a.nbytes)
+    device.gpu.count(qr=1)
+    q, r = scipy.linalg.qr(read(a)[::-1], mode="economic", check_finite=False)
+    return {"r": lambda: made(r), "reduced": lambda: (made(np.asfortranarray(q[::-1])), made(r))}[mode]()
