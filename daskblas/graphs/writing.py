@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.run import tags_in
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, token_of
 from daskblas.graphs.recipes import Recipe
 from daskblas.graphs.sinks import StoreSink
 from daskblas.operands.fingerprint import sources_of
@@ -24,6 +24,7 @@ from daskblas.operands.upstream import reads_by_dask
 from daskblas.plan.grid import count
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, Plan
+from daskblas.storage.journal import Journal
 from daskblas.storage.record import metadata_bytes
 from daskblas.storage.remote import KEYS_PER_PAGE
 from daskblas.storage.scratch import Scratch
@@ -38,7 +39,10 @@ class WriteGraph:
 
     def _build(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
         salt = uuid.uuid4().hex
-        builder = Graph(machine, Scratch(scratch_root()), salt)
+        self.keeps_scratch = any(getattr(recipe, "resumes_from_scratch", False) for recipe, _, _ in jobs)
+        runs = token_of(sorted(writer.run for _, writer, _ in jobs))
+        scratch = Journal(scratch_root(), runs) if self.keeps_scratch else Scratch(scratch_root())
+        builder = Graph(machine, scratch, salt)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
         self.keys: list[Any] = []
         for (recipe, _, _), sink in zip(jobs, sinks, strict=True):

@@ -4,8 +4,10 @@ The names below are public. The modules of this package are private.
 """
 
 from daskblas.errors import LinAlgError
+from daskblas.linalg._cholesky import cho_factor, cho_solve, cholesky, solve_triangular
 from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
+from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
 from daskblas.linalg._norm import norm
 from daskblas.linalg._operator import aslinearoperator
 from daskblas.linalg._qr import qr, sfqr, tsqr
@@ -15,13 +17,23 @@ from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
 __all__ = [
     "LinAlgError",
     "aslinearoperator",
+    "cho_factor",
+    "cho_solve",
+    "cholesky",
+    "inv",
     "jacobi_solve",
     "lstsq",
+    "lu",
+    "lu_factor",
+    "lu_solve",
     "matrix_rank",
     "norm",
     "pinv",
     "qr",
     "sfqr",
+    "slogdet",
+    "solve",
+    "solve_triangular",
     "svd",
     "svd_compressed",
     "svdvals",

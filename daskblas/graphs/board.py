@@ -1,0 +1,180 @@
+"""What a step of a tiled factorisation sees on its worker: the tiles and facts of the steps before it.
+
+A tile is never changed, and is named (sheet, row, column). A fact is a short vector, such as some pivots.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.errors import LinAlgError
+from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, multiply
+from daskblas.graphs.graph import held_bytes, token_of
+from daskblas.kernels.gemm import GemmKernel
+from daskblas.meter import holding, phase
+from daskblas.operands.expression import Operand
+from daskblas.operands.sources import Inputs
+from daskblas.plan import grid as g
+from daskblas.storage.journal import Facts, Kept, Name, digest_of, keep, read_note, write_note
+from daskblas.storage.scratch import Scratch
+
+SHEET = "factor"
+"""Where a factorisation leaves its triangles."""
+
+Fill = Callable[[g.Box, NDArray[Any]], None]
+"""out[...] = matrix[box], for some matrix."""
+
+
+@dataclass(frozen=True, repr=False)
+class Desk:
+    """What all steps of one stage share. With no `scratch` their tiles stay in memory."""
+
+    dtype: np.dtype[Any]
+    scratch: Scratch | None
+    resumes: bool
+    lanes: int
+
+
+@dataclass(frozen=True, repr=False)
+class Done:
+    """The value of a step. `rests_on` has the digests of the steps that it used, by their names."""
+
+    name: str
+    digest: str
+    rests_on: dict[str, str]
+    tiles: dict[Name, Kept]
+    facts: Facts
+
+    @property
+    def nbytes(self) -> int:
+        arrays = [*self.facts.values(), *(tile.home for tile in self.tiles.values())]
+        return sum(getattr(array, "nbytes", 0) for array in arrays)
+
+    def __sizeof__(self) -> int:
+        return self.nbytes + 200 * (1 + len(self.rests_on) + len(self.tiles))
+
+
+@dataclass(frozen=True, eq=False)
+class _Filled:
+    """A source that exists only inside one task."""
+
+    grid: g.Grid
+    dtype: np.dtype[Any]
+    fill: Fill = field(repr=False)
+
+    def read(self, box: g.Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        self.fill(box, out)
+
+
+class Board:
+    def __init__(self, desk: Desk, inputs: Inputs, steps: Sequence[Done]) -> None:
+        self.desk, self.dtype, self.inputs = desk, desk.dtype, inputs
+        self.tiles = {name: tile for step in steps for name, tile in step.tiles.items()}
+        self.facts = {name: fact for step in steps for name, fact in step.facts.items()}
+        self.new_tiles: dict[Name, Kept] = {}
+        self.new_facts: Facts = {}
+        self.nbytes = held_bytes(inputs) + sum(step.nbytes for step in steps)
+
+    def get(self, *name: Any) -> NDArray[Any]:
+        """A copy of a tile."""
+        out = np.empty(self.tiles[name].shape, self.dtype)
+        with phase("read"):
+            self.tiles[name].read(..., out)
+        return out
+
+    def put(self, name: Name, tile: NDArray[Any]) -> None:
+        """Leave `tile`, which must not change afterwards, for later steps."""
+        with phase("write"):
+            self.new_tiles[name] = keep(tile, self.desk.scratch)
+
+    def note(self, name: Name, fact: Any) -> None:
+        self.facts[name] = self.new_facts[name] = np.array(fact, ndmin=1)
+
+    def noted(self, kind: str) -> NDArray[Any]:
+        """All facts of one kind, joined in the order of their names."""
+        return np.concatenate([self.facts[name] for name in sorted(x for x in self.facts if x[0] == kind)])
+
+    def sheet(self, sheet: str, grid: g.Grid) -> Fill:
+        def fill(box: g.Box, out: NDArray[Any]) -> None:
+            for index, inside, place in g.overlaps(grid, box):
+                self.tiles[sheet, *index].read(inside, out[place])
+
+        return fill
+
+    def tile(self, *name: Any) -> Fill:
+        """One tile, whichever box it is asked for."""
+        return lambda _, out: self.tiles[name].read(..., out)
+
+    def operand(self, fill: Fill, shape: g.Shape) -> Operand:
+        source: Any = _Filled(g.outline(g.whole(shape)), self.dtype, fill)
+        return Operand.of(source)
+
+    def subtract(
+        self, start: Fill, left: Operand, right: Operand, box: g.Box, panels: g.Edges, diagonal: bool = False
+    ) -> NDArray[Any]:
+        """start[box] − left[rows, panels]·right[columns, panels]ᵀ, streamed one panel at a time.
+
+        With `diagonal`, `right` is the conjugate of `left` and only the lower triangle is summed.
+        """
+        rows, cols = box
+        if len(panels) < 2:
+            total = np.empty(g.shape_of(box), self.dtype)
+            with phase("read"):
+                start(box, total)
+            return total
+        c, hermitian = self.operand(start, (rows.stop, cols.stop)), diagonal and self.dtype.kind == "c"
+        job = GemmJob(left, right, c, GemmKernel(self.dtype, -1), 1, hermitian, (0, 1), True, self.desk.lanes)
+        spec = TileSpec((), (rows,), (cols,), g.outline((rows,)), diagonal)
+        return multiply(job, spec, (panels,), {}, True, None)[0]
+
+
+def _agreed(steps: Sequence[Done]) -> dict[str, str]:
+    """A lost step is computed again. If that gave other values, what rests on the two must not be mixed."""
+    seen = {step.name: step.digest for step in steps}
+    for step in steps:
+        if any(seen.setdefault(name, digest) != digest for name, digest in step.rests_on.items()):
+            raise LinAlgError(
+                "a step of the factorisation was repeated and gave other values, on a worker that rounds "
+                "differently or from an input that changed: run it again"
+            )
+    return {step.name: step.digest for step in steps}
+
+
+def _digest(tiles: dict[Name, Kept], facts: Facts) -> str:
+    return token_of([tile.digest for tile in tiles.values()], [digest_of(fact) for fact in facts.values()])
+
+
+def perform(
+    desk: Desk, name: str, step: Callable[..., None], args: tuple[Any, ...], inputs: Inputs, *before: Done
+) -> Done:
+    """step(board, *args), unless a run that resumes has noted its outcome."""
+    rests_on, scratch = _agreed(before), desk.scratch
+    note = token_of(name, rests_on)
+    found = read_note(scratch, note) if scratch and desk.resumes else None
+    if found is None:
+        if scratch:
+            scratch.check_visible()
+        board = Board(desk, inputs, before)
+        with holding(board.nbytes):
+            step(board, *args)
+        found = board.new_tiles, board.new_facts
+        if scratch and desk.resumes:
+            write_note(scratch, note, *found)
+    return Done(name, _digest(*found), rests_on, *found)
+
+
+def seal(
+    desk: Desk, name: str, sheets: Collection[str], judge: Callable[[Board], None] | None, *steps: Done
+) -> Done:
+    """The tiles of `sheets` and all facts, once the steps are known to fit together."""
+    _agreed(steps)
+    board = Board(desk, {}, steps)
+    if judge is not None:
+        judge(board)
+    tiles = {name: tile for name, tile in board.tiles.items() if name[0] in sheets}
+    return Done(name, _digest(tiles, board.facts), {}, tiles, board.facts)

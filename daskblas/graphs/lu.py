@@ -1,0 +1,153 @@
+"""The graph of Crout's LU with tournament pivoting.
+
+Rows never move while it runs: each stays in its band until it wins a pivot. For each column of tiles,
+
+1. every band updates its remaining rows, and names the best of them;
+2. a tree of tournaments picks the winners among those, and factors them;
+3. the bands divide their other rows by that U, and the winners' rows of L and U are gathered.
+
+Costs are those of pivots that are spread evenly over the bands.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.task_spec import TaskRef
+
+from daskblas.graphs import lu_steps
+from daskblas.graphs.board import SHEET
+from daskblas.graphs.given import Given
+from daskblas.graphs.graph import Graph
+from daskblas.graphs.lu_steps import LuJob
+from daskblas.graphs.sinks import Mirror
+from daskblas.graphs.stages import Sealed, Steps, setting_of
+from daskblas.kernels.triangles import lu_terms
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.sources import Source
+from daskblas.plan import grid as g
+from daskblas.plan.layout import bytes_once
+from daskblas.plan.square import plan_lu
+from daskblas.plan.summary import Cost
+
+
+@dataclass(frozen=True)
+class Lu:
+    a: Given
+    dtype: np.dtype[Any]
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.a.operand,)
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        return ["lu", self.a.describe(name_of), self.dtype.str]
+
+    def add_to(self, graph: Graph) -> Sealed:
+        setting, mirrored = setting_of(graph, self.dtype), self.a.shaped.mirror is not Mirror.NONE
+        [operand], plan = graph.planned(
+            self.operands, lambda x: plan_lu(layout_of(x, "a"), setting, mirrored)
+        )
+        stage = replace(self, a=self.a.with_operand(operand))
+        steps = Steps(graph, "lu", stage, plan)
+        builder = _Builder(steps, LuJob(stage.a, plan.rows, plan.cols))
+        for j in range(len(plan.cols) - 1):
+            builder.add_column(j)
+        words = 2 * operand.shape[0] ** 3 / (3 * math.sqrt(graph.machine.memory / self.dtype.itemsize))
+        bound = max(int(words * self.dtype.itemsize), bytes_once(layout_of(operand, "a")) // (1 + mirrored))
+        return steps.seal((SHEET,), (plan.cols, plan.cols), bound)
+
+
+class _Builder:
+    def __init__(self, steps: Steps, job: LuJob) -> None:
+        self.steps, self.job = steps, job
+        self.bands, self.cols = g.spans(job.bands), g.spans(job.cols)
+        self.widths = list(map(len, self.cols))
+        self.pivots: list[TaskRef] = []
+        self.below: dict[tuple[int, int], TaskRef] = {}
+        self.above: dict[tuple[int, int], TaskRef] = {}
+
+    def _remaining(self, i: int, j: int) -> float:
+        """The rows of band i that are expected to be left when column j begins."""
+        return len(self.bands[i]) * (1 - self.job.cols[j] / self.job.cols[-1])
+
+    def _turn(self, j: int, place: float = 0) -> float:
+        return (j + place) / len(self.cols)
+
+    def _written(self, *shapes: tuple[float, float]) -> Cost:
+        return self.steps.moved(shapes, written=True)
+
+    def add_column(self, j: int) -> None:
+        updates = [self._add_update(i, j) for i in range(len(self.bands))]
+        if len(updates) == 1:
+            self.pivots.append(updates[0])
+            self.below[0, j] = updates[0]
+        else:
+            self.pivots.append(self._add_tournament(j, updates))
+            for i, update in enumerate(updates if j + 1 < len(self.cols) else ()):
+                self._add_division(i, j, update)
+        left = [self._add_gather(j, k) for k in range(j)]
+        for k in range(j + 1, len(self.cols)):
+            self._add_row(j, k, left)
+
+    def _add_update(self, i: int, j: int) -> TaskRef:
+        steps, width, rows = self.steps, self.widths[j], self._remaining(i, j)
+        cost = steps.work(rows * width * self.job.cols[j])
+        cost += steps.moved((self._remaining(i, k + 1), self.widths[k]) for k in range(j))
+        cost += steps.moved((depth, width) for depth in self.widths[:j])
+        if len(self.bands) == 1:
+            cost += steps.work(lu_terms(rows, width)) + self._written((width, width), (rows - width, width))
+        else:
+            cost += steps.work(lu_terms(rows, width) * (rows > width))
+            cost += self._written((rows, width), (width * (rows > width), width))
+        after = [*self.pivots, *(ref for k in range(j) for ref in (self.below[i, k], self.above[k, j]))]
+        reads = self.job.a.reads((self.bands[i], self.cols[j]))
+        args = lu_steps.update, self.job, i, j
+        return steps.add("update", (i, j), self._turn(j), cost, *args, after=after, reads=reads)
+
+    def _add_tournament(self, j: int, updates: list[TaskRef]) -> TaskRef:
+        steps, width = self.steps, self.widths[j]
+        players = [((0, i), min(width, self._remaining(i, j)), ref) for i, ref in enumerate(updates)]
+        while len(players) > 1:
+            group = players[:2]
+            players, rows, node = players[2:], sum(p[1] for p in group), (1, len(players))
+            cost = steps.moved((p[1], width) for p in group) + self._written((min(rows, width), width))
+            cost += steps.work(lu_terms(rows, width) * (rows > width or not players))
+            args = lu_steps.play, self.job, j, [p[0] for p in group], node if players else None
+            ref = steps.add("pivot", (j, node[1]), self._turn(j), cost, *args, after=[p[2] for p in group])
+            players.append((node, min(rows, width), ref))
+        return players[0][2]
+
+    def _add_division(self, i: int, j: int, update: TaskRef) -> None:
+        steps, width, rows = self.steps, self.widths[j], self._remaining(i, j + 1)
+        cost = steps.work(rows * width**2 / 2) + self._written((rows, width))
+        cost += steps.moved([(self._remaining(i, j), width), (width, width)])
+        args = lu_steps.divide, self.job, i, j
+        self.below[i, j] = steps.add(
+            "divide", (i, j), self._turn(j, 0.3), cost, *args, after=[update, *self.pivots]
+        )
+
+    def _add_gather(self, j: int, k: int) -> TaskRef:
+        bands, steps = range(len(self.bands)), self.steps
+        cost = steps.moved((self._remaining(i, k + 1), self.widths[k]) for i in bands)
+        cost += self._written((self.widths[j], self.widths[k]))
+        after = [*self.pivots[: k + 1], self.pivots[j], *(self.below[i, k] for i in bands)]
+        return steps.add(
+            "gather", (j, k), self._turn(j, 0.1), cost, lu_steps.gather_left, self.job, j, k, after=after
+        )
+
+    def _add_row(self, j: int, k: int, left: list[TaskRef]) -> None:
+        steps, height, width = self.steps, self.widths[j], self.widths[k]
+        cost = steps.work(height * width * (self.job.cols[j] + height / 2)) + self._written((height, width))
+        cost += steps.moved([(height, height), *((d, n) for d in self.widths[:j] for n in (height, width))])
+        after = [self.pivots[j], *left, *(self.above[i, k] for i in range(j))]
+        reads = self.job.a.reads(*((band, self.cols[k]) for band in self.bands))
+        # Looking ahead: a tile of U waits until just before the column that needs it.
+        turn = self._turn(k - 1, 0.2 * (j + 1) / k)
+        args = lu_steps.row, self.job, j, k
+        self.above[j, k] = steps.add("row", (j, k), turn, cost, *args, after=after, reads=reads)

@@ -1,0 +1,201 @@
+"""Stages: factorisations as graphs of steps, each ending in a seal from which results and stages go on.
+
+Results wait for the seal, so a stored result never mixes two roundings of a factorisation.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from dask.task_spec import TaskRef
+from numpy.typing import NDArray
+
+from daskblas.cluster.tags import EAGER, Tag, in_turn
+from daskblas.errors import BudgetError
+from daskblas.graphs.board import Board, Desk, Done, perform, seal
+from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.sinks import Sink, Tile
+from daskblas.kernels.triangles import flops
+from daskblas.meter import holding, phase
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.results import Described
+from daskblas.operands.sources import Source
+from daskblas.plan import grid as g
+from daskblas.plan.copy import plan_copy
+from daskblas.plan.layout import Footprint, Layout, too_small
+from daskblas.plan.square import ROW_BYTES, Setting, TilePlan
+from daskblas.plan.summary import Cost
+from daskblas.storage.journal import NOTE_BYTES, Journal
+
+
+@dataclass(frozen=True)
+class Sealed:
+    """A finished stage, as the graph knows it: its tiles are cut by `grid`."""
+
+    ref: TaskRef
+    desk: Desk
+    grid: g.Grid
+    held_bytes: int
+
+    def footprint(self, cuts: g.Grid) -> Footprint:
+        """The tiles under `cuts`, which are the first of `grid`'s."""
+        item = self.desk.dtype.itemsize
+        sizes = tuple(tuple(map(len, g.spans(x[: len(y)]))) for x, y in zip(self.grid, cuts, strict=False))
+        return Footprint("tiles", cuts, sizes, item, False, item * math.prod(g.largest(self.grid)))
+
+    def cost(self, boxes: Iterable[g.Box]) -> Cost:
+        """Of reading each of these boxes."""
+        if self.desk.scratch is None:
+            return Cost()
+        footprint = self.footprint(self.grid)
+        return sum((footprint.cost(g.outline(box)) for box in boxes), Cost())
+
+
+class Stage(Described, Protocol):
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def add_to(self, graph: Graph) -> Sealed:
+        """Plan for the graph's machine, and add the steps."""
+
+
+def setting_of(graph: Graph, dtype: np.dtype[Any]) -> Setting:
+    return Setting(graph.machine, dtype.itemsize, flops(dtype, 1), graph.scratch.folder.is_local)
+
+
+def by_token(source: Source) -> Any:
+    return [source.token, getattr(source, "staged_as", None)]
+
+
+class Steps:
+    """The steps of one stage, under construction. `identity` tells the stage and its plan from any other."""
+
+    def __init__(
+        self, graph: Graph, routine: str, stage: Stage, plan: TilePlan, below: Sealed | None = None
+    ) -> None:
+        self.graph, self.routine, self.plan = graph, routine, plan
+        scratch = None if plan.held_bytes else graph.scratch
+        self.desk = Desk(stage.dtype, scratch, isinstance(graph.scratch, Journal), plan.lanes)
+        graph.uses_scratch |= scratch is not None
+        # A rerun finds the notes by this, whatever its budget, and wherever it stages its operands.
+        self._identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
+        self._token = token_of(stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt)
+        self._below = below
+        self._refs: list[TaskRef] = []
+
+    def moved(self, shapes: Iterable[tuple[float, float]], written: bool = False) -> Cost:
+        """Of reading, or writing, tiles of these shapes."""
+        sizes = [m * n for m, n in shapes if m * n and self.desk.scratch is not None]
+        nbytes = round(sum(sizes) * self.desk.dtype.itemsize)
+        return Cost(0, nbytes * (not written), nbytes * written, len(sizes))
+
+    def work(self, multiply_adds: float) -> Cost:
+        return Cost(flops(self.desk.dtype, multiply_adds))
+
+    def add(
+        self,
+        label: str,
+        index: tuple[int, ...],
+        turn: float,
+        cost: Cost,
+        step: Callable[..., None],
+        *args: Any,
+        after: Iterable[TaskRef] = (),
+        reads: Sequence[tuple[Operand, g.Box]] = (),
+    ) -> TaskRef:
+        """step(board, *args), with the tiles of `after` on its board. The lowest `turn`, of 0 to 1, goes first."""
+        cost = sum((layout_of(x, "").cost(g.outline(box)) for x, box in reads), cost)
+        if self.desk.scratch is not None:
+            notes = self.desk.resumes
+            cost += Cost(0, 0, notes * NOTE_BYTES, 1 + 2 * notes)
+        alone = len(self.plan.rows) == len(self.plan.cols) == 2
+        tag = Tag(in_turn(turn, 2), self.plan.task_memory, cost, self.graph.machine.threads if alone else 1)
+        key = (f"{self.routine}-{label}-{self._token}", *index)
+        name = f"{self._identity[:12]} {label} {index}"
+        inputs, before = self.graph.inputs(reads), {ref.key: ref for ref in after}.values()
+        self._refs.append(self.graph.add(key, tag, perform, self.desk, name, step, args, inputs, *before))
+        return self._refs[-1]
+
+    def seal(
+        self, sheets: tuple[str, ...], grid: g.Grid, bound: int, judge: Callable[[Board], None] | None = None
+    ) -> Sealed:
+        """End the stage, keeping the tiles of `sheets`. `bound` is the least that it could read."""
+        graph, key = self.graph, f"{self.routine}-seal-{self._token}"
+        if key not in graph.tasks:
+            graph.algorithms.append(self.plan.describe(self.routine))
+            graph.lower_bound_bytes += bound
+        steps = [*([self._below.ref] if self._below else []), *self._refs]
+        held = self.plan.held_bytes + (self._below.held_bytes if self._below else 0)
+        ref = graph.add(
+            key, Tag(EAGER, held), seal, self.desk, f"{self._identity[:12]} seal", sheets, judge, *steps
+        )
+        witness = f"{self.routine}-digest-{self._token}"
+        graph.add(witness, Tag(EAGER, self.plan.held_bytes), operator.attrgetter("digest"), ref)
+        graph.witnesses.append(witness)
+        return Sealed(ref, self.desk, grid, self.plan.held_bytes)
+
+
+class View(Protocol):
+    """How a result follows from a sealed stage. `grid` cuts the stage's tiles."""
+
+    def describe(self) -> list[Any]: ...
+
+    def reads(self, grid: g.Grid, box: g.Box) -> list[g.Box]:
+        """The boxes of the tiles that `fill` reads."""
+
+    def fill(self, board: Board, grid: g.Grid, box: g.Box, out: NDArray[Any]) -> None: ...
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The recipe of one result of a stage."""
+
+    stage: Stage
+    view: View
+    shape: g.Shape
+    dtype: np.dtype[Any]
+
+    resumes_from_scratch = True
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.stage.operands
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        return [*self.stage.describe(name_of), self.view.describe(), self.shape]
+
+    def build(self, graph: Graph, sink: Sink) -> None:
+        sealed, machine = self.stage.add_to(graph), graph.machine
+        reserved = sealed.held_bytes or ROW_BYTES * sealed.grid[0][-1]
+        cuts = g.clip(sealed.grid[: len(self.shape)], g.whole(self.shape))
+        layout = Layout("the factors", self.shape, () if sealed.held_bytes else (sealed.footprint(cuts),))
+        item = self.dtype.itemsize * sink.target.tile_copies
+        try:
+            plan = plan_copy(layout, item, sink.target, replace(machine, memory=machine.memory - reserved))
+        except BudgetError as error:
+            raise too_small(error.needed + reserved, machine, sink.target) from None
+        name = f"{self.view.describe()[0]}-{token_of(sealed.ref.key, self.view.describe(), repr(plan), sink.token)}"
+        for i, tile in enumerate(g.boxes(plan.tiles)):
+            if (box := sink.still_needed(tile)) is not None:
+                tag = Tag(
+                    in_turn(i, g.count(plan.tiles)),
+                    plan.task_memory + reserved,
+                    sealed.cost(self.view.reads(sealed.grid, box)),
+                )
+                args = sealed.desk, sealed.grid, self.view, box, self.dtype, sealed.ref
+                sink.add(graph, Tile((name, i), box, write_lanes=plan.write_lanes), tag, _extract, *args)
+
+
+def _extract(
+    desk: Desk, grid: g.Grid, view: View, box: g.Box, dtype: np.dtype[Any], done: Done
+) -> NDArray[Any]:
+    board, out = Board(desk, {}, [done]), np.empty(g.shape_of(box), dtype)
+    with holding(board.nbytes + out.nbytes), phase("read"):
+        view.fill(board, grid, box, out)
+    return out

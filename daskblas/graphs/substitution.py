@@ -1,0 +1,150 @@
+"""Solving with triangular factors: one sweep of tiled substitution for each triangle."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from dask.task_spec import TaskRef
+
+from daskblas.graphs import substitution_steps as run
+from daskblas.graphs.given import Given
+from daskblas.graphs.graph import Graph
+from daskblas.graphs.stages import Sealed, Stage, Steps, setting_of
+from daskblas.graphs.substitution_steps import PROBES, SOLUTION, Sweep, SweepJob
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.sources import Source
+from daskblas.plan import grid as g
+from daskblas.plan.layout import bytes_once
+from daskblas.plan.square import SweepProblem, TilePlan, links, plan_sweeps
+from daskblas.plan.summary import Cost
+
+
+@dataclass(frozen=True)
+class Solve:
+    """`b`, or the identity, divided by the triangles of `factor` in turn.
+
+    Rows are exchanged "before" or "after" the sweeps: as `pivots` say, or as the factorisation did.
+    """
+
+    factor: Stage | Given
+    sweeps: tuple[Sweep, ...]
+    b: Given | None
+    n: int
+    dtype: np.dtype[Any]
+    exchange: Literal["before", "after"] | None = None
+    pivots: Operand | None = None
+    probed: bool = False
+    """Whether to estimate the condition number, from a few more right-hand sides."""
+
+    @property
+    def _own(self) -> dict[str, Operand]:
+        given = {"factor": self.factor, "b": self.b}
+        own = {name: x.operand for name, x in given.items() if isinstance(x, Given)}
+        return own if self.pivots is None else own | {"pivots": self.pivots}
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (*self._own.values(), *(() if isinstance(self.factor, Given) else self.factor.operands))
+
+    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+        parts = [x and x.describe(name_of) for x in (self.factor, self.b, self.pivots)]
+        return ["solve", *parts, self.sweeps, self.exchange, self.dtype.str]
+
+    def _with(self, *operands: Operand) -> Solve:
+        changes: dict[str, Any] = {
+            name: x if name == "pivots" else getattr(self, name).with_operand(x)
+            for name, x in zip(self._own, operands, strict=True)
+        }
+        return replace(self, **changes)
+
+    def add_to(self, graph: Graph) -> Sealed:
+        below = None if isinstance(self.factor, Given) else self.factor.add_to(graph)
+        k = self.n if self.b is None else self.b.operand.shape[1]
+
+        def plan_for(*operands: Operand) -> TilePlan:
+            layouts = {name: layout_of(x, name) for name, x in zip(self._own, operands, strict=True)}
+            factor = replace(layouts["factor"], name="a") if below is None else below.grid[0]
+            sizes = self.n, k + PROBES * self.probed, len(self.sweeps)
+            problem = SweepProblem(
+                *sizes, factor, layouts.get("b"), bool(self.exchange), below.held_bytes if below else 0
+            )
+            return plan_sweeps(problem, setting_of(graph, self.dtype))
+
+        operands, plan = graph.planned(list(self._own.values()), plan_for)
+        stage = self._with(*operands)
+        given = stage.factor if isinstance(stage.factor, Given) else None
+        job = SweepJob(given, self.sweeps, stage.b, k, (plan.rows, plan.cols), self.exchange)
+        steps = Steps(graph, "solve", stage, plan, below)
+        _Builder(steps, job, below).add_sweeps(stage.pivots)
+        words = len(self.sweeps) * self.n**2 * k / math.sqrt(graph.machine.memory / self.dtype.itemsize)
+        once = sum(bytes_once(layout_of(x.operand, "")) // (1 + (x is given)) for x in (given, stage.b) if x)
+        bound = max(once, int(words * self.dtype.itemsize) * (not plan.held_bytes))
+        return steps.seal((SOLUTION,), job.grid, bound, partial(run.judge, job) if self.probed else None)
+
+
+class _Builder:
+    def __init__(self, steps: Steps, job: SweepJob, below: Sealed | None) -> None:
+        self.steps, self.job, self.below = steps, job, below
+        self.rows, self.cols = map(g.spans, job.grid)
+        self.known = [below.ref] if below else []
+        self.made: dict[tuple[int, int, int], TaskRef] = {}
+
+    def add_sweeps(self, pivots: Operand | None) -> None:
+        steps, job, last = self.steps, self.job, len(self.job.sweeps) - 1
+        if pivots is not None:
+            reads = [(pivots, g.whole(pivots.shape))]
+            self.known.append(steps.add("order", (0,), 0, Cost(), run.read_pivots, pivots, reads=reads))
+        for c, s in itertools.product(range(len(self.cols)), range(last + 1)):
+            for place in range(len(self.rows)):
+                self._add_tile(s, place, c)
+        for i, c in np.ndindex(len(self.rows), len(self.cols)) if job.exchange == "after" else ():
+            shapes = [(len(rows), len(self.cols[c])) for rows in self.rows]
+            after = [*self.known, *(self.made[last, row, c] for row in range(len(self.rows)))]
+            cost = steps.moved(shapes) + steps.moved([shapes[i]], written=True)
+            steps.add("exchange", (i, c), 0, cost, run.exchange, job, i, c, after=after)
+
+    def _add_tile(self, s: int, place: int, c: int) -> None:
+        steps, job, sweep = self.steps, self.job, self.job.sweeps[s]
+        order = range(len(self.rows))[:: 1 if sweep.forward else -1]
+        i, width = order[place], len(self.cols[c])
+        height, parts = len(self.rows[i]), links(place, steps.plan.lookahead)
+        turn = (s + place / len(order)) / len(job.sweeps)
+        after = [self.made[s - 1, i, c]] if s else []
+        for link, part in enumerate(parts):
+            last, met = part is parts[-1], sorted(order[part.start : part.stop])
+            depths = [len(self.rows[k]) for k in met]
+            boxes = [(self.rows[i], self.rows[k])[:: -1 if sweep.turned else 1] for k in met + [i] * last]
+            cost = steps.work(height * width * (sum(depths) + last * height / 2))
+            cost += steps.moved((depth, width) for depth in depths + [height] * bool(s or link))
+            cost += steps.moved([(height, width)], written=True)
+            reads = job.factor.reads(*boxes) if job.factor else []
+            if self.below is not None:
+                cost += self.below.cost(boxes)
+            if s == link == 0 and job.b is not None and (cols := job.given(self.cols[c])):
+                reads += job.b.reads(
+                    *((x, cols) for x in (self.rows if job.exchange == "before" else [self.rows[i]]))
+                )
+            after += [*self.known, *(self.made[s, k, c] for k in met)]
+            args = (
+                run.substitute,
+                job,
+                s,
+                i,
+                c,
+                range(met[0], met[-1] + 1) if met else range(0),
+                link == 0,
+                last,
+            )
+            after = [
+                steps.add(
+                    "trsm" if last else "update", (s, i, c, link), turn, cost, *args, after=after, reads=reads
+                )
+            ]
+        self.made[s, i, c] = after[0]

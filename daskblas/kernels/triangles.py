@@ -1,0 +1,130 @@
+"""LAPACK's Cholesky, LU and triangular solve on one tile, with the GIL released."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.kernels import blas
+from daskblas.meter import current_meter, holding, phase
+
+Matrix = NDArray[Any]
+
+
+def flops(dtype: np.dtype[Any], multiply_adds: float) -> int:
+    return round((8 if dtype.kind == "c" else 2) * multiply_adds)
+
+
+def lu_terms(rows: float, cols: int) -> float:
+    """The multiply-adds of an LU with at least as many rows as columns."""
+    return cols**2 * (rows - cols / 3) / 2
+
+
+def _leading(x: Matrix) -> int:
+    """The leading dimension of a matrix with contiguous rows."""
+    return max(x.strides[0] // x.itemsize if len(x) > 1 else 0, x.shape[1], 1)
+
+
+def frobenius(x: Matrix) -> float:
+    """The norm, without overflow in the squares. It is NaN if an entry is NaN or infinite."""
+    parts, limits = (x.real, x.imag) if x.dtype.kind == "c" else (x,), np.finfo(x.dtype)
+    with np.errstate(all="ignore"):
+        squares = sum(float(np.einsum("ij,ij->", part, part)) for part in parts)
+        if float(limits.tiny) ** 0.5 < squares < math.inf:
+            return math.sqrt(squares)
+        ends = [float(end) for part in parts for end in (part.max(initial=0), -part.min(initial=0))]
+        if not all(map(math.isfinite, ends)):
+            return math.nan
+        if not (scale := max(ends)):
+            return 0.0
+        return scale * math.sqrt(sum(float(np.square(row / scale).sum()) for part in parts for row in part))
+
+
+def cholesky(a: Matrix) -> int:
+    """Overwrite the lower triangle of `a` with L, and clear the rest.
+
+    Returns 0, or the order of the first leading minor that is not positive definite.
+    """
+    info = np.zeros((), np.int64)
+    with phase("kernel"):
+        blas.call(blas.PREFIXES[a.dtype] + "potrf", b"U", len(a), a, _leading(a), info)
+        clear_upper(a)
+    current_meter().add(flops=flops(a.dtype, len(a) ** 3 / 6))
+    if not info and not np.isfinite(a.diagonal()).all():  # OpenBLAS takes NaN for positive
+        return int(np.isfinite(a.diagonal()).argmin()) + 1
+    return int(info)
+
+
+def clear_upper(a: Matrix) -> None:
+    """Zero everything above the diagonal, along whichever axis is contiguous."""
+    by_rows = a.strides[0] >= a.strides[1]
+    for i in range(len(a)):
+        a[np.s_[i, i + 1 :] if by_rows else np.s_[:i, i]] = 0
+
+
+def divide(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False) -> None:
+    """Overwrite `x`, whose rows are contiguous, with T⁻¹·x if `left`, else x·T⁻¹; T is a triangle of `t`."""
+    if not x.size:
+        return
+    turned = t.flags.f_contiguous and not t.flags.c_contiguous
+    t = np.ascontiguousarray(t.T if turned else t, x.dtype)
+    # Fortran sees both transposed, which swaps the side and the triangle.
+    options = b"R" if left else b"L", b"L" if lower == turned else b"U", b"T" if turned else b"N"
+    with phase("kernel"):
+        blas.call(
+            blas.PREFIXES[x.dtype] + "trsm",
+            *options,
+            b"U" if unit else b"N",
+            *x.shape[::-1],
+            np.ones((), x.dtype),
+            t,
+            len(t),
+            x,
+            _leading(x),
+        )
+    current_meter().add(flops=flops(x.dtype, x.size * len(t) / 2))
+
+
+def lu(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:
+    """L and U of a[order], packed into a new matrix, and that order: partial pivoting.
+
+    With `padding`, that multiple of the identity is put below `a` first.
+    """
+    (m, n), added = a.shape, 0 if padding is None else a.shape[1]
+    work = np.zeros((n, m + added + 8), a.dtype)[:, : m + added]  # the gap keeps columns off one cache set
+    swaps, info = np.zeros(2 * n, np.int32), np.zeros((), np.int64)
+    with holding(work.nbytes), phase("kernel"):
+        for start in range(0, m, 128):  # a transpose in strips stays in cache
+            work[:, start : min(start + 128, m)] = a[start : start + 128].T
+        if padding is not None:
+            np.fill_diagonal(work[:, m:], padding)
+        blas.call(blas.PREFIXES[a.dtype] + "getrf", m + added, n, work, _leading(work), swaps, info)
+    current_meter().add(flops=flops(a.dtype, lu_terms(m + added, n)))
+    # LAPACK counts from 1, in integers of 32 or 64 bits.
+    return work.T, order_of(swaps[swaps > 0] - 1, m + added)
+
+
+def order_of(swaps: NDArray[Any], count: int) -> NDArray[np.intp]:
+    """The rows in the order in which exchanging row i with row swaps[i], in turn, leaves them.
+
+    >>> order_of(np.array([2, 2]), 3)
+    array([2, 0, 1])
+    """
+    order = np.arange(count)
+    for i, j in enumerate(swaps):
+        order[i], order[j] = order[j], order[i]
+    return order
+
+
+def swaps_of(order: NDArray[Any]) -> NDArray[np.int32]:
+    """The inverse of `order_of`."""
+    row_at, place_of = np.arange(len(order)), np.arange(len(order))
+    swaps = np.empty(len(order), np.int32)
+    for i, row in enumerate(order):
+        swaps[i] = place = place_of[row]
+        row_at[place] = row_at[i]
+        place_of[row_at[i]] = place
+    return swaps

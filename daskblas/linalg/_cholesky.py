@@ -1,0 +1,88 @@
+"""Cholesky factors, and solving with them and with other triangles."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+
+from daskblas.cluster.machine import current_machine
+from daskblas.graphs.board import SHEET
+from daskblas.graphs.cholesky import Cholesky
+from daskblas.graphs.given import Given, Shaped
+from daskblas.graphs.stages import Stage
+from daskblas.graphs.substitution_steps import Sweep
+from daskblas.graphs.views import Sheet
+from daskblas.linalg._square import (
+    given,
+    pair,
+    result,
+    right_hand_side,
+    solution,
+    square,
+    stage_behind,
+    transposition,
+)
+from daskblas.linalg._tall import ArrayLike, working_dtype
+from daskblas.operands.arguments import Argument
+
+
+def cholesky(a: ArrayLike, lower: bool = False) -> da.Array:
+    """U with A = Uᴴ·U, or with `lower` L with A = L·Lᴴ, lazily. Only that triangle of `a` is read.
+
+    When it is computed, `LinAlgError` names a leading minor that is not positive definite, or a NaN.
+
+    >>> cholesky([[4.0, 2.0], [0.0, 10.0]]).compute()
+    array([[2., 1.],
+           [0., 3.]])
+    """
+    machine = current_machine()
+    x = square(a, "a", machine)
+    stage = Cholesky(given(x, Shaped(bool(lower))), working_dtype(x))
+    return result(stage, _factor_view(lower), x.chunks, machine)
+
+
+def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
+    """`(cholesky(a, lower), lower)`, for `cho_solve`."""
+    return cholesky(a, lower), bool(lower)
+
+
+def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
+    """x with A·x = b, lazily, from the factor that `cho_factor` gave or that was stored.
+
+    >>> cho_solve(cho_factor([[4.0, 2.0], [2.0, 10.0]]), [6.0, 12.0]).compute()
+    array([1., 1.])
+    """
+    machine, (c, lower) = current_machine(), pair(c_and_lower, "c_and_lower")
+    x = square(c, "c", machine)
+    y = right_hand_side(b, x, machine)
+    return solution(_triangle(x, lower), cholesky_sweeps(bool(lower)), x, y, working_dtype(x, y), machine)
+
+
+def solve_triangular(
+    a: ArrayLike, b: ArrayLike, lower: bool = False, *, trans: Any = 0, unit_diagonal: bool = False
+) -> da.Array:
+    """x with T·x = b for `b` (n,) or (n, k), lazily, where T is the upper or `lower` triangle of `a`.
+
+    `trans` is 1 or "T" for Tᵀ, and 2 or "C" for Tᴴ. `unit_diagonal` takes the diagonal for ones. A zero on
+    it, NaN or overflow raises `LinAlgError` when x is computed.
+
+    >>> solve_triangular([[2.0, 1.0], [9.0, 4.0]], [3.0, 4.0]).compute()
+    array([1., 1.])
+    """
+    machine, sweep = current_machine(), Sweep(bool(lower), *transposition(trans), bool(unit_diagonal))
+    x = square(a, "a", machine)
+    y = right_hand_side(b, x, machine)
+    return solution(_triangle(x, lower), [sweep], x, y, working_dtype(x, y), machine)
+
+
+def cholesky_sweeps(lower: bool) -> list[Sweep]:
+    return [Sweep(lower, turned, turned) for turned in (not lower, lower)]
+
+
+def _factor_view(lower: Any) -> Sheet:
+    return Sheet("cholesky", SHEET, Shaped(bool(lower)))
+
+
+def _triangle(x: Argument, lower: Any) -> Stage | Given:
+    return stage_behind(x, _factor_view(lower)) or given(x, Shaped(bool(lower)))

@@ -1,0 +1,85 @@
+"""What the routines on square matrices share: their checks, and making lazy results of a stage."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from daskblas.errors import ShapeError, UsageError
+from daskblas.graphs.given import WHOLE, Given, Shaped
+from daskblas.graphs.recipes import lazy_result, recipe_of
+from daskblas.graphs.stages import Outcome, Stage, View
+from daskblas.graphs.substitution import Solve
+from daskblas.graphs.substitution_steps import SOLUTION, Sweep
+from daskblas.graphs.views import Sheet
+from daskblas.linalg._tall import ArrayLike, matrix
+from daskblas.operands.arguments import Argument, Chunks, argument
+from daskblas.operands.expression import Pick
+from daskblas.plan.machine import Machine
+
+_TRANSPOSITIONS = {0: 0, "N": 0, 1: 1, "T": 1, 2: 2, "C": 2}
+
+
+def square(value: ArrayLike, name: str, machine: Machine) -> Argument:
+    x = matrix(value, name, machine)
+    rows, cols = x.operand().shape
+    if rows != cols:
+        raise ShapeError(f"{name} must be square, but has shape {(rows, cols)}")
+    return x
+
+
+def right_hand_side(value: ArrayLike, a: Argument, machine: Machine) -> Argument:
+    b = argument(value, "b", machine.memory)
+    if b.array.ndim not in (1, 2):
+        raise ShapeError(f"b must be a vector or a matrix, but has shape {b.array.shape}")
+    if (rows := b.operand().shape[0]) != len(a.array):
+        raise ShapeError(f"b has {rows} rows but {a.name} has {len(a.array)}")
+    return b
+
+
+def given(x: Argument, shaped: Shaped = WHOLE) -> Given:
+    """A vector becomes a column."""
+    operand = x.operand()
+    if len(operand.shape) == 1:
+        operand = operand.view([Pick(0)], (*operand.shape, 1))
+    return Given(operand, x.name, shaped)
+
+
+def transposition(trans: Any) -> tuple[bool, bool]:
+    """Whether to transpose, and whether to conjugate."""
+    if not isinstance(trans, int | np.integer | str) or trans not in _TRANSPOSITIONS:
+        raise UsageError(f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    return _TRANSPOSITIONS[trans] > 0, _TRANSPOSITIONS[trans] > 1
+
+
+def pair(value: Any, name: str) -> tuple[Any, Any]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise UsageError(f"{name} must be a pair, not a {type(value).__name__}")
+    return value[0], value[1]
+
+
+def stage_behind(x: Argument, view: View) -> Stage | None:
+    """If `x` is this view of a factorisation, its tiles can be used with no detour through chunks."""
+    recipe = recipe_of(x)
+    return recipe.stage if isinstance(recipe, Outcome) and recipe.view == view else None
+
+
+def result(stage: Stage, view: View, chunks: Chunks, machine: Machine, dtype: Any = None) -> da.Array:
+    recipe = Outcome(stage, view, tuple(map(sum, chunks)), np.dtype(dtype or stage.dtype))
+    return lazy_result(recipe, view.describe()[0], chunks, machine)
+
+
+def solution(
+    factor: Stage | Given,
+    sweeps: list[Sweep],
+    a: Argument,
+    b: Argument | None,
+    dtype: np.dtype[Any],
+    machine: Machine,
+    **options: Any,
+) -> da.Array:
+    """With no `b`, the inverse."""
+    stage = Solve(factor, tuple(sweeps), b and given(b), len(a.array), dtype, **options)
+    return result(stage, Sheet("solution", SOLUTION), (b or a).chunks, machine)
