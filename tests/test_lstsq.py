@@ -163,3 +163,13 @@ def test_the_commands(tmp_path, monkeypatch, capsys):
         1
     ] * 3
     assert len(capsys.readouterr().err.splitlines()) == 3
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+@pytest.mark.parametrize("rows", [1500, 3000, 10_000, 16_384, 70_000])
+@pytest.mark.parametrize("constant", [1, 0.1, 0.3])
+def test_constant_columns_have_rank_one(rows, constant, dtype):
+    b = values(rows, dtype) + 1
+    x, _, rank, _ = dask.compute(*daskblas.linalg.lstsq(np.full((rows, 10), constant, dtype), b))
+    assert rank == 1
+    np.testing.assert_allclose(x, b.mean() / constant / 10, rtol=1e-3)

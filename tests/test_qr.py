@@ -292,3 +292,12 @@ def test_on_a_cluster_from_s3_to_s3(client, s3, s3_folder):
         daskblas.to_zarr_many(results, s3.options)
         assert_stable(HARD, *dask.compute(*results.values()))
     assert_stable(HARD, *(load(url, storage_options=s3.options) for url in results))
+
+
+@pytest.mark.parametrize("memory", ["300kB", "600kB", "1MB", "2MB", "3MB"])
+def test_r_from_a_call_of_its_own_fits_q(tmp_path, memory):
+    a = values((8000, 20))
+    a[:, 1] = a[:, 0]
+    x = store(tmp_path, a, (500, 7))
+    with budget(memory):
+        assert_stable(a, daskblas.linalg.qr(x)[0].compute(), daskblas.linalg.qr(x, mode="r").compute())

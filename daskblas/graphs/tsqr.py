@@ -18,7 +18,7 @@ from daskblas.graphs.graph import Graph, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
-from daskblas.kernels.finishes import Finish
+from daskblas.kernels.finishes import Finish, Qr
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source, Stored
@@ -56,14 +56,16 @@ class Factorisation:
         first = parts[0].operand
         if any(isinstance(leaf.source, Stored) and not first.is_broadcast(leaf) for leaf in first.leaves):
             chunks = layout_of(first, "").grids[0][0]
-        for tree in trees(chunks, sum(part.operand.shape[1] for part in parts)):
-            found = cls(parts, small, dtype, finish, long_columns, tree)
+        n = sum(part.operand.shape[1] for part in parts)
+        # R alone takes the tree that Q would, so that the two fit even if they come from two calls.
+        widths = [n, None] if isinstance(finish, Qr) and long_columns is None else [long_columns]
+        for width, tree in itertools.product(widths, trees(chunks, n)):
             try:
-                plan_tsqr(found.problem(), machine)
+                plan_tsqr(cls(parts, small, dtype, finish, width, tree).problem(), machine)
             except BudgetError:
                 continue
             break
-        return found
+        return cls(parts, small, dtype, finish, long_columns, tree)
 
     @property
     def operands(self) -> tuple[Operand, ...]:

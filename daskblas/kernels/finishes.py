@@ -188,10 +188,10 @@ class ShortestSolution(Finish):
 
 
 def _cutoff(rcond: float | None, r: Matrix, rows: int) -> float:
-    """The error of a tree does not grow with the rows, so neither does the default."""
+    """Rounding errors can add up along a block, as on constant columns, but hardly along the tree."""
     eps = float(np.finfo(r.dtype).eps)
     if rcond is None:
-        return eps * max(r.shape[1], min(rows, 100))
+        return eps * max(r.shape[1], min(rows, 100), min(rows / 16, 1000))
     return eps / 2 if rcond < 0 else rcond
 
 
