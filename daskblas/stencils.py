@@ -225,7 +225,7 @@ def _by_axis(value: Any, name: str, ndim: int) -> list[Any]:
 def _spacings(spacing: Any, ndim: int) -> list[float]:
     spacings = [_positive(h, "spacing") for h in _by_axis(spacing, "spacing", ndim)]
     if not all(1e-150 < h < 1e150 for h in spacings):
-        raise UsageError(f"the square of spacing {spacing!r} is beyond float64: use other units")
+        raise UsageError(f"the square of spacing {spacing!r} is too near or beyond the limits of float64")
     return spacings
 
 

@@ -267,3 +267,8 @@ def test_bad_input(tmp_path):
             op.matvec(np.ma.masked_less(X, 0))
         with pytest.raises(DtypeError, match="dtype object"):
             op @ X.astype(object)
+
+
+def test_a_masked_vector_is_refused_by_the_operator_sign_too():
+    with pytest.raises(TypeError, match="MaskedArray"):
+        daskblas.linalg.aslinearoperator(np.eye(2)) @ np.ma.masked_array([1.0, 2.0], [0, 1])

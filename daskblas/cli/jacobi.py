@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("u", metavar="U", help="a path or URL")
     parser.add_argument("out", metavar="OUT", help="where to write the result")
     parser.add_argument("--steps", type=int, required=True, metavar="N", help="how many steps to take")
-    parser.add_argument("--source", metavar="F", help="a zarr array f, to relax -laplace(u) = f")
+    parser.add_argument("--source", metavar="F", help="a number or a zarr array f, to relax -laplace(u) = f")
     parser.add_argument(
         "--fixed", metavar="MASK", help="a zarr array of booleans: cells that keep their value"
     )
@@ -36,15 +36,21 @@ def distances(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
+def _number_or_array(text: str) -> Any:
+    try:
+        return float(text)
+    except ValueError:
+        return daskblas.from_zarr(text)
+
+
 def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
 def run(args: argparse.Namespace) -> None:
     def build() -> list[da.Array]:
-        source, fixed = (
-            None if url is None else daskblas.from_zarr(url) for url in (args.source, args.fixed)
-        )
+        source = None if args.source is None else _number_or_array(args.source)
+        fixed = None if args.fixed is None else daskblas.from_zarr(args.fixed)
         spacing, boundary = _one_or_all(args.spacing), _one_or_all(args.boundary.split(","))
         u, options = (
             daskblas.from_zarr(args.u),

@@ -43,6 +43,11 @@ class MatrixOperator(LinearOperator):
         super().__init__(dtype, shape)
         self._multiplier = multiplier
 
+    def dot(self, x: Any) -> Any:
+        if isinstance(x, np.ma.MaskedArray):  # SciPy would drop the mask
+            return self._times(x, turned=False)
+        return super().dot(x)
+
     def _matmat(self, x: NDArray[Any]) -> NDArray[Any]:
         return self._times(x, turned=False)
 

@@ -156,7 +156,11 @@ def _next_round(
     residuals = np.sqrt(squares) / progress.scale * diagonal
     if not np.isfinite(residuals).all():
         step = done + int(np.isfinite(residuals).argmin())
-        cause = f"the values outgrew {problem.dtype}" if step else "u or source holds NaN or infinity"
+        cause = (
+            f"the values outgrew {problem.dtype}"
+            if step
+            else f"u or source holds NaN or infinity in {problem.dtype}"
+        )
         raise LinAlgError(f"the residual is not finite at step {step}: {cause}")
     return replace(progress, residuals=progress.residuals + tuple(residuals.tolist()))
 
