@@ -41,10 +41,11 @@ class Cholesky:
         setting, n = setting_of(graph, self.dtype), self.a.operand.shape[0]
         [operand], plan = graph.planned(self.operands, lambda x: plan_cholesky(layout_of(x, "a"), setting))
         stage = replace(self, a=self.a.with_operand(operand))
-        steps, made = Steps(graph, "cholesky", stage, plan), {}
+        steps, job = Steps(graph, "cholesky", stage, plan), _Job(stage.a, plan.rows)
+        made: dict[tuple[int, int], TaskRef] = {}
         for j in range(len(plan.rows) - 1):
             for i in range(j, len(plan.rows) - 1):
-                made[i, j] = _add_tile(steps, _Job(stage.a, plan.rows), i, j, made)
+                made[i, j] = _add_tile(steps, job, i, j, made)
         words = n**3 / (3 * math.sqrt(2 * graph.machine.memory / self.dtype.itemsize))
         bound = max(int(words * self.dtype.itemsize), bytes_once(layout_of(operand, "a")) // 2)
         return steps.seal((SHEET,), (plan.rows, plan.rows), bound)
@@ -111,9 +112,8 @@ def _step(board: Board, job: _Job, i: int, j: int, part: range) -> None:
             board.put(("sum", i, j), tile)
         elif i == j:
             if minor := triangles.cholesky(tile):
-                raise LinAlgError(
-                    f"{job.a.name} is not positive definite: its leading minor of order {box[0][minor - 1] + 1} is not"
-                )
+                order = box[0].start + minor
+                raise LinAlgError(f"a is not positive definite: its leading minor of order {order} is not")
             board.put((SHEET, j, j), tile if lower else tile.T)
         else:
             diagonal = board.get(SHEET, j, j)

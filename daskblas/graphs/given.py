@@ -117,7 +117,9 @@ class Given:
         def checked(box: g.Box, out: NDArray[Any]) -> None:
             shaped(box, out)
             if math.isnan(frobenius(out)):
-                i, j = next((i, j) for i, row in enumerate(out) for j in np.flatnonzero(~np.isfinite(row)))
+                i, j = next(
+                    (i, int(j)) for i, row in enumerate(out) for j in np.flatnonzero(~np.isfinite(row))
+                )
                 i, j = box[0][i], box[1][j]
                 i, j = (i, j) if self.shaped.lower in (None, i >= j) else (j, i)
                 where = f"row {i}" + f", column {j}" * (self.operand.shape[1] > 1)

@@ -109,13 +109,13 @@ class Steps:
         after: Iterable[TaskRef] = (),
         reads: Sequence[tuple[Operand, g.Box]] = (),
     ) -> TaskRef:
-        """step(board, *args), with the tiles of `after` on its board. The lowest `turn`, of 0 to 1, goes first."""
+        """step(board, *args), with the tiles of `after` on its board. Steps go by `turn`, from 0 to 1."""
         cost = sum((layout_of(x, "").cost(g.outline(box)) for x, box in reads), cost)
         if self.desk.scratch is not None:
             notes = self.desk.resumes
             cost += Cost(0, 0, notes * NOTE_BYTES, 1 + 2 * notes)
         alone = len(self.plan.rows) == len(self.plan.cols) == 2
-        tag = Tag(in_turn(turn, 2), self.plan.task_memory, cost, self.graph.machine.threads if alone else 1)
+        tag = Tag(-EAGER * turn, self.plan.task_memory, cost, self.graph.machine.threads if alone else 1)
         key = (f"{self.routine}-{label}-{self._token}", *index)
         name = f"{self._identity[:12]} {label} {index}"
         inputs, before = self.graph.inputs(reads), {ref.key: ref for ref in after}.values()
@@ -180,7 +180,8 @@ class Outcome:
             plan = plan_copy(layout, item, sink.target, replace(machine, memory=machine.memory - reserved))
         except BudgetError as error:
             raise too_small(error.needed + reserved, machine, sink.target) from None
-        name = f"{self.view.describe()[0]}-{token_of(sealed.ref.key, self.view.describe(), repr(plan), sink.token)}"
+        label, *details = self.view.describe()
+        name = f"{label}-{token_of(sealed.ref.key, details, repr(plan), sink.token)}"
         for i, tile in enumerate(g.boxes(plan.tiles)):
             if (box := sink.still_needed(tile)) is not None:
                 tag = Tag(

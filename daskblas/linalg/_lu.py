@@ -136,7 +136,7 @@ def solve(
 
 
 def inv(a: ArrayLike) -> da.Array:
-    """The inverse of `a`, lazily. Errors and warnings are those of `solve`, which is quicker where it will do.
+    """The inverse of `a`, lazily. Errors and warnings are those of `solve`, which is quicker if it will do.
 
     >>> inv([[0.0, 1.0], [2.0, 0.0]]).compute()
     array([[0. , 0.5],

@@ -81,5 +81,5 @@ def solution(
     **options: Any,
 ) -> da.Array:
     """With no `b`, the inverse."""
-    stage = Solve(factor, tuple(sweeps), b and given(b), len(a.array), dtype, **options)
+    stage = Solve(factor, tuple(sweeps), given(b) if b else None, len(a.array), dtype, **options)
     return result(stage, Sheet("solution", SOLUTION), (b or a).chunks, machine)

@@ -1,0 +1,167 @@
+"""How the square factorisations run: their plans, their memory, clusters, and resuming."""
+
+import os
+import time
+import tracemalloc
+from unittest import mock
+
+import dask
+import numpy as np
+import pytest
+import scipy.linalg
+from distributed import Client
+
+import daskblas
+from daskblas import linalg
+from daskblas.errors import LinAlgError
+from daskblas.graphs.board import Done, _agreed
+from daskblas.kernels import triangles
+from tests.conftest import local_cluster
+from tests.helpers import assert_same, budget, load, no_computing, store, values
+from tests.test_resume import killed_at
+from tests.test_square import assert_solves, definite
+
+N = 480
+A, S, B = values((N, N)), definite(N), values((N, 100), seed=1)
+
+ROUTINES = {
+    "upper": (lambda a, s, b: linalg.cholesky(s), lambda: scipy.linalg.cholesky(S)),
+    "lower": (lambda a, s, b: linalg.cholesky(s, lower=True), lambda: np.linalg.cholesky(S)),
+    "pos": (lambda a, s, b: linalg.solve(s, b, assume_a="pos"), lambda: np.linalg.solve(S, B)),
+    "triangular": (
+        lambda a, s, b: linalg.solve_triangular(s, b, trans=1),
+        lambda: scipy.linalg.solve_triangular(S, B, 1),
+    ),
+    "solve": (lambda a, s, b: linalg.solve(a, b), lambda: np.linalg.solve(A, B)),
+    "inv": (lambda a, s, b: linalg.inv(a), lambda: np.linalg.inv(A)),
+}
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    path = tmp_path_factory.mktemp("square")
+    return [store(path / name, x, (40, 40)) for name, x in {"a": A, "s": S, "b": B}.items()]
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    with dask.config.set({"daskblas.scratch": str(tmp_path / "scratch")}):
+        yield tmp_path / "scratch"
+
+
+@pytest.mark.parametrize("memory", [1_000_000, 100_000_000])
+@pytest.mark.parametrize("name", ROUTINES)
+def test_the_plan_is_what_happens(name, memory, stored, tmp_path, scratch):
+    build, wanted = ROUTINES[name]
+    with budget(memory), dask.config.set(scheduler="sync"):
+        with no_computing():
+            plan = daskblas.explain(x := build(*stored))
+        report = daskblas.to_zarr(x, tmp_path / "x")
+    assert_same(load(tmp_path / "x"), wanted(), terms=1e7)
+    assert report.tasks == plan.tasks
+    for figure in ("flops", "bytes_read", "bytes_written", "requests"):
+        assert getattr(plan, figure) == pytest.approx(getattr(report, figure), rel=0.05)
+    assert report.task_memory_bytes <= plan.task_memory_bytes <= memory
+    assert plan.lower_bound_bytes <= plan.bytes_read
+    assert ("scratch" in plan.algorithm) == (memory < A.nbytes)
+
+
+@pytest.mark.parametrize("name", ["cholesky", "inv"])
+def test_python_sees_no_more_memory_than_the_budget(name, tmp_path):
+    x, memory = store(tmp_path / "a", definite(1200), (100, 100)), 6_000_000
+    with budget(memory), dask.config.set(scheduler="sync"):
+        result = getattr(linalg, name)(x)
+        tracemalloc.start()
+        daskblas.to_zarr(result, tmp_path / "x")
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < memory + 1_000_000  # the graph
+
+
+@pytest.mark.parametrize("lower", [False, True])
+def test_chunks_of_the_other_triangle_need_not_exist(lower, tmp_path):
+    store(tmp_path, S, (40, 40))
+    for i, j in zip(*np.triu_indices(N // 40, 1), strict=True):
+        (tmp_path / "c" / (f"{i}/{j}" if lower else f"{j}/{i}")).unlink()
+    x = daskblas.from_zarr(tmp_path, missing_chunks="raise")
+    for memory in ("2MB", "1GB"):
+        with budget(memory):
+            assert_same(linalg.cholesky(x, lower).compute(), scipy.linalg.cholesky(S, lower))
+
+
+def test_results_share_their_factorisation(stored):
+    a, s, b = stored
+    with budget("1MB"):
+        c = linalg.cho_factor(s)
+        both = daskblas.explain(c[0], linalg.cho_solve(c, b)).flops
+        assert both == pytest.approx(N**3 / 3 + 2 * N * B.size, rel=0.02)
+        assert daskblas.explain(*linalg.lu(a)).flops == daskblas.explain(*linalg.slogdet(a)).flops
+
+
+@pytest.mark.parametrize("name", ["upper", "solve"])
+@pytest.mark.parametrize("share", [0.3, 0.95])
+def test_a_killed_run_goes_on_from_its_scratch(name, share, stored, tmp_path, scratch):
+    build, wanted = ROUTINES[name]
+    with budget("1MB"):
+        with mock.patch("os.replace", wraps=os.replace) as writes:
+            whole = daskblas.to_zarr(build(*stored), tmp_path / "whole")
+        with killed_at(int(writes.call_count * share)):
+            daskblas.to_zarr(build(*stored), tmp_path / "x")
+        rest = daskblas.to_zarr(build(*stored), tmp_path / "x")
+    assert rest.flops < (0.95 if share < 0.5 else 0.1) * whole.flops
+    np.testing.assert_array_equal(load(tmp_path / "x"), load(tmp_path / "whole"))
+    assert_same(load(tmp_path / "x"), wanted(), terms=1e7)
+    assert not [path for path in scratch.rglob("*.json") if path.name != "daskblas-scratch.json"]
+
+
+def test_tiles_of_two_different_factorisations_are_never_mixed(stored, tmp_path, scratch):
+    with budget("1MB"), mock.patch("os.replace", wraps=os.replace) as writes:
+        daskblas.to_zarr(linalg.lu_factor(stored[0])[0], tmp_path / "first")
+    with budget("1MB"), killed_at(writes.call_count - 50):
+        daskblas.to_zarr(linalg.lu_factor(stored[0])[0], tmp_path / "lu")
+    with budget("1GB"), pytest.warns(RuntimeWarning, match="starting again"):
+        daskblas.to_zarr(linalg.lu_factor(stored[0])[0], tmp_path / "lu")
+    assert_same(load(tmp_path / "lu"), scipy.linalg.lu_factor(A)[0], terms=1e6)
+
+
+def test_a_step_that_was_repeated_with_another_outcome_is_noticed():
+    first, second = (Done("potrf", digest, {}, {}, {}) for digest in "ab")
+    below = Done("trsm", "c", {"potrf": "a"}, {}, {})
+    assert _agreed([first, below]) == {"potrf": "a", "trsm": "c"}
+    with pytest.raises(LinAlgError, match="repeated"):
+        _agreed([second, below])
+
+
+def test_a_changed_input_is_factored_afresh(tmp_path):
+    with budget("200kB"):
+        factor = linalg.cholesky(store(tmp_path, S[:120, :120], (20, 20)))
+        first = factor.compute()
+        store(tmp_path, 4 * S[:120, :120], (20, 20), overwrite=True)
+        assert_same(factor.compute(), 2 * first)
+
+
+def test_on_a_cluster(client, stored):
+    a, s, b = stored
+    with budget("3MB"):
+        x, y = dask.compute(linalg.solve(a, b), linalg.cho_solve(linalg.cho_factor(s), b))
+    assert_solves(A, x, B)
+    assert_solves(S, y, B)
+    with pytest.warns(scipy.linalg.LinAlgWarning, match="working precision"):
+        linalg.solve(scipy.linalg.hilbert(20), np.ones(20)).compute()
+
+
+def test_a_killed_worker_changes_nothing(stored):
+    with local_cluster() as cluster, Client(cluster) as client, budget("1MB"):
+        x = linalg.solve(stored[0], stored[2])
+        wanted = x.compute(scheduler="sync")
+        future = client.compute(x)
+        while sum(map(len, (held := client.has_what()).values())) < 20:
+            assert not future.done()
+            time.sleep(0.01)
+        client.restart_workers([max(held, key=lambda worker: len(held[worker]))])
+        np.testing.assert_array_equal(future.result(), wanted)
+
+
+def test_swaps_and_orders_are_inverse():
+    order = np.random.default_rng(0).permutation(50)
+    np.testing.assert_array_equal(triangles.order_of(triangles.swaps_of(order), 50), order)
