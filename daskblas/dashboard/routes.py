@@ -1,0 +1,63 @@
+"""The routes that are added to the scheduler's HTTP server. None of them needs Bokeh."""
+
+from __future__ import annotations
+
+import importlib.util
+from contextlib import suppress
+from typing import Any
+
+from tornado.web import RequestHandler
+
+from daskblas.dashboard import page
+from daskblas.dashboard.figures import document, totals
+from daskblas.dashboard.ledger import Ledger
+from daskblas.dashboard.metrics import exposition
+
+_NAME = "daskblas"
+_LANDMARK = "json/counts.json$"
+
+
+def add_routes(scheduler: Any, ledger: Ledger) -> None:
+    """Beside Dask's own JSON routes, under their prefix. An owner who has removed those gets no page."""
+    application = scheduler.http_application
+    rules = {rule.matcher.regex.pattern: rule for rule in application.wildcard_router.rules}
+
+    def names() -> dict[str, str]:
+        return {address: str(worker.name) for address, worker in scheduler.workers.items()}
+
+    class Live(RequestHandler):
+        def set_default_headers(self) -> None:
+            self.set_header("Cache-Control", "no-store")
+            self.set_header("X-Content-Type-Options", "nosniff")
+
+    class Json(Live):
+        def get(self) -> None:
+            self.write(document(ledger, names()))
+
+    class Page(Live):
+        def get(self) -> None:
+            self.set_header("Content-Security-Policy", page.POLICY)
+            self.write(page.render(document(ledger, names())))
+
+    routes: list[Any] = []
+    for pattern, rule in rules.items():
+        if pattern.endswith(_LANDMARK):
+            prefix = pattern.removesuffix(_LANDMARK)
+            routes += [(prefix + _NAME, Page), (f"{prefix}json/{_NAME}.json", Json)]
+            _add_to_menu(application)
+        elif pattern.endswith("/metrics$") and importlib.util.find_spec("prometheus_client"):
+            # Prometheus's registry belongs to the process, which may hold several schedulers.
+            class Metrics(rule.target):  # type: ignore[name-defined]
+                def get(self) -> None:
+                    super().get()
+                    self.write(exposition(totals(ledger, names())))
+
+            routes.append((pattern, Metrics, rule.target_kwargs))
+    application.add_handlers(".*", routes)
+
+
+def _add_to_menu(application: Any) -> None:
+    """Dask offers no way to, but all its Bokeh pages are given one list of the menu's entries."""
+    for inner in application.applications:
+        with suppress(AttributeError, LookupError):
+            inner.applications["/status"].application.handlers[0]._func.args[1]["pages"].append(_NAME)
