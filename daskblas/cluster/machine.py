@@ -16,8 +16,8 @@ from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
 from daskblas.cluster.install import install_plugins
-from daskblas.cluster.memory import check_fits, limit_of, usable_bytes, usable_device_bytes
-from daskblas.cluster.plugins import GPU_RESOURCE, declare_devices
+from daskblas.cluster.memory import GPU_RESOURCE, check_fits, limit_of, usable_bytes, usable_device_bytes
+from daskblas.cluster.plugins import declare_devices
 from daskblas.errors import UsageError
 from daskblas.kernels.dispatch import local_gpu
 from daskblas.plan.machine import DEVICE_COPIES, Device, Machine

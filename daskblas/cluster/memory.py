@@ -9,6 +9,8 @@ from distributed.system import MEMORY_LIMIT
 from daskblas.errors import BudgetError
 from daskblas.plan.summary import format_bytes
 
+GPU_RESOURCE = "GPU_MEMORY"
+
 _SPILL_FRACTION = 0.7  # Dask's defaults: above this share of its limit a worker spills,
 _PAUSE_FRACTION = 0.8  # and above this one it starts no task
 _PROCESS_BYTES = 200_000_000  # the interpreter, the libraries and BLAS's own buffers

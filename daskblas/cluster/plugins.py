@@ -10,13 +10,12 @@ from weakref import WeakSet
 from distributed import SchedulerPlugin, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
-from daskblas.cluster.memory import limit_of, usable_bytes, usable_device_bytes
+from daskblas.cluster.memory import GPU_RESOURCE, limit_of, usable_bytes, usable_device_bytes
 from daskblas.cluster.tags import tag_of
 from daskblas.kernels.dispatch import local_gpu
 from daskblas.plan.machine import DEVICE_COPIES
 
 RESOURCE = "MEMORY"
-GPU_RESOURCE = "GPU_MEMORY"
 _MARK = "daskblas"
 _HOME = "daskblas-home"
 _ON_GPU = "daskblas-gpu"

@@ -16,7 +16,7 @@ from distributed import get_worker
 
 from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
-from daskblas.cluster.memory import check_fits
+from daskblas.cluster.memory import GPU_RESOURCE, check_fits
 from daskblas.kernels.buffers import drop_spare_buffers
 from daskblas.kernels.dispatch import run_on
 from daskblas.kernels.threads import blas_threads_at_most
@@ -67,6 +67,7 @@ class TaggedTask(Task):
         return "TaggedTask", self.key, sorted(map(str, self.dependencies))
 
     def __call__(self, values: Any = ()) -> Any:
+        device = self.tag.device or "cpu"
         try:
             worker = get_worker()
         except ValueError:
@@ -74,9 +75,11 @@ class TaggedTask(Task):
         else:
             guard_profiler()
             check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
+            if device == "auto" and worker.state.total_resources.get(GPU_RESOURCE) == 0:
+                device = "cpu"
         if not self.tag.recycles:
             drop_spare_buffers()
-        task = partial(run_on, self.tag.device or "cpu", self.tag.memory, partial(super().__call__, values))
+        task = partial(run_on, device, self.tag.memory, partial(super().__call__, values))
         if self.tag.cost is None:
             return task()
         threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)

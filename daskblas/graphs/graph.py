@@ -12,12 +12,13 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
+from daskblas.cluster.machine import current_machine
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import BudgetError
 from daskblas.meter import holding
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import digest
-from daskblas.operands.results import ResultLayer, layered
+from daskblas.operands.results import ResultLayer, any_on_device, layered
 from daskblas.operands.sources import Blocks, Inputs, Source, checked_block
 from daskblas.plan.grid import Box, Shape
 from daskblas.plan.machine import Device, Machine
@@ -29,6 +30,11 @@ P = TypeVar("P")
 
 def token_of(*description: Any) -> str:
     return digest(description)[:32]
+
+
+def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
+    """Only a worker with a GPU can take CuPy blocks, whatever `daskblas.device` is."""
+    return current_machine("gpu") if machine.device != "gpu" and any_on_device(operands) else machine
 
 
 class Graph:

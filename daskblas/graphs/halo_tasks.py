@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.graphs.graph import held_bytes
-from daskblas.kernels.stencil import Acceleration, Rule, advance, empty_window
+from daskblas.kernels.cuda_stencil import advance
+from daskblas.kernels.stencil import Acceleration, Rule, empty_window
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read

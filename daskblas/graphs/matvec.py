@@ -18,14 +18,14 @@ from daskblas.cluster.machine import active_client, check_some_worker_fits, curr
 from daskblas.cluster.session import Session
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import StoreError
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, machine_for
 from daskblas.graphs.matvec_tasks import TileJob, diagonal, load, multiply, read_whole
 from daskblas.kernels.matvec import diagonal_rows
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Stored
 from daskblas.plan import grid as g
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import Device, Machine
 from daskblas.plan.matvec import MatvecPlan, plan_matvec
 from daskblas.plan.summary import Cost
 from daskblas.storage.scratch import Scratch
@@ -51,6 +51,8 @@ class Multiplier:
         self._plan_for(machine)
 
     def _plan_for(self, machine: Machine) -> None:
+        machine = machine_for([self._original], machine)
+
         def plan_for(a: Operand) -> MatvecPlan:
             folders = [x.source.array.folder for x in a.leaves if isinstance(x.source, Stored)]
             folders += [scratch.folder for source in a.blocks if source.staged_as]
@@ -149,10 +151,18 @@ class Multiplier:
                 rows = tile.job.box[turned]
                 total[rows.start : rows.stop] += product
 
+    @property
+    def _device(self) -> Device:
+        """Sending a tile to a GPU is as much traffic as one product, so "auto" sends only kept tiles."""
+        if self.machine.device == "auto" and not self.plan.kept_item_bytes:
+            return "cpu"
+        return self.machine.device
+
     def _run(self, function: Any, tiles: list[_Tile], args: Sequence[Any], extra_bytes: int) -> list[Any]:
         """function(job, source, *args) on each tile."""
         name, number = f"{function.__name__}-{self._name}", next(self._passes)
         tag = Tag(EAGER, self.plan.product_memory + extra_bytes, None, self.machine.blas_threads(len(tiles)))
+        tag = replace(tag, device=self._device)
         tasks = [
             TaggedTask((name, number, i), function, x.job, x.source, *own, tag=replace(tag, cost=x.cost))
             for i, (x, own) in enumerate(zip(tiles, args, strict=True))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.graphs.graph import held_bytes
-from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows
+from daskblas.kernels.backend import HOST, Array, Backend, Buffer
+from daskblas.kernels.cuda import on_host
+from daskblas.kernels.dispatch import current_backend
+from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, memory_order, read
@@ -69,10 +71,12 @@ def multiply(job: TileJob, source: Source, x: NDArray[Any], turned: bool) -> tup
     """tile · x, or tileᵀ · x if `turned`; and a checksum of what the tile came from."""
     step = -1 if turned else 1
     total = np.zeros((len(job.box[turned]), x.shape[1]), x.dtype)
-    with holding(total.nbytes + x.nbytes):
-        for box, values in _pieces(job, source, list(g.boxes(job.panels))):
+    backend = current_backend()
+    with holding(total.nbytes + x.nbytes), backend.resident(total, is_zero=True) as sums:
+        vectors = backend.put(x)
+        for box, values in _pieces(job, source, list(g.boxes(job.panels)), backend):
             rows, cols = g.within(box, job.box)[::step]
-            add_product(total[rows], values.T if turned else values, x[cols], job.reading.slab)
+            add_product(sums[rows], values.T if turned else values, vectors[cols], job.reading.slab, backend)
     return total, _stamp(job, source)
 
 
@@ -93,23 +97,26 @@ def read_whole(operand: Operand, inputs: Inputs) -> NDArray[Any]:
     return values
 
 
-def _pieces(job: TileJob, source: Source, boxes: list[g.Box]) -> Iterator[tuple[g.Box, NDArray[Any]]]:
+def _pieces(
+    job: TileJob, source: Source, boxes: list[g.Box], backend: Backend = HOST
+) -> Iterator[tuple[g.Box, Array]]:
     """Parts of the tile that cover `boxes`. Each is valid until the next is asked for."""
     if isinstance(source, tuple):
         with holding(source[0].nbytes):
-            yield job.box, source[0]
+            yield job.box, kept_on(backend, source[0])
         return
     ahead, by_rows = job.reading.prefetch and len(boxes) > 1, memory_order(job.operand) == [0, 1]
-    buffers = [np.empty(max(map(g.size_of, boxes)), job.operand.dtype) for _ in range(1 + ahead)]
+    buffers = [backend.buffer(max(map(g.size_of, boxes)), job.operand.dtype) for _ in range(1 + ahead)]
 
-    def fetch(box: g.Box, buffer: NDArray[Any]) -> tuple[g.Box, NDArray[Any]]:
-        shape = g.shape_of(box)
-        out = buffer[: math.prod(shape)].reshape(shape, order="C" if by_rows else "F")
-        read(job.operand, box, out, source, job.reading.lanes)
-        return box, out
+    def fetch(box: g.Box, buffer: Buffer) -> tuple[g.Box, Array]:
+        def shaped(flat: Array) -> Array:
+            return flat.reshape(g.shape_of(box)) if by_rows else flat.reshape(g.shape_of(box)[::-1]).T
+
+        read(job.operand, box, shaped(buffer.host[: g.size_of(box)]), source, job.reading.lanes)
+        return box, shaped(buffer.send(g.size_of(box)))
 
     with (
-        holding(sum(buffer.nbytes for buffer in buffers) + held_bytes(source)),
+        holding(sum(buffer.host.nbytes for buffer in buffers) + held_bytes(source)),
         prefetched(map(fetch, boxes, itertools.cycle(buffers)), ahead) as pieces,
     ):
         yield from pieces
@@ -123,6 +130,6 @@ def _checksum(values: Iterable[Any]) -> int:
     """Of blocks, and of the lists of staged blocks, whose names hash their content."""
     total = 0
     for value in values:
-        block = list(value[1].values()) if isinstance(value, tuple) else value
+        block = list(value[1].values()) if isinstance(value, tuple) else on_host(value)
         total = zlib.crc32(np.ravel(block).view(np.uint8).data, total)
     return total

@@ -14,7 +14,8 @@ from daskblas.errors import BudgetError
 from daskblas.graphs.graph import Graph, held_bytes, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Part, flops, read_small
-from daskblas.meter import current_meter, holding, phase
+from daskblas.kernels.dispatch import current_backend
+from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import empty_for, read
@@ -80,10 +81,12 @@ def _project(q: Operand, a: Operand, box: g.Box, lanes: int, inputs: Inputs) -> 
         with phase("read"):
             basis = read_small(Part(q, "q"), inputs)
             read(a, box, panel, inputs, lanes)
-        with phase("kernel"):
-            Part(a, "a", turned=True).check_finite(panel.T, first)
-            tile = np.conjugate(basis, out=basis).T @ panel
-            for j in range(first, min(m, box[1].stop)):
-                tile[j, j - first], tile[j + 1 :, j - first] = abs(tile[j, j - first]), 0
-    current_meter().add(flops=flops(q.dtype, len(box[1]), m, m))
+        Part(a, "a", turned=True).check_finite(panel.T, first)
+        backend = current_backend()
+        left, right = backend.put(np.conjugate(basis, out=basis).T), backend.put(panel)
+        with backend.working(flops(q.dtype, len(box[1]), m, m)):
+            product = left @ right
+        tile = backend.get(product)
+        for j in range(first, min(m, box[1].stop)):
+            tile[j, j - first], tile[j + 1 :, j - first] = abs(tile[j, j - first]), 0
     return tile

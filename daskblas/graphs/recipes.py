@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag
-from daskblas.graphs.graph import Graph, held_bytes, token_of
+from daskblas.graphs.graph import Graph, held_bytes, machine_for, token_of
 from daskblas.graphs.sinks import ChunkSink, Sink, Tile
 from daskblas.meter import holding, phase
 from daskblas.operands.arguments import Argument, Chunks
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
-from daskblas.operands.results import Described, lazy_array, recipe_in
+from daskblas.operands.results import Described, any_on_device, lazy_array, recipe_in
 from daskblas.operands.sources import Inputs, Source
 from daskblas.plan import grid as g
 from daskblas.plan.copy import CopyPlan, plan_copy
@@ -42,7 +42,7 @@ class Recipe(Described, Protocol):
 
 def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     """The dask array of a recipe. Its name hashes the recipe and the plan."""
-    return machine.first_fit(partial(_lazy_result, recipe, label, chunks))
+    return machine_for(recipe.operands, machine).first_fit(partial(_lazy_result, recipe, label, chunks))
 
 
 def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
@@ -52,10 +52,10 @@ def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -
     if 0 not in recipe.shape:
         recipe.build(graph, sink)
     name = f"{label}-{token_of(sink.tile_name, chunks, recipe.dtype.str)}"
-    sink.add_chunks(graph, name)
+    sink.add_chunks(graph, name, cupy := any_on_device(recipe.operands))
     if graph.uses_scratch:
         graph.scratch.create()
-    return lazy_array(graph.finished(name, recipe), name, chunks, recipe.dtype)
+    return lazy_array(graph.finished(name, recipe), name, chunks, recipe.dtype, cupy)
 
 
 def recipe_of(x: Argument) -> Recipe:

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from enum import Enum
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag
 from daskblas.graphs.graph import Graph, token_of
+from daskblas.kernels.cuda import on_device
 from daskblas.meter import holding
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
@@ -154,8 +156,8 @@ class ChunkSink(Sink):
             for index, in_chunk, in_tile in g.overlaps(self._chunks, box):
                 self._pieces[index].append(_Piece(tile.key, nbytes, mirror, in_tile, in_chunk))
 
-    def add_chunks(self, graph: Graph, name: str) -> None:
-        """Add the tasks (name, *index), once all tiles are there."""
+    def add_chunks(self, graph: Graph, name: str, cupy: bool = False) -> None:
+        """Add the tasks (name, *index), once all tiles are there. With `cupy` they give CuPy arrays."""
         dtype, cut = self._dtype, f"cut-{name}"
         sizes = [list(map(len, g.spans(edges))) for edges in self._chunks]
         for index in np.ndindex(*map(len, sizes)):
@@ -166,7 +168,7 @@ class ChunkSink(Sink):
                 graph.add(
                     key,
                     Tag(EAGER, p.tile_bytes + min(nbytes, p.tile_bytes)),
-                    _cut,
+                    partial(_moved, _cut) if cupy and len(pieces) == 1 else _cut,
                     TaskRef(p.tile),
                     p.mirror,
                     p.in_tile,
@@ -176,7 +178,12 @@ class ChunkSink(Sink):
             ]
             if len(pieces) != 1:
                 places = tuple(piece.in_chunk for piece in pieces)
-                graph.add((name, *index), Tag(EAGER, 2 * nbytes), _join, shape, dtype, places, *parts)
+                join = partial(_moved, _join) if cupy else _join
+                graph.add((name, *index), Tag(EAGER, 2 * nbytes), join, shape, dtype, places, *parts)
+
+
+def _moved(function: Callable[..., NDArray[Any]], *args: Any) -> Any:
+    return on_device(np.asarray(function(*args)))
 
 
 def _cut(tile: NDArray[Any], mirror: Mirror, index: tuple[slice, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from typing import Any
 
@@ -12,9 +13,9 @@ import numpy as np
 from dask.task_spec import List, Task
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
-from daskblas.errors import BudgetError
+from daskblas.errors import BudgetError, UsageError
 from daskblas.graphs import tsqr_tasks as tasks
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, machine_for, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
@@ -24,7 +25,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source, Stored
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target, bytes_once, too_small
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import Device, Machine
 from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
@@ -40,6 +41,8 @@ class Factorisation:
     finish: Finish
     long_columns: int | None
     tree: Tree
+    device: Device | None = None
+    """If there is a Q. Both passes, of all results, must round alike wherever they run."""
 
     @classmethod
     def of(
@@ -57,15 +60,18 @@ class Factorisation:
         if any(isinstance(leaf.source, Stored) and not first.is_broadcast(leaf) for leaf in first.leaves):
             chunks = layout_of(first, "").grids[0][0]
         n = sum(part.operand.shape[1] for part in parts)
-        # R alone takes the tree that Q would, so that the two fit even if they come from two calls.
+        # R alone takes Q's tree and device, so that the two fit even if they come from two calls.
         widths = [n, None] if isinstance(finish, Qr) and long_columns is None else [long_columns]
-        for width, tree in itertools.product(widths, trees(chunks, n)):
-            try:
-                plan_tsqr(cls(parts, small, dtype, finish, width, tree).problem(), machine)
-            except BudgetError:
-                continue
-            break
-        return cls(parts, small, dtype, finish, long_columns, tree)
+        slots: Machine | None = machine_for([part.operand for part in parts + small], machine)
+        while slots is not None:
+            device = None if widths == [None] else slots.steady_device
+            for width, tree in itertools.product(widths, trees(chunks, n)):
+                found = cls(parts, small, dtype, finish, long_columns, tree, device)
+                with suppress(BudgetError):
+                    plan_tsqr(replace(found, long_columns=width).problem(), slots)
+                    return found
+            slots = slots.larger
+        return found
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -119,6 +125,15 @@ class Factor:
         return [*self.of.describe(name_of), self.index, self.shape, self.turned]
 
     def build(self, graph: Graph, sink: Sink) -> None:
+        if self.of.device == "gpu" and not graph.machine.gpu_slots:
+            raise UsageError(
+                "this factorisation was made for GPUs, and its factors fit each other only if all are "
+                "computed there, but no GPU can now take its tasks: make it again with daskblas.device='cpu'"
+            )
+        with graph.on(self.of.device or graph.machine.device):
+            self._build(graph, sink)
+
+    def _build(self, graph: Graph, sink: Sink) -> None:
         def plan_for(*operands: Operand) -> tuple[TsqrPlan, TilePlan | None]:
             problem = self.of.with_operands(operands).problem()
             if not self.long:
@@ -141,7 +156,7 @@ class _Builder:
     def __init__(self, of: Factorisation, plan: TsqrPlan, graph: Graph) -> None:
         self.of, self.plan, self.graph, self.problem = of, plan, graph, of.problem()
         described = of.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
-        self.token = token_of(described, repr(plan), graph.salt)
+        self.token = token_of(described, repr(plan), of.device, graph.salt)
         self.leaf_rows = of.tree.rows(plan.leaf_level)
         self.leaves = self._leaves()
         if f"tsqr-finish-{self.token}" not in graph.tasks:

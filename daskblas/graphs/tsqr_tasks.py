@@ -13,8 +13,12 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.graph import held_bytes
+from daskblas.kernels.backend import HOST
 from daskblas.kernels.blocks import GramBlock, factor_block, space_for
 from daskblas.kernels.buffers import recycled
+from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.cuda_blocks import DeviceBlock, factor_on_device
+from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
 from daskblas.kernels.householder import Block, Matrix, Node, descend, fold, reconciled
 from daskblas.meter import current_meter, holding, phase
@@ -115,7 +119,15 @@ def _factored(leaf: Leaf, keep: bool) -> Node:
     spans, n = g.spans(leaf.blocks), leaf.columns
     sizes = [space_for(len(span), n, leaf.dtype) for span in spans]
     starts = itertools.accumulate(sizes[:-1], initial=0) if keep else [0] * len(spans)
-    space = recycled((sum(sizes) if keep else max(sizes),), leaf.dtype)
+    gpu = current_backend()
+    staging = gpu.buffer(max(sizes), leaf.dtype) if gpu.is_device and n and all(spans) else None
+    space = staging.host if staging else recycled((sum(sizes) if keep else max(sizes),), leaf.dtype)
+
+    def factored(pieces: list[Matrix], start: int, work: int) -> Node | None:
+        if staging and isinstance(gpu, Cuda):
+            return factor_on_device(gpu, pieces, staging, keep, work)
+        with HOST.working(work):
+            return factor_block(pieces, space[start:])
 
     def blocks(panels: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Node]:
         covered, panel = next(panels)
@@ -123,12 +135,10 @@ def _factored(leaf: Leaf, keep: bool) -> Node:
             if span.stop > covered.stop:
                 covered, panel = next(panels)
             pieces = [values[g.within((span,), (covered,))] for values in panel]
-            with phase("kernel"):
-                block = factor_block(pieces, space[start:])
+            block = factored(pieces, start, flops(leaf.dtype, len(span), n, n))
             for part, piece in zip(leaf.parts, pieces, strict=True) if block is None else ():
                 part.check_finite(piece, span.start)
             assert block is not None
-            current_meter().add(flops=flops(leaf.dtype, len(span), n, n))
             yield block
 
     with holding(space.nbytes), _panels(leaf) as panels:
@@ -188,7 +198,7 @@ def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> li
 
 def _blocks_of(
     leaf: Leaf, share: Share, whole: bool = True
-) -> Iterator[tuple[range, Block | GramBlock, Matrix]]:
+) -> Iterator[tuple[range, Block | GramBlock | DeviceBlock, Matrix]]:
     node = _factored(leaf, keep=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize), phase("kernel"):
         below = descend(node, reconciled(node.r, share.r, share.c, whole))
@@ -212,7 +222,8 @@ def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, 
                 elif wanted:
                     block.times(c, product := np.empty((len(span), columns), tile.dtype))
                     tile[g.within((wanted,), (rows,))] = product[g.within((wanted,), (span,))]
-    current_meter().add(flops=flops(first.dtype, len(rows), first.columns, columns))
+    work = flops(first.dtype, len(rows), first.columns, columns)
+    current_meter().add(flops=work, **{"gpu_flops": work} if current_backend().is_device else {})
     return tile[:, 0] if ndim == 1 else tile.T if turned else tile
 
 

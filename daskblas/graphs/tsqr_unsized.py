@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -15,13 +15,13 @@ from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError, ShapeError
 from daskblas.graphs import tsqr_tasks as tasks
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, machine_for, token_of
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
-from daskblas.kernels.finishes import Finish, Svd
+from daskblas.kernels.finishes import Finish, Qr, Svd
 from daskblas.kernels.householder import Matrix
 from daskblas.operands.expression import Operand
-from daskblas.operands.results import lazy_array
+from daskblas.operands.results import lazy_like
 from daskblas.operands.sources import Blocks, checked_block
 from daskblas.plan.grid import grid_of
 from daskblas.plan.machine import Machine
@@ -59,11 +59,14 @@ class UnsizedFactorisation:
             raise ShapeError(
                 f"{' and '.join(arrays)} have rows of unknown number in different chunks: {_ADVICE}"
             )
+        machine = machine_for([*arrays.values(), *(x.operand for x in small)], machine)
+        if has_second_pass or isinstance(finish, Qr):
+            machine = replace(machine, device=machine.steady_device)
         self._arrays, self._small, self._machine = list(arrays.values()), small, machine
         self._job = _Job(tuple(arrays), turned, dtype, finish, has_second_pass, machine.memory)
         others = [part.operand.describe(lambda source: source.token) for part in small]
         described = [x.name for x in self._arrays], others, type(finish).__name__, astuple(finish)
-        self._token = token_of(described, turned, dtype.str, has_second_pass, machine.memory)
+        self._token = token_of(described, turned, dtype.str, has_second_pass, machine.memory, machine.device)
 
     def result(
         self, label: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, turned: bool
@@ -91,7 +94,7 @@ class UnsizedFactorisation:
             tile = Task(None, tasks.long_tile, None, turned, len(shape), List(leaves[i].leaf, share))
             promised = (math.nan, *shape[::order][1:])[::order]
             graph.add(key, Tag(in_turn(i, len(leaves)), job.memory, Cost()), _checked, promised, tile)
-        return lazy_array(graph.finished(name), name, chunks, dtype)
+        return lazy_like(graph.finished(name), name, chunks, dtype, self._arrays)
 
     def _leaf(self, i: int) -> LeafSpec:
         rows = []

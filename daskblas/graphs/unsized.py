@@ -16,10 +16,10 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError, ShapeError
 from daskblas.graphs.contraction import Contraction, Labels
 from daskblas.graphs.gemm_tasks import add_up
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, machine_for, token_of
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.operands.expression import Scalar
-from daskblas.operands.results import lazy_array
+from daskblas.operands.results import lazy_like
 from daskblas.operands.sources import checked_block
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
@@ -31,10 +31,16 @@ _FAN_IN = 4
 def unsized_product(
     label: str, a: da.Array, b: da.Array, labels: Contraction, kernel: GemmKernel, machine: Machine
 ) -> da.Array:
-    chunks = labels.chunks(a.chunks, b.chunks)
+    chunks, machine = labels.chunks(a.chunks, b.chunks), machine_for([a, b], machine)
     a, b = _aligned(a, labels.a, chunks), _aligned(b, labels.b, chunks)
     token = token_of(
-        a.name, b.name, repr(labels), kernel.dtype.str, Scalar.of(kernel.alpha).text, machine.memory
+        a.name,
+        b.name,
+        repr(labels),
+        kernel.dtype.str,
+        Scalar.of(kernel.alpha).text,
+        machine.memory,
+        machine.device,
     )
     name = f"{label}-{token}"
     graph = Graph(machine, scratch_until_exit(scratch_root()), salt="")
@@ -65,7 +71,8 @@ def unsized_product(
                 for i in range(0, len(parts), _FAN_IN)
             ]
         graph.add((name, *index), adding, _add_and_cast, kernel.dtype, *parts)
-    return lazy_array(graph.finished(name), name, tuple(chunks[label] for label in labels.out), kernel.dtype)
+    out = tuple(chunks[label] for label in labels.out)
+    return lazy_like(graph.finished(name), name, out, kernel.dtype, [a, b])
 
 
 def _aligned(x: da.Array, axes: Labels, chunks: dict[Any, tuple[Any, ...]]) -> da.Array:

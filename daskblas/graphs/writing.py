@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.run import tags_in
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, machine_for, token_of
 from daskblas.graphs.recipes import Recipe
 from daskblas.graphs.sinks import StoreSink
 from daskblas.operands.fingerprint import sources_of
@@ -35,7 +35,8 @@ class WriteGraph:
     """Building it touches no store."""
 
     def __init__(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
-        machine.first_fit(partial(self._build, jobs))
+        operands = [x for recipe, _, _ in jobs for x in recipe.operands]
+        machine_for(operands, machine).first_fit(partial(self._build, jobs))
 
     def _build(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
         salt = uuid.uuid4().hex

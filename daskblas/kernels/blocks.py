@@ -49,10 +49,10 @@ def factor_block(pieces: Sequence[Matrix], space: Matrix) -> Block | GramBlock |
                 return block
     size = space_for(m, n, space.dtype)
     a = space[:size].reshape(n, size // n if n else m).T[:m]
-    return Block(a) if _gather(pieces, slice(None), a, check=True) else None
+    return Block(a) if gather(pieces, slice(None), a, check=True) else None
 
 
-def _gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False) -> bool:
+def gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False) -> bool:
     """Copy `rows` of `pieces` side by side into `out`. With `check`, tell whether all is finite."""
     column, finite = 0, True
     for piece in (piece[rows] for piece in pieces):
@@ -71,7 +71,7 @@ def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
     # One row from each of `count` stretches, at places that follow no period which the data might have.
     rows = ((np.arange(count) + np.arange(count) * 0.6180339887 % 1) * (m / count)).astype(int)
     sample = x[:count].reshape(n, count).T
-    _gather(pieces, rows, sample)
+    gather(pieces, rows, sample)
     if not _is_well_conditioned(sample.conj().T @ sample, x.dtype, scaled=True):
         p = Block(sample).r
         if not (np.abs(p.diagonal()) > 4 * np.finfo(x.dtype).eps * np.abs(p).max(0)).all():
@@ -79,7 +79,7 @@ def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
     gram, step = np.zeros((n, n), np.result_type(x, np.float64)), max(_STRIP // n, 1)
     for start in range(0, m, step):
         strip = x[start : start + step]
-        _gather(pieces, slice(start, start + step), strip)
+        gather(pieces, slice(start, start + step), strip)
         if p is not None:  # Fortran sees the strip's transpose
             one = np.ones((), x.dtype)
             call(PREFIXES[x.dtype] + "trsm", b"L", b"U", b"T", b"N", n, len(strip), one, p, n, strip, n)

@@ -36,6 +36,7 @@ def on_host(value: Any) -> Any:
 def on_device(values: NDArray[Any]) -> Array:
     """A CuPy copy that any stream may use at once."""
     cupy = importlib.import_module("cupy")
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
     turned = values.flags.f_contiguous and not values.flags.c_contiguous
     with phase("device"):
         array = cupy.empty(values.shape, values.dtype, "F" if turned else "C")

@@ -2,27 +2,39 @@
 
 from __future__ import annotations
 
+import weakref
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.meter import current_meter, phase
+from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.plan import grid as g
 
+_copies: dict[tuple[int, Backend], Array] = {}
 
-def add_product(total: NDArray[Any], a: NDArray[Any], x: NDArray[Any], slab: int) -> None:
+
+def kept_on(backend: Backend, tile: NDArray[Any]) -> Array:
+    """A tile that never changes, on `backend`. Dask holds the host's, and the copy lasts as long."""
+    if not backend.is_device:
+        return tile
+    if (key := (id(tile), backend)) not in _copies:
+        _copies[key] = backend.put(tile)
+        weakref.finalize(tile, _copies.pop, key, None).atexit = False
+    return _copies[key]
+
+
+def add_product(total: Array, a: Array, x: Array, slab: int, backend: Backend = HOST) -> None:
     """total += a·x. If `a` has another dtype than `x`, it is cast `slab` elements at a time."""
     unit = a.shape
     if a.dtype != x.dtype:
         step = 1 if a.strides[0] >= a.strides[1] else -1
         along = min(a.shape[::step][1], slab)
         unit = (slab // along, along)[::step]
-    with phase("kernel"), np.errstate(all="ignore"):
+    with backend.working((8 if x.dtype.kind == "c" else 2) * a.size * x.shape[1]), np.errstate(all="ignore"):
         for box in g.boxes(g.regular_grid(a.shape, unit)):
             rows, cols = g.within(box, g.whole(a.shape))
             total[rows] += a[rows, cols].astype(x.dtype, copy=False) @ x[cols]
-    current_meter().add(flops=(8 if x.dtype.kind == "c" else 2) * a.size * x.shape[1])
 
 
 def diagonal_rows(box: g.Box, block_size: int) -> range:

@@ -14,7 +14,7 @@ from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Shape
 from daskblas.plan.window import LINE, Domain, blocking, padded_size, pitch, ring_length
 
-_SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
+SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """Where a grid's axes lie among the three of the compiled loops."""
 
 
@@ -60,16 +60,16 @@ def updates(domain: Domain, tile: Box, window: Box, steps: int) -> int:
     """The cells that `advance` visits, over all steps."""
     # Beyond this many steps from the end, the box is the whole window.
     growing = min(steps, max(map(len, window)))
-    boxes = _active(domain, tile, window, np.arange(growing))
+    boxes = active_boxes(domain, tile, window, np.arange(growing))
     return int(np.diff(boxes).prod(axis=1, dtype=float).sum()) + (steps - growing) * int(
-        np.diff(_active(domain, tile, window, np.array([growing]))).prod(dtype=float)
+        np.diff(active_boxes(domain, tile, window, np.array([growing]))).prod(dtype=float)
     )
 
 
-def _active(domain: Domain, tile: Box, window: Box, to_come: NDArray[Any]) -> NDArray[np.int64]:
+def active_boxes(domain: Domain, tile: Box, window: Box, to_come: NDArray[Any]) -> NDArray[np.int64]:
     """For each number of steps still to come, the (start, stop) by axis of what matters in the window."""
     boxes = np.tile(np.array([0, 1], np.int64), (len(to_come), 3, 1))
-    for slot, own, outer, radius in zip(_SLOTS[len(tile)], tile, window, domain.radius, strict=True):
+    for slot, own, outer, radius in zip(SLOTS[len(tile)], tile, window, domain.radius, strict=True):
         boxes[:, slot, 0] = np.maximum(own.start - outer.start - radius * to_come, 0)
         boxes[:, slot, 1] = np.minimum(own.stop - outer.start + radius * to_come, len(outer))
     return boxes
@@ -93,7 +93,7 @@ class _Axis(NamedTuple):
     own_stop: int = 1
 
 
-def _axis(rule: Rule, axis: int, own: range, outer: range) -> tuple[_Axis, NDArray[np.int64]]:
+def window_axis(rule: Rule, axis: int, own: range, outer: range) -> tuple[_Axis, NDArray[np.int64]]:
     """Also, for each position from a radius before the window to one after, the cell that stands for it."""
     domain, item = rule.domain, rule.dtype.itemsize
     n, boundary, radius = domain.shape[axis], domain.boundary[axis], domain.radius[axis]
@@ -142,10 +142,10 @@ def advance(
     from daskblas.kernels.stencil_loops import sweep  # Numba is slow to import, and few programs need it
 
     domain, dtype, shape = rule.domain, rule.dtype, g.shape_of(window)
-    slots, real = _SLOTS[len(shape)], dtype.type
+    slots, real = SLOTS[len(shape)], dtype.type
     axes, cells = [_Axis()] * 3, [np.zeros(1, np.int64)] * 3
     for axis, slot in enumerate(slots):
-        axes[slot], cells[slot] = _axis(rule, axis, tile[axis], window[axis])
+        axes[slot], cells[slot] = window_axis(rule, axis, tile[axis], window[axis])
 
     # The odd steps are needed only near the blocks in work, so they go round in a ring of planes.
     uncut = acceleration is not None or axes[0].block >= shape[0]
@@ -159,10 +159,10 @@ def advance(
     taps[:, slots] = np.add(rule.offsets, domain.radius)
 
     arrays = (
-        _flat(fields[0]),
-        _flat(fields[1]) if acceleration else spare,
-        np.empty(0, dtype) if source is None else _flat(source[0]),
-        np.empty(0, bool) if fixed is None else _flat(fixed[0]),
+        flat(fields[0]),
+        flat(fields[1]) if acceleration else spare,
+        np.empty(0, dtype) if source is None else flat(source[0]),
+        np.empty(0, bool) if fixed is None else flat(fixed[0]),
     )
     numbers = np.array(rule.weights, dtype), rule.is_mean, real(rule.source_factor or 0), real(rule.omega)
     boosts = np.array(acceleration.boosts if acceleration else (), dtype)
@@ -174,7 +174,7 @@ def advance(
             count = min(at_once, steps - done)
             # A step that only copies brings the result of an odd count out of the ring.
             to_come = steps - done - 1 - np.arange(count + (0 if acceleration else count % 2))
-            active = _active(domain, tile, window, np.maximum(to_come, 0))
+            active = active_boxes(domain, tile, window, np.maximum(to_come, 0))
             constants = taps, *numbers, scale, count
             sweep(*arrays, places, tuple(axes), active, constants, boosts[done:], squares[done:], work)
             current_meter().add(flops=flops * int(np.diff(active[:count]).prod(axis=1).sum()))
@@ -182,7 +182,7 @@ def advance(
     return fields[(order, *g.within(tile, window))], squares
 
 
-def _flat(field: NDArray[Any]) -> NDArray[Any]:
+def flat(field: NDArray[Any]) -> NDArray[Any]:
     """The memory of a field from its first cell to its last, padding included."""
     size = (
         1 + sum((n - 1) * step for n, step in zip(field.shape, field.strides, strict=True)) // field.itemsize

@@ -14,6 +14,7 @@ import zarr
 from dask.array.core import normalize_chunks
 
 from daskblas.errors import DtypeError, ShapeError, UsageError
+from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Apply, Operand
 from daskblas.operands.opened import warn_if_packed
 from daskblas.operands.sources import Stored
@@ -70,6 +71,8 @@ def argument(value: Any, name: str, memory: int) -> Argument:
         # Dask would name the array by pickling it, which empties a zip store that is open for writing.
         regular = is_regular(document_of(value))
         value = _adopted(value) if regular else da.from_zarr(value)
+    if is_device_array(value):
+        value = da.from_array(value, _small_chunks(value, memory), asarray=False)
     if isinstance(value, da.Array):
         _check_plain(value._meta, name)
         _warn_of_raw_arrays(value)
@@ -90,9 +93,9 @@ def _check_plain(chunk: Any, name: str) -> None:
     if isinstance(chunk, np.ma.MaskedArray):
         raise DtypeError(f"{name} is a masked array, and its mask would be lost: fill it first (ma.filled)")
     foreign = hasattr(chunk, "__array_function__") or hasattr(chunk, "toarray")
-    if foreign and not isinstance(chunk, np.ndarray):
+    if foreign and not (isinstance(chunk, np.ndarray) or is_device_array(chunk)):
         kind = f"{type(chunk).__module__.split('.')[0]}.{type(chunk).__name__}"
-        raise DtypeError(f"{name} has chunks of type {kind}, but daskblas needs dense NumPy chunks")
+        raise DtypeError(f"{name} has chunks of type {kind}, but daskblas needs dense NumPy or CuPy chunks")
 
 
 def _warn_of_raw_arrays(array: da.Array) -> None:
@@ -108,14 +111,16 @@ def _warn_of_raw_arrays(array: da.Array) -> None:
             warn_if_packed(leaf.source.array.folder, names)
 
 
+def _small_chunks(values: Any, memory: int) -> Any:
+    return halve(values.shape, min(memory // 32, 2**25) // values.itemsize) if values.size else -1
+
+
 def _from_numpy(values: np.ndarray[Any, Any], name: str, memory: int) -> Argument:
     if values.dtype.hasobject or not values.itemsize:
         raise DtypeError(f"{name} has dtype {values.dtype}, which daskblas does not support")
     # Going by memory order gives x and x.T one source, so that their product is seen to be symmetric.
     turned = values.flags.f_contiguous and not values.flags.c_contiguous
     base = values.T if turned else values
-    array = da.from_array(
-        base, halve(base.shape, min(memory // 32, 2**25) // values.itemsize) if base.size else -1
-    )
+    array = da.from_array(base, _small_chunks(base, memory))
     chunks = normalize_chunks("auto" if values.size else -1, values.shape, dtype=values.dtype)
     return Argument(name, array.T if turned else array, chunks)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from daskblas.kernels.cuda import is_device_array, on_device
 from daskblas.operands.expression import Operand
 from daskblas.operands.sources import Source
 
@@ -42,8 +43,27 @@ def layered(name: str, layer: ResultLayer, below: Mapping[str, Any]) -> HighLeve
     return HighLevelGraph({**merged.layers, name: layer}, {**merged.dependencies, name: tops})
 
 
-def lazy_array(graph: HighLevelGraph, name: str, chunks: Any, dtype: np.dtype[Any]) -> da.Array:
-    return da.Array(graph, name, chunks, meta=np.empty((0,) * len(chunks), dtype))
+def any_on_device(operands: Iterable[Operand | da.Array]) -> bool:
+    """Whether some of them have CuPy blocks."""
+    return any(
+        any(source.on_device for source in x.blocks) if isinstance(x, Operand) else is_device_array(x._meta)
+        for x in operands
+    )
+
+
+def lazy_array(
+    graph: HighLevelGraph, name: str, chunks: Any, dtype: np.dtype[Any], cupy: bool = False
+) -> da.Array:
+    meta = np.empty((0,) * len(chunks), dtype)
+    return da.Array(graph, name, chunks, meta=on_device(meta) if cupy else meta)
+
+
+def lazy_like(
+    graph: HighLevelGraph, name: str, chunks: Any, dtype: np.dtype[Any], arrays: Sequence[da.Array]
+) -> da.Array:
+    """For tasks that give NumPy blocks. They move to the device if some of `arrays` are there."""
+    array = lazy_array(graph, name, chunks, dtype)
+    return array.map_blocks(on_device, meta=on_device(array._meta)) if any_on_device(arrays) else array
 
 
 def recipe_in(graph: Any, name: str) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.errors import DtypeError, ShapeError
+from daskblas.kernels.cuda import is_device_array, on_host
 from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps
 from daskblas.storage.lanes import for_each
 from daskblas.storage.reader import StoredArray
@@ -52,9 +53,11 @@ class Blocks:
     """The array's graph. It stays on the client."""
     staged_as: str | None = None
     """If the blocks go through scratch, the key of the task that lists them there."""
+    on_device: bool = False
+    """The blocks are CuPy arrays."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Blocks, (self.token, self.grid, self.dtype, self.lazy, None, self.staged_as)
+        return Blocks, (self.token, self.grid, self.dtype, self.lazy, None, self.staged_as, self.on_device)
 
     @property
     def shape(self) -> Shape:
@@ -83,9 +86,8 @@ class Blocks:
         if self.staged_as is None:
             for index, inside, place in overlaps(self.grid, box):
                 key = (self.token, *index)
-                out[as_view(place)] = checked_block(inputs[key], key, self.dtype, self.block_shape(index))[
-                    inside
-                ]
+                block = _checked(inputs[key], key, self.dtype, self.block_shape(index))
+                out[as_view(place)] = on_host(block[inside])
             return
         scratch, names = inputs[self.staged_as]
 
@@ -100,12 +102,19 @@ Source = Stored | Blocks
 
 
 def checked_block(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None = None) -> NDArray[Any]:
+    """The block as a NumPy array."""
+    return on_host(_checked(block, key, dtype, shape))
+
+
+def _checked(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None) -> Any:
     """Dask takes an array's word for its blocks. A block that differs would be cut or cast silently."""
-    if isinstance(block, np.ma.MaskedArray) or not isinstance(
-        block, np.ndarray | np.generic | int | float | complex
-    ):
-        raise DtypeError(f"block {key} is a {type(block).__name__}, but daskblas needs plain NumPy blocks")
-    block = np.asarray(block)
+    plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
+    if plain and not isinstance(block, np.ma.MaskedArray):
+        block = np.asarray(block)
+    elif not is_device_array(block):
+        raise DtypeError(
+            f"block {key} is a {type(block).__name__}, but daskblas needs plain NumPy or CuPy blocks"
+        )
     # Functions in map_blocks often give double precision under the name of single: that is only rounding.
     if not np.can_cast(block.dtype, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
         raise DtypeError(f"block {key} has dtype {block.dtype}, but its array claims {dtype}")

@@ -17,6 +17,7 @@ from dask.blockwise import Blockwise, blockwise_token
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, TaskRef
 
+from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Leaf, Operand, walk
 from daskblas.operands.functions import applied, is_scalar, label_of
 from daskblas.operands.opened import opened_operand
@@ -30,6 +31,12 @@ _MOST_NODES = 256
 
 def trace(array: da.Array) -> Operand:
     """The operand for an array whose chunk sizes are known."""
+    if is_device_array(array._meta):
+        layer = array.dask.layers.get(array.name)
+        lazy = layer is None or not _persisted(layer)
+        return Operand.of(
+            Blocks(array.name, grid_of(array.chunks), array.dtype, lazy, array.dask, on_device=True)
+        )
     return _Tracer(array.dask).operand(array.name, grid_of(array.chunks), array.dtype, 0)
 
 

@@ -1,0 +1,126 @@
+"""The stand-in against the real CuPy, and the CUDA source against its compilers. No GPU is needed."""
+
+import importlib
+import inspect
+import re
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from daskblas.kernels.cuda_stencil import kernel_source
+from tests import standin
+from tests.standin import arrays, device
+
+STOOD_IN = [(module, name) for module, members in standin.MODULES.items() for name in members]
+DTYPES = [np.dtype("f4"), np.dtype("f8")]
+
+
+def parameters(function):
+    """Name, kind and default of each. Cython may give them only in the first line of the docstring."""
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except ValueError:
+        text = re.match(r"[\w.]+\((.*)\)", function.__doc__.strip().splitlines()[0])[1]
+        untyped = re.sub(r"(^|, )(?:\w+ )+(\w+)", r"\1\2", text)
+        return parameters(eval(f"lambda {untyped}: 0"))
+
+
+def assert_accepts(real, ours):
+    """Every call that the stand-in accepts means the same to CuPy."""
+    theirs, mine = ([p for p in parameters(f) if p.name != "self"] for f in (real, ours))
+    by_name = {p.name: p for p in theirs}
+    for place, p in enumerate(mine):
+        if p.kind is p.VAR_POSITIONAL:
+            assert theirs[place].kind is p.kind
+            continue
+        assert p.name in by_name, f"{real} has no parameter {p.name}"
+        assert p.kind is p.KEYWORD_ONLY or (theirs[place].name, theirs[place].kind) == (p.name, p.kind)
+        assert p.default is p.empty or p.default == by_name[p.name].default
+    required = {p.name for p in theirs if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD}
+    assert required <= {p.name for p in mine}
+
+
+@pytest.mark.parametrize(("module", "name"), STOOD_IN)
+def test_cupy_has_what_the_stand_in_offers(module, name):
+    pytest.importorskip("cupy")
+    real, ours = getattr(importlib.import_module(module), name), standin.MODULES[module][name]
+    if name != "ndarray":
+        assert_accepts(real, ours)
+    for member, value in vars(ours).items() if isinstance(ours, type) else ():
+        if member.startswith("_") and not member.endswith("__"):
+            continue
+        if inspect.isfunction(value) or isinstance(value, property):
+            assert hasattr(real, member), f"{real} has no {member}"
+        if inspect.isfunction(value) and not member.startswith("_"):
+            assert_accepts(getattr(real, member), value)
+
+
+def test_a_full_gpu_raises_a_memory_error():
+    assert issubclass(pytest.importorskip("cupy").cuda.memory.OutOfMemoryError, MemoryError)
+
+
+def assert_rounds_as_the_host(ptx, dtype):
+    """No step of the grid is fused or flushed. The one multiply-add is in the sum of squares."""
+    bits = 8 * dtype.itemsize
+    assert all(f"{op}.rn.f{bits}" in ptx for op in ("add", "sub", "mul"))
+    assert not re.search(r"\b(add|sub|mul)\S*\.ftz|fma\S*\.f32", ptx)
+    assert all(a == b for a, b in re.findall(r"fma\.rn\.f64\s+\S+, (\S+), (\S+),", ptx))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nvcc_compiles_the_stencil(tmp_path, dtype):
+    if not shutil.which("nvcc"):
+        pytest.skip("nvcc is not on PATH")
+    code, name, options = kernel_source(dtype)
+    (tmp_path / "k.cu").write_text(code)
+    command = ["nvcc", *options, "-ftz=true", "-arch=sm_80", "-Werror", "all-warnings"]  # CuPy adds -ftz
+    subprocess.run([*command, "--cubin", "--keep", "k.cu"], cwd=tmp_path, check=True)
+    ptx = (tmp_path / "k.ptx").read_text()
+    assert f".entry {name}(" in ptx
+    assert_rounds_as_the_host(ptx, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_nvrtc_compiles_the_stencil(dtype):
+    pytest.importorskip("cupy")
+    from cupy.cuda import nvrtc
+
+    code, name, options = kernel_source(dtype)
+    program = nvrtc.createProgram(code, "stencil.cu", (), ())
+    try:
+        nvrtc.compileProgram(program, (*options, "-ftz=true", "-arch=sm_80"))
+        assert nvrtc.getCUBIN(program)
+        ptx = nvrtc.getPTX(program).decode()
+    finally:
+        print(nvrtc.getProgramLog(program))
+        nvrtc.destroyProgram(program)
+    assert f".entry {name}(" in ptx
+    assert_rounds_as_the_host(ptx, dtype)
+
+
+def test_the_stand_in_refuses_host_operands_and_too_much_memory(fake_gpu):
+    x, host = arrays.zeros((2, 2)), np.zeros((2, 2))
+    gemm = standin.MODULES["cupy.cublas"]["gemm"]
+    for mixed in (lambda: x + host, lambda: host @ x, lambda: np.asarray(x), lambda: gemm("N", "T", x, host)):
+        with pytest.raises(TypeError):
+            mixed()
+    fake_gpu.taken = fake_gpu.memory - 100
+    with pytest.raises(MemoryError):
+        arrays.zeros(100)
+
+
+def test_the_stand_in_sees_races(fake_gpu):
+    x, host, stream = arrays.empty(3), np.ones(3), device.Stream(non_blocking=True)
+    with pytest.raises(device.RaceError, match="two streams"):
+        x.set(host, stream)
+    device.get_current_stream().synchronize()
+    x.set(host, stream)
+    with pytest.raises(device.RaceError, match="two streams"):
+        x + 1
+    host[0] = 2
+    with pytest.raises(device.RaceError, match="host memory changed"):
+        stream.synchronize()
+    assert (x + 1).get().tolist() == [2, 2, 2]
+    fake_gpu.faults.clear()
