@@ -1,3 +1,4 @@
+import importlib.util
 import logging
 import os
 import uuid
@@ -22,6 +23,8 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def _settings(tmp_path_factory):
     """The same plans on every machine, and scratch that pytest clears."""
+    if importlib.util.find_spec("cupy"):  # tests of the GPU ask for it
+        dask.config.set({"daskblas.device": "cpu"})
     with dask.config.set({"num_workers": 2, "daskblas.scratch": str(tmp_path_factory.mktemp("scratch"))}):
         yield
 

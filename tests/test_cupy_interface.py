@@ -1,16 +1,25 @@
 """The stand-in against the real CuPy, and the CUDA source against its compilers. No GPU is needed."""
 
+import ctypes
 import importlib
+import importlib.util
 import inspect
+import itertools
 import re
 import shutil
 import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
 
+from daskblas.kernels import blas
+from daskblas.kernels.cuda import Cuda
 from daskblas.kernels.cuda_stencil import kernel_source
 from tests import standin
+from tests.helpers import FLOATS, assert_same, values
 from tests.standin import arrays, device
 
 STOOD_IN = [(module, name) for module, members in standin.MODULES.items() for name in members]
@@ -42,10 +51,69 @@ def assert_accepts(real, ours):
     assert required <= {p.name for p in mine}
 
 
+class HostArray(np.ndarray):
+    """A NumPy array with the attributes by which `cupy.cublas` addresses one of its own."""
+
+    _c_contiguous = property(lambda self: self.flags.c_contiguous)
+    _f_contiguous = property(lambda self: self.flags.f_contiguous)
+    data = property(lambda self: SimpleNamespace(ptr=self.ctypes.data))
+
+
+def on_fortran_blas(name, letters, addresses):
+    """A routine of cuBLAS, whose arguments are Fortran's after the handle."""
+
+    def routine(handle, *args):
+        flags = [choices[i : i + 1] for choices, i in zip(letters, args, strict=False)]
+        rest = [
+            np.ctypeslib.as_array(ctypes.cast(x, ctypes.POINTER(ctypes.c_uint8)), (1,))
+            if i in addresses
+            else x
+            for i, x in enumerate(args[2:], 2)
+        ]
+        blas.call(name, *flags, *rest)
+
+    return routine
+
+
+@pytest.fixture
+def cublas():
+    """CuPy's own `cupy.cublas`, on the host's BLAS."""
+    cupy = pytest.importorskip("cupy")
+    library = mock.Mock(CUBLAS_OP_N=0, CUBLAS_OP_T=1, CUBLAS_OP_C=2)
+    library.CUBLAS_FILL_MODE_LOWER, library.CUBLAS_FILL_MODE_UPPER = 0, 1
+    for prefix in "sdcz":
+        setattr(library, prefix + "gemm", on_fortran_blas(prefix + "gemm", [b"NTC"] * 2, (5, 6, 8, 10, 11)))
+        setattr(library, prefix + "syrk", on_fortran_blas(prefix + "syrk", [b"LU", b"NTC"], (4, 5, 7, 8)))
+    spec = importlib.util.spec_from_file_location("cublas", cupy.__path__[0] + "/cublas.py")
+    module = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, {"cupy_backends.cuda.libs": SimpleNamespace(cublas=library)}):
+        spec.loader.exec_module(module)
+    module.device = mock.Mock()
+    module.cupy = SimpleNamespace(
+        ndarray=cupy.ndarray, empty=lambda *a, **k: np.empty(*a, **k).view(HostArray)
+    )
+    return module
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_cupys_wrappers_hand_blas_what_the_back_end_means(cublas, dtype):
+    gpu = object.__new__(Cuda)
+    gpu._cublas = cublas
+    for m, n, k, first, second in itertools.product((1, 19), (1, 4), (1, 3), "CF", "CF"):
+        a, b = values((m, k), dtype).copy(first), values((n, k), dtype, 1).copy(second)
+        c = np.ones((m, n), dtype)
+        gpu.gemm(c.view(HostArray), a.view(HostArray), b.view(HostArray), 2)
+        assert_same(c, 1 + 2 * a @ b.T)
+        for hermitian in {False, dtype[0] == "c"}:
+            c = np.ones((m, m), dtype)
+            gpu.syrk(c.view(HostArray), a.view(HostArray), 2, hermitian)
+            assert_same(np.tril(c), np.tril(1 + 2 * a @ (a.conj() if hermitian else a).T))
+
+
 @pytest.mark.parametrize(("module", "name"), STOOD_IN)
-def test_cupy_has_what_the_stand_in_offers(module, name):
-    pytest.importorskip("cupy")
-    real, ours = getattr(importlib.import_module(module), name), standin.MODULES[module][name]
+def test_cupy_has_what_the_stand_in_offers(cublas, module, name):
+    real = getattr(cublas if module == "cupy.cublas" else importlib.import_module(module), name)
+    ours = standin.MODULES[module][name]
     if name != "ndarray":
         assert_accepts(real, ours)
     for member, value in vars(ours).items() if isinstance(ours, type) else ():

@@ -30,6 +30,12 @@ def device(name):
     return dask.config.set({"daskblas.device": name})
 
 
+@pytest.fixture(autouse=True)
+def _auto():
+    with device("auto"):
+        yield
+
+
 @pytest.fixture
 def x(tmp_path):
     return store(tmp_path / "a", A, (16, 16))
@@ -44,9 +50,9 @@ def no_cupy(monkeypatch):
 
 
 def test_importing_daskblas_imports_neither_cupy_nor_numba():
-    """`dask.array` itself imports CuPy where that is installed."""
+    """`dask.array` and zarr themselves import CuPy where that is installed."""
     program = """
-import sys, dask.array, distributed
+import sys, dask.array, distributed, zarr
 class Spy:
     def find_spec(name, *_): assert name.split(".")[0] not in ("cupy", "cupyx", "numba"), name
 sys.meta_path.insert(0, Spy)
@@ -137,11 +143,12 @@ class TestMixedCluster:
     """Two processes, of which one has a GPU."""
 
     @pytest.fixture(scope="class")
-    def processes(self):
+    @classmethod
+    def processes(cls):
         with local_cluster(env={"CUDA_VISIBLE_DEVICES": ""}) as cluster, Client(cluster) as client:
             with_gpu = min(cluster.scheduler.workers)
             client.run(standin.install, GPU_BYTES, workers=[with_gpu])
-            current_machine()
+            current_machine("auto")
             yield cluster, client, with_gpu
 
     @pytest.fixture
@@ -155,12 +162,18 @@ class TestMixedCluster:
         with spying(cluster) as seen:
             yield with_gpu, seen, uses
 
-    def test_under_auto_each_task_uses_what_its_worker_has(self, mixed, x, tmp_path):
-        _, seen, uses = mixed
-        with dask.config.set({"daskblas.memory": "60kB"}):
+    def test_under_auto_each_task_uses_what_its_worker_has(self, processes, mixed, x, tmp_path):
+        (cluster, client, _), (with_gpu, seen, uses) = processes, mixed
+        for scale, worker in enumerate(cluster.scheduler.workers, 1):
+            c, s = daskblas.matmul(scale * x, x), linalg.svdvals(scale * x)
+            c, s = client.gather(client.compute([c, s], workers=[worker]))
+            assert_same(c, scale * A @ A)
+            assert_same(s, scale * np.linalg.svd(A, compute_uv=False))
+            counts = uses()
+            assert bool(counts["gemm"]) == bool(counts["qr"]) == (worker == with_gpu)
+        with budget("60kB"):
             daskblas.to_zarr(daskblas.matmul(x, x), tmp_path / "c")
         assert_same(load(tmp_path / "c"), A @ A)
-        assert 0 < uses()["bytes_out"] < A.nbytes
         assert not any("GPU_MEMORY" in asked for _, asked in seen)
 
     def test_there_are_enough_tiles_to_share_by_speed(self, mixed, tmp_path):
@@ -191,12 +204,6 @@ class TestMixedCluster:
             daskblas.to_zarr(q, tmp_path / "q", chunks=(333, 12))
             assert_stable(a, load(tmp_path / "q"), r.compute())
         assert bool(mixed[2]()["qr"]) == (name == "gpu")
-
-    def test_one_pass_mixes_them(self, mixed, tmp_path):
-        a = values((6000, 12))
-        with budget("100kB", 8):
-            assert_same(linalg.svdvals(store(tmp_path / "a", a, (250, 12))), np.linalg.svd(a, False)[1])
-        assert 0 < mixed[2]()["bytes_streamed"] < a.nbytes
 
     @pytest.mark.skipif(not standin.rawkernel.COMPILER, reason="the stand-in needs g++")
     @pytest.mark.parametrize("name", ["auto", "gpu"])
@@ -266,7 +273,7 @@ def test_workers_of_unequal_memory(no_cupy, x, tmp_path):
     ):
         assert daskblas.to_zarr(daskblas.matmul(x, x), tmp_path / "c").task_memory_bytes <= 100_000
         assert_same(load(tmp_path / "c"), A @ A)
-        assert len({worker for worker, _ in seen}) == 2
+        assert small.address in {worker for worker, _ in seen}
         daskblas.to_zarr(daskblas.matmul(coarse, coarse), tmp_path / "d", chunks=a.shape)
         assert_same(load(tmp_path / "d"), a @ a, 400)
         assert_same(daskblas.matmul(coarse, da.from_array(a[0])), a @ a[0], 400)

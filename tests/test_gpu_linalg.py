@@ -42,6 +42,17 @@ def test_qr_of_blocks_of_unknown_size(gpu):
     assert_stable(A[keep], *dask.compute(*linalg.qr(da.from_array(A, (20, 12))[da.from_array(keep, 20)])))
 
 
+@pytest.mark.parametrize("dtype", ["f8", "c16"])
+def test_the_square_factorisations_update_their_tiles_there(fake_gpu, dtype):
+    a, b = values((96, 96), dtype), values((96,), dtype, 1)
+    spd = a @ a.conj().T + 96 * np.eye(96)
+    with budget("150kB"):
+        assert_same(linalg.cholesky(da.from_array(spd, 16), lower=True), np.linalg.cholesky(spd))
+        assert fake_gpu.counts.pop("gemm")
+        assert_same(linalg.solve(da.from_array(spd, 16), b), np.linalg.solve(spd, b))
+        assert fake_gpu.counts["gemm"]
+
+
 def test_a_tall_matrix_larger_than_the_device(tmp_path):
     a = values((12_000, 12))
     x = store(tmp_path / "a", a, (250, 12))
@@ -115,6 +126,15 @@ def test_cupy_chunks_give_cupy_chunks(gpu, tmp_path, routine, memory):
     assert isinstance(result._meta, gpu.cupy.ndarray) and isinstance(got, gpu.cupy.ndarray)
     assert_same(got.get(), wanted())
     assert_same(load(tmp_path / "c"), wanted())
+
+
+def test_panels_of_cupy_chunks_never_leave_the_device(fake_gpu):
+    x, y = (da.from_array(standin.arrays.asarray(a), 7, asarray=False).persist() for a in (A, B))
+    c = daskblas.matmul(x, y)
+    fake_gpu.counts.clear()
+    c = c.compute()
+    assert fake_gpu.counts["bytes_in"] == fake_gpu.counts["bytes_out"] == c.nbytes
+    assert_same(c.get(), A @ B)
 
 
 def test_other_ways_for_cupy_arrays_to_come_in(gpu):

@@ -123,6 +123,7 @@ class _Panels:
     ) -> None:
         self._operand, self._inputs, self._lanes = operand, inputs, job.lanes
         self._batch, self._outer, self._inner = batch, outer, inner
+        self._is_there = backend.is_device and operand.is_view_on_device
         order, first_inner = memory_order(operand), len(batch) + len(outer[0])
         self._by_rows = by_rows or not order or order[-1] >= first_inner
         size = g.size_of(batch) * max(map(g.size_of, outer)) * max(map(g.size_of, inner))
@@ -135,13 +136,21 @@ class _Panels:
         for (inner, outer), buffer in zip(pieces, itertools.cycle(self._buffers)):
             slow, fast = (outer, inner) if self._by_rows else (inner, outer)
             sizes = [g.size_of(box) for box in (self._batch, slow, fast)]
-            out = buffer.host[: math.prod(sizes)].reshape(g.shape_of(self._batch + slow + fast))
-            if not self._by_rows:
-                nb, nk = len(self._batch), len(inner)
-                out = out.transpose([*range(nb), *range(nb + nk, out.ndim), *range(nb, nb + nk)])
-            read(self._operand, self._batch + outer + inner, out, self._inputs, self._lanes)
-            stack = buffer.send(math.prod(sizes)).reshape(sizes)
-            yield stack if self._by_rows else stack.swapaxes(1, 2)
+            size, box = math.prod(sizes), self._batch + outer + inner
+            if self._is_there:
+                with buffer.in_place(size) as flat:
+                    read(self._operand, box, self._as_operand(flat, slow, fast), self._inputs)
+            else:
+                out = self._as_operand(buffer.host[:size], slow, fast)
+                read(self._operand, box, out, self._inputs, self._lanes)
+                flat = buffer.send(size)
+            yield flat.reshape(sizes) if self._by_rows else flat.reshape(sizes).swapaxes(1, 2)
+
+    def _as_operand(self, flat: Array, slow: Box, fast: Box) -> Array:
+        out, nb, nk = flat.reshape(g.shape_of(self._batch + slow + fast)), len(self._batch), len(slow)
+        if self._by_rows:
+            return out
+        return out.transpose([*range(nb), *range(nb + nk, out.ndim), *range(nb, nb + nk)])
 
 
 def add_up(*parts: NDArray[Any]) -> NDArray[Any]:

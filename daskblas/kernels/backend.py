@@ -31,6 +31,11 @@ class Buffer:
         """The first `size` elements on the back end. They are valid until `host` is filled again."""
         return self.host[:size]
 
+    @contextmanager
+    def in_place(self, size: int) -> Iterator[Array]:
+        """What `send` gives, to be filled from arrays that are on the back end already."""
+        yield self.host[:size]
+
 
 class Backend:
     is_device = False

@@ -53,6 +53,7 @@ class _PinnedBuffer(Buffer):
         # CuPy's pool of pinned memory would round up to a power of two, and keep it after the task.
         memory = cupy.cuda.PinnedMemory(max(size, 1) * dtype.itemsize)
         super().__init__(np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size))
+        self._cupy = cupy
         self._array, self._stream = cupy.empty((size,), dtype), cupy.cuda.Stream(non_blocking=True)
         # The pool hands out memory that queued work may still use, which is safe only on that work's stream.
         cupy.cuda.get_current_stream().synchronize()
@@ -63,6 +64,11 @@ class _PinnedBuffer(Buffer):
             part.set(self.host[:size], stream=self._stream)
             self._stream.synchronize()
         return part
+
+    @contextmanager
+    def in_place(self, size: int) -> Iterator[Array]:
+        yield self._array[:size]
+        self._cupy.cuda.get_current_stream().synchronize()
 
 
 class Cuda(Backend):

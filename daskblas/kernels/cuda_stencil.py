@@ -61,8 +61,8 @@ def advance(
         None if fixed is None else gpu.put(flat(fixed[0]).view(np.uint8)),
     )
     weighted = gpu.put(taps), put(rule.weights, dtype)
-    boosts = acceleration and put(acceleration.boosts, dtype)
-    squares = acceleration and gpu.cupy.zeros((steps, _WARP), np.float64)
+    boosts = put(acceleration.boosts, dtype) if acceleration else None
+    squares = gpu.cupy.zeros((steps, _WARP), np.float64) if acceleration else None
     omega, scale = dtype.type(rule.omega), np.float64(acceleration.scale if acceleration else 1)
     numbers = np.int32(omega != 1), dtype.type(rule.source_factor or 0), omega, scale
 

@@ -120,6 +120,11 @@ class Operand:
         """Whether a source can be read straight into the destination."""
         return isinstance(self.root, Leaf) and not self.is_broadcast(self.root)
 
+    @property
+    def is_view_on_device(self) -> bool:
+        """Whether that destination may be a CuPy array, with nothing passing through the host."""
+        return self.is_view and any(source.on_device and not source.staged_as for source in self.blocks)
+
     def view(self, picks: Sequence[Pick], shape: Shape) -> Operand:
         """A view of `shape`, with one pick for each present axis. An axis that no pick names is broadcast."""
 

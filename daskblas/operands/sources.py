@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.errors import DtypeError, ShapeError
-from daskblas.kernels.cuda import is_device_array, on_host
+from daskblas.kernels.cuda import is_device_array, on_device, on_host
 from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps
 from daskblas.storage.lanes import for_each
 from daskblas.storage.reader import StoredArray
@@ -86,8 +86,10 @@ class Blocks:
         if self.staged_as is None:
             for index, inside, place in overlaps(self.grid, box):
                 key = (self.token, *index)
-                block = _checked(inputs[key], key, self.dtype, self.block_shape(index))
-                out[as_view(place)] = on_host(block[inside])
+                part = _checked(inputs[key], key, self.dtype, self.block_shape(index))[as_view(inside)]
+                if is_device_array(part) != is_device_array(out):
+                    part = on_host(part) if is_device_array(part) else on_device(part)
+                out[as_view(place)] = part
             return
         scratch, names = inputs[self.staged_as]
 

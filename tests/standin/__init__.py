@@ -9,6 +9,8 @@ import sys
 import types
 from contextlib import contextmanager
 
+import dask
+
 from daskblas.kernels import dispatch
 from tests.standin import arrays, device, libraries, rawkernel
 
@@ -54,7 +56,8 @@ def installed(memory=2**30):
         dispatch.local_gpu()
         device.gpu.counts.clear()
         device.gpu.peak = 0
-        yield device.gpu
+        with dask.config.set({"daskblas.device": "auto"}):
+            yield device.gpu
         assert not device.gpu.faults
     finally:
         for name, module in before.items():
