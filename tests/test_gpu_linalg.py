@@ -110,6 +110,8 @@ ROUTINES = {
     "chained": (lambda x: daskblas.gram(daskblas.matmul(x, B)), lambda: (A @ B).T @ (A @ B)),
     "vdot": (lambda x: daskblas.vdot(x, A), lambda: np.vdot(A, A)),
     "svdvals": (linalg.svdvals, lambda: np.linalg.svd(A, compute_uv=False)),
+    "cholesky": (lambda x: linalg.cholesky(daskblas.gram(x)), lambda: np.linalg.cholesky(A.T @ A).T),
+    "solve": (lambda x: linalg.solve(daskblas.gram(x), B), lambda: np.linalg.solve(A.T @ A, B)),
     "pinv": (linalg.pinv, lambda: np.linalg.pinv(A)),
 }
 
@@ -130,7 +132,8 @@ def test_cupy_chunks_give_cupy_chunks(gpu, tmp_path, routine, memory):
 
 def test_panels_of_cupy_chunks_never_leave_the_device(fake_gpu):
     x, y = (da.from_array(standin.arrays.asarray(a), 7, asarray=False).persist() for a in (A, B))
-    c = daskblas.matmul(x, y)
+    with budget(None, workers=1):
+        c = daskblas.matmul(x, y)
     fake_gpu.counts.clear()
     c = c.compute()
     assert fake_gpu.counts["bytes_in"] == fake_gpu.counts["bytes_out"] == c.nbytes

@@ -33,7 +33,7 @@ def trace(array: da.Array) -> Operand:
     """The operand for an array whose chunk sizes are known."""
     if is_device_array(array._meta):
         layer = array.dask.layers.get(array.name)
-        lazy = layer is None or not _persisted(layer)
+        lazy = layer is None or not (_persisted(layer) or _held_on_device(layer))
         return Operand.of(
             Blocks(array.name, grid_of(array.chunks), array.dtype, lazy, array.dask, on_device=True)
         )
@@ -62,6 +62,10 @@ def literal_blocks(layer: Any) -> bool:
 
 def _persisted(layer: Any) -> bool:
     return not isinstance(layer, Blockwise) and all(type(v).__name__ == "Future" for v in layer.values())
+
+
+def _held_on_device(layer: Any) -> bool:
+    return not isinstance(layer, Blockwise) and all(map(is_device_array, layer.values()))
 
 
 def _computed_leaves(

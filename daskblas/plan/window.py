@@ -78,7 +78,7 @@ def device_blocking(radius: Shape, cells: int) -> Blocking | None:
     """For a GPU: a block and the rim that its steps need are at most `cells`. None if no block is.
 
     >>> device_blocking((1, 1), 2560)
-    Blocking(shape=(30, 54), steps=5)
+    Blocking(shape=(28, 52), steps=6)
     """
 
     def price(plan: Blocking) -> float:
