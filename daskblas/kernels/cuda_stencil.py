@@ -52,7 +52,7 @@ def advance(
         return stencil.advance(rule, tile, window, steps, fields, source, fixed, acceleration)
 
     def put(values: Any, kind: Any) -> Any:
-        return gpu.put(np.asarray(values, kind))
+        return gpu.put(np.ascontiguousarray(values, kind))
 
     taps = np.zeros((len(rule.offsets), 3), np.int32)
     taps[:, SLOTS[len(tile)]] = rule.offsets
@@ -71,7 +71,7 @@ def advance(
     boxes = active_boxes(rule.domain, tile, window, steps - starts - counts)
     table = _axes(rule, tile, window, tuple(step // dtype.itemsize for step in fields.strides[1:]), plan)
     blocks = (-(-np.diff(boxes)[..., 0] // table[:, -1])).prod(axis=1)
-    tables = gpu.put(np.concatenate([np.broadcast_to(table, (len(boxes), *table.shape)), boxes], axis=2))
+    tables = put(np.dstack([np.broadcast_to(table, (len(boxes), *table.shape)), boxes]), np.int64)
     threads = (_THREADS, 1) if len(tile) == 1 else (_WARP, _THREADS // _WARP)
 
     missing = [None] * (2 - len(fields))
