@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, Literal
 
 import dask.array as da
 import numpy as np
 
-from daskblas.cluster.machine import check_some_worker_fits, current_machine
+from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine
 from daskblas.cluster.run import Totals, run
 from daskblas.errors import OverlapError, StoreError, UsageError
 from daskblas.graphs.recipes import Recipe, recipe_of
@@ -24,9 +25,10 @@ from daskblas.plan.grid import Shape, halve
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Plan, Report, report_of
 from daskblas.storage.encoding import structure_of
+from daskblas.storage.halting import halting_threads
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
-from daskblas.storage.output import Output, new_document
+from daskblas.storage.output import Output, OutputChangedError, new_document
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.writer import MismatchedTilesError, Writer
 
@@ -70,7 +72,8 @@ def to_zarr(
     If the output holds an unfinished run of the same computation on unchanged inputs, only what is
     missing is computed; if it holds the finished one, nothing is. Anything else there, or anything at all
     with `resume=False`, raises `OutputExistsError` unless `overwrite=True`, which computes everything anew.
-    An output that is an input raises `OverlapError`. Every check comes before the first change to the store.
+    An output that another run is writing raises `OutputExistsError` even then, and one that is an input
+    `OverlapError`. Every check comes before the first change to the array.
 
     `create_array_options` (`chunks`, `shards`, `compressors`, `zarr_format`, ...) go to `zarr.create_array`.
     By default the array has the chunks of `x`, no compression, and NaN as its fill value.
@@ -130,6 +133,8 @@ def _write(
         check_some_worker_fits(work.plan.task_memory_bytes)
         try:
             counts = _carry_out(work, recipes, outputs, machine)
+        except OutputChangedError:
+            return _write(requests, storage_options, overwrite, resume, options)
         except MismatchedTilesError as error:
             if overwrite:
                 raise
@@ -142,31 +147,47 @@ def _write(
 def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine) -> Totals:
     inputs = Fingerprints(recipes, machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
     for recipe, output in zip(recipes, outputs, strict=True):
-        output.claim(inputs.of(recipe))
+        output.identify(inputs.of(recipe))
     unfinished = [output for output in outputs if not output.is_done]
     if not unfinished:
         return Totals()
     work.use(inputs.computed)
-    try:
-        if work.scratch is not None:
-            work.scratch.create()
+    with ExitStack() as claims:
+        # In one order for all, so that two runs with the same outputs do not each hold some.
+        for output in sorted(unfinished, key=lambda output: output.folder.token):
+            claims.enter_context(output.claimed())
+        with _scratch_of(work, unfinished), halting_threads() if active_client() is None else nullcontext():
+            for output in unfinished:
+                output.begin()
+            counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Totals()
+        if (changed := inputs.changed_input()) is not None:
+            for output in unfinished:
+                output.abandon()
+            raise StoreError(
+                f"the input {changed.folder} changed during the run: run again with overwrite=True"
+            )
         for output in unfinished:
-            output.begin()
-        counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Totals()
-    except BaseException as error:
-        resumes = not isinstance(error, MismatchedTilesError) and all(o.can_resume for o in unfinished)
-        if work.scratch is not None and not (resumes and getattr(work, "keeps_scratch", False)):
-            work.scratch.remove()
-        raise
-    if work.scratch is not None:
-        work.scratch.remove()
-    if (changed := inputs.changed_input()) is not None:
-        for output in unfinished:
-            output.abandon()
-        raise StoreError(f"the input {changed.folder} changed during the run: run again with overwrite=True")
-    for output in unfinished:
-        output.finish()
+            output.finish()
     return counts
+
+
+@contextmanager
+def _scratch_of(work: WriteGraph, outputs: list[Output]) -> Iterator[None]:
+    """It is removed afterwards, unless the run has failed and a rerun can go on from it."""
+    if (scratch := work.scratch) is None:
+        yield
+        return
+    scratch.create()
+    try:
+        yield
+    except BaseException as error:
+        resumes = not isinstance(error, MismatchedTilesError) and all(o.can_resume for o in outputs)
+        if resumes and getattr(work, "keeps_scratch", False):
+            scratch.release()
+        else:
+            scratch.remove()
+        raise
+    scratch.remove()
 
 
 def _refuse_overlaps(arguments: Sequence[Argument], outputs: Sequence[Output]) -> None:

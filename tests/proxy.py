@@ -1,9 +1,15 @@
 """An HTTP proxy on loopback that counts what passes, and can inject faults."""
 
 import http.client
+import socket
+import struct
+import sys
 import threading
+import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from daskblas.storage import remote
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -12,10 +18,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _forward(self):
         proxy = self.server
-        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         with proxy.lock:
             proxy.log.append((self.command, self.path))
             fault = proxy.fault(self.command, self.path)
+        if fault == "stall":
+            return self._hang_up(after=proxy.closing)
+        body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
+        if fault == "reset" or len(body) < length:
+            return self._hang_up()
+        if isinstance(fault, threading.Event):
+            proxy.held.append(self.path)
+            while not (fault.wait(0.05) or proxy.closing.is_set()):
+                pass
         status, headers, content = fault, [], b""
         if not isinstance(fault, int):
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.target)
@@ -26,7 +40,14 @@ class _Handler(BaseHTTPRequestHandler):
             upstream.close()
         with proxy.lock:
             proxy.bytes_in += len(body)
-            proxy.bytes_out += len(content)
+            room = proxy.cut_every and proxy.cut_every - proxy.bytes_out % proxy.cut_every
+            length = len(content) // 2 if fault in ("truncate", "stall in the body") else len(content)
+            if cut := room and room < length:
+                length, proxy.cuts = room, proxy.cuts + 1
+            proxy.bytes_out += length
+            proxy.answered.append((self.command, self.path))
+        if fault == "stall in the body" and not content:
+            return self._hang_up(after=proxy.closing)
         self.send_response_only(status)
         dropped = {"transfer-encoding", "connection"} | (
             set() if self.command == "HEAD" else {"content-length"}
@@ -37,8 +58,19 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD" or not headers:
             self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.close_connection = fault == "truncate"
-        self.wfile.write(content[: len(content) // 2] if fault == "truncate" else content)
+        self.close_connection = fault == "truncate" or bool(cut)
+        self.wfile.write(content[:length])
+        if cut:
+            time.sleep(0.02)  # a client that learns of the end first drops what it has not looked at
+        if fault == "stall in the body":
+            self._hang_up(after=proxy.closing)
+
+    def _hang_up(self, after=None):
+        if after is not None:
+            after.wait()
+        self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.connection.close()
+        self.close_connection = True
 
     do_GET = do_PUT = do_POST = do_HEAD = do_DELETE = _forward
 
@@ -47,7 +79,9 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Proxy(ThreadingHTTPServer):
-    """`fault(method, path)` gives None, an HTTP status to answer with, or "truncate"."""
+    """`fault(method, path)` gives None, an HTTP status to answer with, an event until which to hold the
+    request, "reset", "truncate", "stall" or "stall in the body". `cut_every` is a number of bytes read.
+    """
 
     request_queue_size = 128
 
@@ -56,10 +90,16 @@ class Proxy(ThreadingHTTPServer):
         self.target, self.lock = s3.port, threading.Lock()
         self.options = s3.options | {"endpoint_url": f"http://127.0.0.1:{self.server_port}"}
         self.fault = lambda method, path: None
+        self.cut_every, self.closing = None, threading.Event()
         self.reset()
 
     def reset(self):
         self.log, self.bytes_in, self.bytes_out = [], 0, 0
+        self.held, self.answered, self.cuts = [], [], 0
+
+    def handle_error(self, request, address):
+        if not isinstance(sys.exception(), OSError):  # clients that give up are part of the tests
+            super().handle_error(request, address)
 
 
 @contextmanager
@@ -69,4 +109,26 @@ def proxy_to(s3):
         try:
             yield proxy
         finally:
+            proxy.closing.set()
             proxy.shutdown()
+
+
+def _set_delays(delays):
+    remote.RETRY_SECONDS = delays
+
+
+@contextmanager
+def retrying_at_once(client=None):
+    """As many attempts as ever, without the eight seconds between them, here and on the client's workers."""
+    usual = remote.RETRY_SECONDS
+
+    def everywhere(delays):
+        _set_delays(delays)
+        if client is not None:
+            client.run(_set_delays, delays)
+
+    everywhere((0,) * len(usual))
+    try:
+        yield
+    finally:
+        everywhere(usual)

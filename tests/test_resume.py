@@ -55,7 +55,7 @@ def test_a_killed_process_resumes_with_only_the_missing_tiles(tmp_path):
     program = f"""
 import dask, daskblas, os, signal
 dask.config.set({{"scheduler": "sync", "daskblas.memory": "20kB"}})
-replace, left = os.replace, iter(range(80))
+replace, left = os.replace, iter(range(81))
 os.replace = lambda *a: replace(*a) if next(left, None) is not None else os.kill(os.getpid(), signal.SIGKILL)
 x = daskblas.from_zarr({str(tmp_path / "a")!r})
 daskblas.to_zarr(daskblas.matmul(x, (x + 1).T), {str(out)!r})
@@ -106,7 +106,7 @@ def test_resuming_on_another_cluster(name, step, options, clusters):
         assert before == {file: file.stat().st_mtime_ns for file in (path / "c").rglob("*")}
 
 
-@pytest.mark.parametrize("step", range(1, 11))
+@pytest.mark.parametrize("step", range(2, 12))
 def test_a_killed_overwrite_never_mixes_old_and_new(tmp_path, step):
     daskblas.to_zarr(np.ones((4, 4)), tmp_path, chunks=(2, 2))
     new = np.full((4, 4), 2.0)

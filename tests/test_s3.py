@@ -18,17 +18,16 @@ from daskblas.errors import (
     StoreError,
     UnfinishedError,
 )
-from daskblas.storage import remote
 from tests.helpers import assert_same, budget, load, store, values
-from tests.proxy import proxy_to
+from tests.proxy import proxy_to, retrying_at_once
 
 A = values((512, 512))
 
 
 @pytest.fixture
-def proxy(s3, monkeypatch):
-    monkeypatch.setattr(remote, "RETRY_SECONDS", (0, 0))
-    with proxy_to(s3) as proxy:
+def proxy(s3, request):
+    client = request.getfixturevalue("client") if "client" in request.fixturenames else None
+    with proxy_to(s3) as proxy, retrying_at_once(client):
         yield proxy
 
 

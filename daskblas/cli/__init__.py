@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import demo, jacobi, lstsq, matmul, qr, svd
+from daskblas.cli import clean, demo, jacobi, lstsq, matmul, qr, svd
 from daskblas.storage.remote import redact
 
 
@@ -29,10 +29,12 @@ def _parser() -> argparse.ArgumentParser:
     shared.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser = _Parser(prog="daskblas", description="Linear algebra on zarr arrays larger than memory.")
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
+    parser.set_defaults(memory=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, matmul, qr, svd, lstsq, jacobi):
+    for module in (demo, matmul, qr, svd, lstsq, jacobi, clean):
         name = module.__name__.rsplit(".", 1)[-1]
-        command = commands.add_parser(name, parents=[shared], help=module.__doc__, description=module.__doc__)
+        parents = [] if module is clean else [shared]
+        command = commands.add_parser(name, parents=parents, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
     return parser

@@ -6,10 +6,20 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
+from daskblas.cluster.balance import install_balance
+from daskblas.cluster.blame import install_blame
+from daskblas.cluster.cancelled import install_halting
 from daskblas.cluster.plugins import install_tags
+from daskblas.cluster.versions import check_versions
 
-INSTALLERS: list[Callable[[Any], None]] = [install_tags]
-"""Each is called with the client. Higher layers add their own."""
+INSTALLERS: list[Callable[[Any], None]] = [
+    check_versions,
+    install_tags,
+    install_balance,
+    install_blame,
+    install_halting,
+]
+"""Each is called with the client, in this order. Higher layers add their own."""
 
 _installed: WeakSet[Any] = WeakSet()
 

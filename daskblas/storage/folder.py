@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from daskblas.meter import current_meter
+from daskblas.storage.halting import halt_if_unwanted
 
 Bytes = bytes | bytearray | memoryview
+Guard = Callable[[], object]
+"""Raises if the folder has passed to another run."""
 
 
 class Stamp(NamedTuple):
@@ -59,10 +62,11 @@ class Folder(ABC):
     def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None: ...
 
     @abstractmethod
-    def _put(self, key: str, data: Bytes) -> None: ...
+    def _put(self, key: str, data: Bytes, guard: Guard | None) -> None: ...
 
     def get(self, key: str, start: int | None = None, stop: int | None = None) -> Bytes | None:
         """The object, or its slice [start:stop]; None if it does not exist."""
+        halt_if_unwanted()
         data = self._get(key, start, stop)
         current_meter().add(requests=1, bytes_read=len(data or b""))
         return data
@@ -71,9 +75,18 @@ class Folder(ABC):
         """Fill `out` straight from an object of exactly its size, if this kind of folder can."""
         return False
 
-    def put(self, key: str, data: Bytes) -> None:
-        """Write an object whole or not at all."""
-        self._put(key, data)
+    def guard(self, key: str, check: Guard) -> Guard:
+        """`check`, which depends on the object `key` alone, in the form for `put`. It is called once now."""
+        check()
+        return check
+
+    def put(self, key: str, data: Bytes, guard: Guard | None = None) -> None:
+        """Write an object whole or not at all.
+
+        With a `guard`, a write that is held up does not replace the object of a later run.
+        """
+        halt_if_unwanted()
+        self._put(key, data, guard)
         current_meter().add(requests=1, bytes_written=len(data))
 
     def remove(self) -> None:

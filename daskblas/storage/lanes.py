@@ -6,11 +6,11 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import copy_context
 from itertools import islice
 from typing import TypeVar
 
 from daskblas.meter import phase
+from daskblas.storage.halting import task_context
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ def for_each(action: Callable[[T], object], items: Iterable[T], lanes: int) -> N
                 raise
 
     with ThreadPoolExecutor(lanes, thread_name_prefix="daskblas-io") as pool:
-        for lane in [pool.submit(copy_context().run, drain) for _ in islice(items, lanes)]:
+        for lane in [pool.submit(task_context().run, drain) for _ in islice(items, lanes)]:
             lane.result()
 
 
@@ -47,7 +47,7 @@ def prefetched(items: Iterator[T], enabled: bool = True) -> Iterator[Iterator[T]
     with ThreadPoolExecutor(1, thread_name_prefix="daskblas-prefetch") as pool:
 
         def fetch() -> Future[T | None]:
-            return pool.submit(copy_context().run, lambda: next(items, None))
+            return pool.submit(task_context().run, lambda: next(items, None))
 
         def stream(ahead: Future[T | None] | None) -> Iterator[T]:
             while True:

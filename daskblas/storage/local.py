@@ -14,9 +14,11 @@ from numpy.typing import NDArray
 
 from daskblas.errors import AccessError, StoreError
 from daskblas.meter import current_meter
-from daskblas.storage.folder import Bytes, Folder, Stamp
+from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
+from daskblas.storage.halting import halt_if_unwanted
 
 PARTIAL_SUFFIX = ".daskblas-partial"
+_ATTEMPTS = 3  # at a write whose partial file or folder another run tidies away
 _MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
 _SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
 
@@ -42,6 +44,8 @@ class LocalFolder(Folder):
         path = os.path.join(self.path, key) if key else self.path
         try:
             yield path
+        except StoreError:
+            raise
         except OSError as error:
             kind = AccessError if isinstance(error, PermissionError) else StoreError
             raise kind(f"cannot {verb} {path}: {error.strerror or error}") from None
@@ -67,6 +71,15 @@ class LocalFolder(Folder):
             with suppress(OSError):
                 os.rmdir(Path(self.path, parent))
 
+    def clear(self, but: str) -> None:
+        """Delete all that lies in the folder but one name. Links are deleted, not followed."""
+        for name in set(self.names()) - {but}:
+            with self._explained("delete", name) as path, suppress(FileNotFoundError):
+                if os.path.isdir(path) and not os.path.islink(path):
+                    shutil.rmtree(path)
+                else:
+                    os.remove(path)
+
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
 
@@ -78,6 +91,7 @@ class LocalFolder(Folder):
         return None
 
     def get_into(self, key: str, out: NDArray[Any]) -> bool:
+        halt_if_unwanted()
         if not hasattr(os, "preadv") or not (runs := _contiguous_runs(out)):
             return False
         with self._explained("read", key) as path, suppress(FileNotFoundError), open(path, "rb", 0) as file:
@@ -92,16 +106,35 @@ class LocalFolder(Folder):
             return True
         return False
 
-    def _put(self, key: str, data: Bytes) -> None:
+    def guard(self, key: str, check: Guard) -> Guard:
+        """It runs for every file, so it only compares bytes until they change."""
+        seen: object = object()
+
+        def guard() -> None:
+            nonlocal seen
+            if (now := self._get(key, None, None)) != seen:
+                check()
+                seen = now
+
+        guard()
+        return guard
+
+    def _put(self, key: str, data: Bytes, guard: Guard | None) -> None:
+        """A later run changes what `guard` looks at and then deletes partial files, so none slips through."""
         with self._explained("write", key) as path:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            partial = Path(f"{path}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
-            try:
-                partial.write_bytes(data)
-                partial.replace(path)
-            except BaseException:
-                partial.unlink(missing_ok=True)
-                raise
+            for attempts_left in reversed(range(_ATTEMPTS)):
+                partial = Path(f"{path}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
+                try:
+                    os.makedirs(partial.parent, exist_ok=True)
+                    partial.write_bytes(data)
+                    if guard is not None:
+                        guard()
+                    partial.replace(path)
+                    return
+                except BaseException as error:
+                    partial.unlink(missing_ok=True)
+                    if type(error) is not FileNotFoundError or not attempts_left:
+                        raise
 
 
 def _contiguous_runs(out: NDArray[Any]) -> list[Any]:

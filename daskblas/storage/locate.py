@@ -14,7 +14,7 @@ from zarr.core.sync import sync
 from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
 
 from daskblas.errors import StoreError, UsageError
-from daskblas.storage.folder import Bytes, Folder, Stamp
+from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.remote import RemoteFolder, redact
 
@@ -113,9 +113,11 @@ class StoreFolder(Folder):
         found = sync(self._store.get(self._prefix + key, default_buffer_prototype(), span))
         return None if found is None else found.to_bytes()
 
-    def _put(self, key: str, data: Bytes) -> None:
+    def _put(self, key: str, data: Bytes, guard: Guard | None) -> None:
         if self._store.read_only:
             raise StoreError(f"cannot write to {self}: the store is read-only")
+        if guard is not None:
+            guard()
         sync(self._store.set(self._prefix + key, default_buffer_prototype().buffer.from_bytes(bytes(data))))
 
 

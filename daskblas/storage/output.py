@@ -6,6 +6,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from zarr.storage import MemoryStore
 
 from daskblas.errors import DtypeError, OutputExistsError, StoreError, UsageError
 from daskblas.plan.grid import Shape
+from daskblas.storage import claim
 from daskblas.storage.encoding import (
     Document,
     document_files,
@@ -34,6 +36,11 @@ from daskblas.storage.writer import Writer
 
 _NOT_OPTIONS = {"shape", "dtype", "data", "store", "name", "write_data"}
 _CHUNK_KEY = re.compile(r"(c|\d+)([./]\d+)*")
+_DELETIONS = 4
+
+
+class OutputChangedError(Exception):
+    """Another run came and went after the output was looked at."""
 
 
 def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Mapping[str, Any]) -> Document:
@@ -70,7 +77,7 @@ def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Map
 
 
 class Output:
-    """One array to write. Nothing in the store changes before `begin`."""
+    """One array to write. Nothing in the store changes before `claimed` or `begin`."""
 
     def __init__(self, root: Folder, component: str | None) -> None:
         parts = component_parts(component)
@@ -80,10 +87,11 @@ class Output:
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
             if node is not None and not is_group(node):
                 raise StoreError(f"{parent} is an array, so it cannot hold the component {component!r}")
-        self.existing = read_node(folder)
+        names = [name for name in folder.names() if not name.startswith(claim.PREFIX)]
+        self.existing = read_node(folder) if names else None
         if self.existing is not None and is_group(self.existing):
             raise OutputExistsError(f"{describe_group(folder)}: name an array in it with component=")
-        if self.existing is None and any(map(_is_foreign, folder.names())):
+        if self.existing is None and any(map(_is_foreign, names)):
             raise OutputExistsError(
                 f"{folder} holds files but no zarr array: choose another place for the output"
             )
@@ -133,7 +141,7 @@ class Output:
             raise self._refusal("already exists")
         return record
 
-    def claim(self, fingerprint: str | None) -> None:
+    def identify(self, fingerprint: str | None) -> None:
         """Say what will be written; refuse if what is there came from anything else."""
         held = "holds a finished result" if self._record.complete else "holds an unfinished result"
         if self._resuming and None in (fingerprint, self._record.fingerprint):
@@ -163,6 +171,16 @@ class Output:
     def can_resume(self) -> bool:
         return self._record.fingerprint is not None
 
+    def claimed(self) -> AbstractContextManager[None]:
+        """Within the block, no other run starts here. Raises if one is here, or has been since `prepare`."""
+
+        def check(names: list[str]) -> None:
+            now = read_node(self.folder) if names else None
+            if json.dumps(now) != json.dumps(self.existing):
+                raise OutputChangedError
+
+        return claim.claimed(self.folder, self._record.run, check)
+
     def begin(self) -> None:
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
             if node is None and self._document["zarr_format"] == 2:
@@ -172,12 +190,24 @@ class Output:
         if self.existing is not None and not self._resuming:
             # Killed at any point, this leaves an array that neither looks finished nor resumes.
             self._save(Record(False, self._record.run, None), self.existing)
-            self.folder.delete(filter(_CHUNK_KEY.fullmatch, self.folder.listing()))
-            if left := list(filter(_CHUNK_KEY.fullmatch, self.folder.listing())):
-                raise StoreError(f"cannot delete {len(left)} old objects of {self.folder}, such as {left[0]}")
-        self._save(replace(self._record, complete=False), self._document)
+            self._delete_objects()
+        if not self._resuming or self._record.complete or not self._has_attributes:
+            self._save(replace(self._record, complete=False), self._document)
         if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:
             self.folder.delete(reversed(document_files(self.existing)))
+
+    def _delete_objects(self) -> None:
+        """Writes of the run before may still be arriving."""
+        for attempt in range(_DELETIONS + 1):
+            left = [
+                key
+                for key in self.folder.listing()
+                if _CHUNK_KEY.fullmatch(key.rsplit(".", 2)[0] if key.endswith(PARTIAL_SUFFIX) else key)
+            ]
+            if attempt and not left:
+                return
+            self.folder.delete(left)
+        raise StoreError(f"cannot delete {len(left)} old objects of {self.folder}, such as {left[0]}")
 
     def finish(self) -> None:
         """Mark the array finished, if the store really has every object."""
@@ -192,6 +222,7 @@ class Output:
 
     def abandon(self) -> None:
         """Make sure that what is stored is never resumed."""
+        self.writer.check_ownership()
         self._save(Record(False, self._record.run, None), self._document)
 
     def _save(self, record: Record, document: Document) -> None:

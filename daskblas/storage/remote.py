@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 from daskblas.errors import AccessError, NotFoundError, StoreError
 from daskblas.meter import current_meter
 from daskblas.storage import s3
-from daskblas.storage.folder import Bytes, Folder, Stamp
+from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
+from daskblas.storage.halting import halt_if_unwanted
 
 T = TypeVar("T")
 
@@ -22,6 +23,8 @@ RETRY_SECONDS = (0.05, 0.1, 0.3, 0.8, 2.0, 5.0)
 KEYS_PER_PAGE = 1000
 _VERSION_FIELDS = ("ETag", "etag", "mtime", "LastModified", "last_modified", "created")
 _SECRET_OPTION = re.compile("key|secret|token|pass|credential|auth|username", re.IGNORECASE)
+_without_conditions: set[str] = set()
+"""Folders on servers that know no conditional writes."""
 
 
 def redact(text: str) -> str:
@@ -95,27 +98,56 @@ class RemoteFolder(Folder):
 
     def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None:
         if self._protocol == "s3":
-            return self._request("read", key, lambda path: s3.get_object(self._fs, path, start, stop))
+            download = s3.Download(start, stop)
+            return self._request("read", key, lambda path: download.go_on(self._fs, path), download.progress)
         return self._request("read", key, lambda path: self._fs.cat_file(path, start=start, end=stop))
 
-    def _put(self, key: str, data: Bytes) -> None:
-        if self._protocol == "s3":
-            if posixpath.normpath(self.path) != self.path:  # some servers tidy such a path, and others do not
-                raise StoreError(f"cannot write to {self}: a part of its path is empty, '.' or '..'")
-            self._request("write", key, lambda path: s3.put_object(self._fs, path, data))
-        else:
-            self._request("write", key, lambda path: self._fs.pipe_file(path, bytes(data)))
+    def _put(self, key: str, data: Bytes, guard: Guard | None) -> None:
+        if self._protocol != "s3":
+            self._request("write", key, lambda path: self._fs.pipe_file(path, bytes(data)), guard=guard)
+            return
+        if posixpath.normpath(self.path) != self.path:  # some servers tidy such a path, and others do not
+            raise StoreError(f"cannot write to {self}: a part of its path is empty, '.' or '..'")
+        if guard is None or not self._created(key, data):
+            self._request("write", key, lambda path: s3.put_object(self._fs, path, data), guard=guard)
 
-    def _request(self, verb: str, key: str, action: Callable[[str], T]) -> T | None:
-        """Do `action`, again after a fault that may pass. None if the object does not exist."""
-        delays = iter(RETRY_SECONDS)
+    def _created(self, key: str, data: Bytes) -> bool:
+        """One attempt to write an object only if there is none. However late it arrives, it replaces none."""
+        if self.token in _without_conditions:
+            return False
+        try:
+            s3.put_object(self._fs, f"{self.path}/{key}", data, only_new=True)
+        except Exception as error:
+            if _code_of(error) == "NotImplemented":
+                _without_conditions.add(self.token)
+            current_meter().add(requests=1, retries=int(not isinstance(error, FileExistsError)))
+            return False
+        return True
+
+    def _request(
+        self,
+        verb: str,
+        key: str,
+        action: Callable[[str], T],
+        progress: Callable[[], int] = int,
+        guard: Guard | None = None,
+    ) -> T | None:
+        """Do `action`, again after a fault that may pass. None if the object does not exist.
+
+        Faults count from the last attempt that added to `progress`.
+        """
+        delays, furthest = iter(RETRY_SECONDS), 0
         while True:
+            if guard is not None:
+                guard()
             try:
                 return action(f"{self.path}/{key}" if key else self.path)
             except Exception as error:
                 kind, reason = self._diagnose(error)
                 if kind is FileNotFoundError and verb != "write":
                     return None
+                if progress() > furthest:
+                    delays, furthest = iter(RETRY_SECONDS), progress()
                 delay = next(delays, None)
                 if kind is not None or delay is None:
                     where = f"{self}/{key}" if key else str(self)
@@ -124,6 +156,7 @@ class RemoteFolder(Folder):
                     break
             current_meter().add(retries=1, requests=1)
             time.sleep(delay * random.uniform(0.5, 1.5))
+            halt_if_unwanted()
         raise failure  # out here, so that the original, which may quote a secret, is not attached
 
     def _diagnose(self, error: Exception) -> tuple[type[OSError] | None, str]:
@@ -131,8 +164,7 @@ class RemoteFolder(Folder):
         reason = redact(str(error) or type(error).__name__)
         for secret in _secrets(self._options):
             reason = reason.replace(secret, "***")
-        response = getattr(error.__cause__, "response", None)
-        code = response.get("Error", {}).get("Code") if isinstance(response, dict) else None
+        code = _code_of(error)
         if code == "NoSuchBucket":
             return NotFoundError, f"the bucket {self.path.split('/')[0]!r} does not exist"
         if isinstance(error, FileNotFoundError):
@@ -144,6 +176,11 @@ class RemoteFolder(Folder):
             return StoreError, reason
         passing = code in ("RequestTimeout", "IncompleteBody", "XAmzContentSHA256Mismatch", "BadDigest")
         return (StoreError if getattr(error, "errno", None) == errno.EINVAL and not passing else None), reason
+
+
+def _code_of(error: Exception) -> str | None:
+    response = getattr(error.__cause__, "response", None)
+    return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 
 
 def _secrets(options: Mapping[str, Any]) -> Iterator[str]:

@@ -6,7 +6,10 @@ objects then cost more in page faults than the transfer itself, and take that ti
 
 from __future__ import annotations
 
+import asyncio
 import io
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -16,47 +19,91 @@ from fsspec.asyn import sync
 from daskblas.storage.folder import Bytes
 
 _PACKET = 120_000  # just below the size from which glibc maps fresh pages for a block
+_TIMEOUTS_FOR_AN_UPLOAD = 4  # the last megabytes wait in buffers, and a server takes time to join parts
 
 
-def get_object(fs: Any, path: str, start: int | None, stop: int | None) -> Bytes:
-    bucket, key, _ = fs.split_path(path)
-    span = {}
-    if start is not None:
-        span["Range"] = f"bytes={start}" if start < 0 else f"bytes={start}-{'' if stop is None else stop - 1}"
-    return sync(fs.loop, _drain, fs.call_s3("get_object", Bucket=bucket, Key=key, **span))
+class Download:
+    """An object, or its slice [start:stop]. After a broken connection it goes on from where it was."""
+
+    def __init__(self, start: int | None, stop: int | None) -> None:
+        self._options = {}
+        if start is not None:
+            last = "" if stop is None else stop - 1
+            self._options["Range"] = f"bytes={start}" if start < 0 else f"bytes={start}-{last}"
+        self._data, self._done = memoryview(b""), 0
+        self._offset, self._version = 0, None
+
+    def progress(self) -> int:
+        return self._done
+
+    def go_on(self, fs: Any, path: str) -> Bytes:
+        bucket, key, _ = fs.split_path(path)
+        options = self._options
+        if self._version and 0 < self._done < len(self._data):
+            first, last = self._offset + self._done, self._offset + len(self._data) - 1
+            options = {"Range": f"bytes={first}-{last}", "IfMatch": self._version}
+        else:
+            self._done = 0
+        return sync(fs.loop, self._drain, fs.call_s3("get_object", Bucket=bucket, Key=key, **options))
+
+    async def _drain(self, response: dict[str, Any]) -> Bytes:
+        body, length = response["Body"], response.get("ContentLength")
+        try:
+            if not self._done:
+                if length is None or length <= _PACKET or response.get("ContentEncoding"):
+                    return await body.read()
+                self._data, self._version = np.empty(length, np.uint8).data, response.get("ETag")
+                self._offset = int(response.get("ContentRange", "0-").split()[-1].split("-")[0])
+            elif (response.get("ETag"), length) != (self._version, len(self._data) - self._done):
+                self._version = None
+                raise OSError("the server did not send the rest of the object")
+            with suppress(AttributeError):
+                body._raw_stream.connection.transport.max_size = _PACKET
+            while packet := await body.read(_PACKET):  # the last read checks length and checksum
+                self._data[self._done : self._done + len(packet)] = packet
+                self._done += len(packet)
+            return self._data[: self._done]
+        finally:
+            body.close()
 
 
-async def _drain(response: dict[str, Any]) -> Bytes:
-    body, length = response["Body"], response.get("ContentLength")
-    try:
-        if length is None or length <= _PACKET or response.get("ContentEncoding"):
-            return await body.read()
-        with suppress(AttributeError):
-            body._raw_stream.connection.transport.max_size = _PACKET
-        data, done = np.empty(length, np.uint8).data, 0
-        while packet := await body.read(_PACKET):  # the last read checks length and checksum
-            data[done : done + len(packet)] = packet
-            done += len(packet)
-        return data[:done]
-    finally:
-        body.close()
+def put_object(fs: Any, path: str, data: Bytes, only_new: bool = False) -> None:
+    """With `only_new`, raises `FileExistsError` if there is an object."""
+    mode = "create" if only_new else "overwrite"
+    if len(data) <= _PACKET:
+        fs.pipe_file(path, bytes(data), mode=mode)
+    else:
+        sync(fs.loop, _upload, fs, path, data, mode)
 
 
-def put_object(fs: Any, path: str, data: Bytes) -> None:
-    fs.pipe_file(path, bytes(data) if len(data) <= _PACKET else _Body(data))
+async def _upload(fs: Any, path: str, data: Bytes, mode: str) -> None:
+    """The client's own timeout starts when the body is sent, which a server that stops reading prevents."""
+    patience = _TIMEOUTS_FOR_AN_UPLOAD * (fs.config_kwargs.get("read_timeout") or fs.read_timeout)
+    moved = time.monotonic()
+
+    def on_read() -> None:
+        nonlocal moved
+        moved = time.monotonic()
+
+    upload = asyncio.ensure_future(fs._pipe_file(path, _Body(data, on_read), mode=mode))
+    while not (await asyncio.wait([upload], timeout=patience / 2))[0]:
+        if time.monotonic() - moved > patience:
+            upload.cancel()
+            raise TimeoutError(f"the server took no data for {patience:g} seconds")
+    upload.result()
 
 
 class _Body(io.RawIOBase):
     """A file whose reads are views. s3fs slices it into the parts of a large upload."""
 
-    def __init__(self, data: Bytes) -> None:
-        self._data, self._position = memoryview(data), 0
+    def __init__(self, data: Bytes, on_read: Callable[[], None]) -> None:
+        self._data, self._position, self._on_read = memoryview(data), 0, on_read
 
     def __len__(self) -> int:
         return len(self._data)
 
     def __getitem__(self, part: slice) -> _Body:
-        return _Body(self._data[part])
+        return _Body(self._data[part], self._on_read)
 
     def readable(self) -> bool:
         return True
@@ -71,4 +118,5 @@ class _Body(io.RawIOBase):
     def read(self, size: int | None = -1) -> Any:
         part = self._data[self._position :][: None if size is None or size < 0 else size]
         self._position += len(part)
+        self._on_read()
         return part

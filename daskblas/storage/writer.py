@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,7 +14,7 @@ from daskblas.meter import holding, phase
 from daskblas.plan.grid import Box, Grid, Overlap, as_view, ceil_div, overlaps, regular_grid
 from daskblas.plan.summary import Cost
 from daskblas.storage.encoding import Document, Encoding, encoding_of
-from daskblas.storage.folder import Folder
+from daskblas.storage.folder import Folder, Guard
 from daskblas.storage.lanes import for_each
 from daskblas.storage.metadata import read_node
 from daskblas.storage.record import Record, metadata_bytes, record_in
@@ -65,6 +66,10 @@ class Writer:
             raise StoreError(f"another run has replaced the output {self.folder}")
         return record, document
 
+    def _guard(self) -> Guard:
+        is_v2 = json.loads(self.structure)["zarr_format"] == 2
+        return self.folder.guard(".zattrs" if is_v2 else "zarr.json", self.check_ownership)
+
     @property
     def witness_cost(self) -> Cost:
         size = metadata_bytes(self.structure)
@@ -89,9 +94,9 @@ class Writer:
             index, _, place = part
             with holding(self.buffer_bytes):
                 data = encoding.object.encode(tile[as_view(place)], encoding.fill_value)
-                self.folder.put(encoding.key(index), data)
+                self.folder.put(encoding.key(index), data, guard)
 
         plain_files = self.folder.is_local and encoding.object.plain is not None
         with phase("write"):
-            self.check_ownership()
+            guard = self._guard()
             for_each(put, overlaps(self.grid, box), 1 if plain_files else lanes)

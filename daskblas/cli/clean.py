@@ -1,0 +1,32 @@
+"""List the scratch folders, and remove those that killed runs have left."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from daskblas.cluster.machine import scratch_root
+from daskblas.errors import StoreError
+from daskblas.plan.summary import format_bytes
+from daskblas.storage.leftovers import sweep
+from daskblas.storage.locate import locate
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "place", metavar="PLACE", nargs="?", help="the path or URL that holds scratch (daskblas.scratch)"
+    )
+    parser.add_argument("--explain", action="store_true", help="only list, and remove nothing")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(args: argparse.Namespace) -> None:
+    root = locate(scratch_root() if args.place is None else args.place)
+    found = list(sweep(root, remove=not args.explain))
+    if args.json:
+        print(json.dumps([dict(zip(("folder", "bytes", "state", "detail"), x, strict=True)) for x in found]))
+    else:
+        rows = [f"{x.state:8}{format_bytes(x.nbytes):>9}  {x.folder}  {x.detail}".rstrip() for x in found]
+        print("\n".join(rows) or f"no scratch in {root}")
+    if failed := [x for x in found if x.state == "failed"]:
+        raise StoreError(failed[0].detail)

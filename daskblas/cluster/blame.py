@@ -1,0 +1,48 @@
+"""The plugin that keeps a worker's death from counting against the tasks that only waited on it.
+
+Dask gives up on a task that was with four workers when they died. Tagged tasks are all handed out at once,
+so a long run on machines that come and go would soon fail over a task that has never started.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from distributed import SchedulerPlugin
+
+from daskblas.cluster.tags import tag_of
+
+
+def install_blame(client: Any) -> None:
+    client.register_plugin(BlameTheFirstInLine())
+
+
+class BlameTheFirstInLine(SchedulerPlugin):
+    """Every death still counts against some task, so one that kills its workers fails in the end."""
+
+    name = "daskblas-blame"
+    idempotent = True
+
+    async def start(self, scheduler: Any) -> None:
+        self._scheduler = scheduler
+        self._threads = {address: worker.nthreads for address, worker in scheduler.workers.items()}
+        self._counted: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._orphans: list[Any] = []
+
+    def add_worker(self, scheduler: Any, worker: str) -> None:
+        self._threads[worker] = scheduler.workers[worker].nthreads
+
+    def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
+        task = self._scheduler.tasks.get(key) if start == "processing" and finish != "erred" else None
+        if task is not None and task.suspicious and task.suspicious > self._counted.get(task, 0):
+            self._counted[task] = task.suspicious
+            self._orphans.append(task)
+
+    def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
+        # One more than the threads: the news that the first has finished may have died with the worker.
+        suspects = self._threads.pop(worker, 1) + 1
+        orphans, self._orphans = [task for task in self._orphans if task.priority is not None], []
+        for task in sorted(orphans, key=lambda task: task.priority)[suspects:]:
+            if tag_of(task.run_spec) is not None:
+                task.suspicious = self._counted[task] = task.suspicious - 1

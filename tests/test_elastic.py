@@ -1,0 +1,187 @@
+"""Workers that come late, hang, or have the wrong daskblas."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from distributed import Client
+
+import daskblas
+from daskblas.cluster import balance, paces
+from daskblas.cluster.balance import is_overdue
+from daskblas.cluster.paces import Paces
+from daskblas.errors import UsageError
+from tests.conftest import local_cluster
+from tests.helpers import assert_same, values
+from tests.saboteur import forking, routine, sabotaged_cluster, until
+
+NAMES = ["gemm", "tsqr", "jacobi", "jacobi through scratch"]
+A = values((8, 8))
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    with sabotaged_cluster(tmp_path_factory.mktemp("saboteur"), n_workers=0) as rig:
+        yield rig
+
+
+@pytest.fixture
+def client(rig):
+    with Client(rig[0]) as client:
+        yield client
+
+
+@pytest.fixture
+def saboteur(rig, client):
+    yield rig[1]
+    rig[1].relent()
+
+
+def scale(client, count):
+    """The addresses of the workers, once there are `count`."""
+    cluster = client.cluster
+    cluster.scale(count)
+    cluster.sync(cluster._correct_state)
+    until(lambda: len(cluster.scheduler.running) == len(cluster.scheduler.workers) == count)
+    return sorted(cluster.scheduler.workers)
+
+
+def has_computed(saboteur, worker):
+    return any(step.endswith("kernel") for step in saboteur.steps(worker))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_worker_that_joins_gets_work(client, saboteur, tmp_path, name):
+    [first] = scale(client, 1)
+    with routine(name, tmp_path) as (run, is_same), ThreadPoolExecutor(1) as pool:
+        saboteur.order(step="kernel", hang=first)
+        running = pool.submit(run)
+        try:
+            until(lambda: has_computed(saboteur, first))
+            [late] = set(scale(client, 2)) - {first}
+            until(lambda: has_computed(saboteur, late), seconds=25)  # before the first counts as stuck
+        finally:
+            saboteur.relent()
+        running.result()
+        assert is_same()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_overdue_tile_is_run_again_and_its_first_attempt_ends(
+    client, saboteur, tmp_path, name, monkeypatch
+):
+    for module in (balance, paces):
+        monkeypatch.setattr(module, "LONG_SECONDS", 0)
+    scale(client, 0)
+    hanging, _ = scale(client, 2)
+    with routine(name, tmp_path) as (run, is_same):
+        saboteur.order(step="kernel", hang=hanging)
+        assert run().retries >= 1
+        assert is_same()
+    before = saboteur.steps(hanging)
+    saboteur.relent()
+    until(lambda: not client.run(lambda dask_worker: len(dask_worker.state.executing))[hanging])
+    assert not any(step.endswith("write") for step in saboteur.steps(hanging) - before)
+
+
+@pytest.mark.parametrize("name", NAMES[:3])
+def test_adapting_from_no_workers(client, tmp_path, name):
+    scale(client, 0)
+    adaptive = client.cluster.adapt(minimum=0, maximum=2, interval="50ms", target_duration="1s")
+    try:
+        with routine(name, tmp_path) as (run, is_same):
+            run()
+            assert is_same()
+        until(lambda: not client.cluster.scheduler.workers)
+    finally:
+        adaptive.stop()
+
+
+@pytest.mark.parametrize(
+    ("elapsed", "here", "there", "slower", "wanted"),
+    [
+        (12, 10, 10, 1, False),
+        (18, 10, 10, 1, True),
+        (1, 100, 10, 10, True),
+        (95, 100, 10, 10, False),  # nearly done
+        (50, 10, 100, 0.1, False),  # the idle one is the slow one
+        (5, 0.01, 0.01, 1, False),  # it may be compiling
+        (31, 0.01, 0.01, 1, True),
+        (1000, None, None, 1, False),
+        (2, None, None, 10, True),
+    ],
+)
+def test_when_a_tile_is_overdue(elapsed, here, there, slower, wanted):
+    assert is_overdue(elapsed, here, there, slower) == wanted
+
+
+def test_speeds_carry_over_to_other_kinds_of_task_and_noise_does_not():
+    known = Paces()
+    for worker, seconds in [("fast", 1), ("slow", 10), ("noisy", 1.5)]:
+        known.finished("first", 100, worker, seconds)
+    known.finished("second", 1, "fast", 2)
+    assert [known.seconds("second", 3, w) for w in ("fast", "slow", "noisy")] == pytest.approx([6, 60, 6])
+    for worker, seconds in [("fast", 0.01), ("noisy", 5), ("noisy", 0.01), ("noisy", 0.03)]:
+        known.finished("short", 1, worker, seconds)
+    assert known.slowness("noisy") == 1
+    known.finished("second", 1, "slow", 2)
+    assert known.slowness("slow") == 1
+
+
+@contextmanager
+def foreign_worker(address, setup):
+    """A worker in a process that first runs `setup`."""
+    program = f"""
+import asyncio, sys
+from distributed import Worker
+{setup}
+async def serve():
+    async with Worker({address!r}, host="127.0.0.1", dashboard_address="127.0.0.1:0", nthreads=1) as worker:
+        await worker.finished()
+asyncio.run(serve())
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.DEVNULL) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+WITHOUT = """
+class Hide:
+    def find_spec(self, name, *_):
+        if name == "daskblas":
+            raise ModuleNotFoundError("No module named 'daskblas'", name=name)
+sys.meta_path.insert(0, Hide())
+"""
+
+
+@pytest.mark.filterwarnings("ignore:worker .* lacks daskblas")
+def test_a_worker_without_daskblas(tmp_path):
+    message = rf"worker tcp://127.0.0.1:\d+ lacks daskblas: install daskblas {daskblas.__version__}"
+    with local_cluster(n_workers=0) as cluster, Client(cluster) as client, ThreadPoolExecutor(1) as pool:
+        with foreign_worker(cluster.scheduler_address, WITHOUT):
+            client.wait_for_workers(1, timeout=60)
+            with pytest.raises(UsageError, match=message):
+                daskblas.matmul(A, A)
+        until(lambda: not cluster.scheduler.workers)
+        waiting = pool.submit(daskblas.to_zarr, daskblas.matmul(A, A), tmp_path / "c")
+        until(lambda: cluster.scheduler.unrunnable or cluster.scheduler.queued)
+        with foreign_worker(cluster.scheduler_address, WITHOUT), pytest.raises(UsageError, match=message):
+            waiting.result(timeout=60)
+
+
+@pytest.mark.filterwarnings("ignore:worker .* has daskblas 9")
+def test_a_worker_with_another_version():
+    with forking(), local_cluster(n_workers=1) as cluster, Client(cluster) as client:
+        client.run(lambda: setattr(daskblas, "__version__", "0.0.1"))
+        with pytest.raises(UsageError, match=r"worker tcp://\S+ has daskblas 0\.0\.1: install daskblas"):
+            daskblas.matmul(A, A)
+        client.run(lambda version: setattr(daskblas, "__version__", version), daskblas.__version__)
+        product = daskblas.matmul(A, A)
+        with foreign_worker(cluster.scheduler_address, "import daskblas; daskblas.__version__ = '9'") as late:
+            assert late.wait(timeout=60) != 0
+        assert any("has daskblas 9" in text for _, text in client.get_events("warn"))
+        assert_same(product, A @ A)
