@@ -20,6 +20,7 @@ class _Handler(BaseHTTPRequestHandler):
         proxy = self.server
         with proxy.lock:
             proxy.log.append((self.command, self.path))
+            proxy.conditional += "If-None-Match" in self.headers
             fault = proxy.fault(self.command, self.path)
         if fault == "stall":
             return self._hang_up(after=proxy.closing)
@@ -45,7 +46,6 @@ class _Handler(BaseHTTPRequestHandler):
             if cut := room and room < length:
                 length, proxy.cuts = room, proxy.cuts + 1
             proxy.bytes_out += length
-            proxy.answered.append((self.command, self.path))
         if fault == "stall in the body" and not content:
             return self._hang_up(after=proxy.closing)
         self.send_response_only(status)
@@ -95,7 +95,7 @@ class Proxy(ThreadingHTTPServer):
 
     def reset(self):
         self.log, self.bytes_in, self.bytes_out = [], 0, 0
-        self.held, self.answered, self.cuts = [], [], 0
+        self.held, self.cuts, self.conditional = [], 0, 0
 
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), OSError):  # clients that give up are part of the tests

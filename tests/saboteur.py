@@ -1,6 +1,7 @@
 """Clusters whose workers die, hang or find the disk full at a chosen point of a run."""
 
 import errno
+import fcntl
 import json
 import os
 import signal
@@ -72,6 +73,7 @@ class Saboteur(WorkerPlugin):
     def step(self, key, phase):
         name = f"{key_split(key)} {phase}"
         with open(self.folder / "steps" / name, "ab", buffering=0) as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
             file.write(f"{self.worker.address:40}".encode())
             number = file.tell() // 40
         with suppress(FileNotFoundError):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from distributed import Client
+from distributed import Client, KilledWorker
 
 import daskblas
 from daskblas.cluster import balance, paces
@@ -14,7 +14,7 @@ from daskblas.cluster.balance import is_overdue
 from daskblas.cluster.paces import Paces
 from daskblas.errors import UsageError
 from tests.conftest import local_cluster
-from tests.helpers import assert_same, values
+from tests.helpers import assert_same, budget, load, store, values
 from tests.saboteur import forking, routine, sabotaged_cluster, until
 
 NAMES = ["gemm", "tsqr", "jacobi", "jacobi through scratch"]
@@ -86,6 +86,25 @@ def test_an_overdue_tile_is_run_again_and_its_first_attempt_ends(
     assert not any(step.endswith("write") for step in saboteur.steps(hanging) - before)
 
 
+def test_a_death_costs_only_the_running_tile(client, saboteur, tmp_path):
+    """More workers die than Dask allows for one task. But a task that kills each of them is given up."""
+    scale(client, 1)
+    a = values((64, 64))
+    x = store(tmp_path / "a", a, (8, 8))
+    with budget("6kB"):
+        c = daskblas.matmul(x, x)
+        tiles = daskblas.explain(c).tasks
+        saboteur.order(step="write", die=[15, 30, 45, 60])
+        daskblas.to_zarr(c, tmp_path / "c")
+        assert_same(load(tmp_path / "c"), a @ a)
+        writes = sum(count for step, count in saboteur.steps().items() if step.endswith("write"))
+        assert tiles >= 16 and 64 + 4 <= writes < 64 + 60  # without the plugin, 64 + 150
+        saboteur.order(step="kernel", die=list(range(100)))
+        with pytest.raises(KilledWorker):
+            daskblas.to_zarr(c, tmp_path / "c", overwrite=True)
+    client.wait_for_workers(1, timeout=60)
+
+
 @pytest.mark.parametrize("name", NAMES[:3])
 def test_adapting_from_no_workers(client, tmp_path, name):
     scale(client, 0)
@@ -114,7 +133,7 @@ def test_adapting_from_no_workers(client, tmp_path, name):
     ],
 )
 def test_when_a_tile_is_overdue(elapsed, here, there, slower, wanted):
-    assert is_overdue(elapsed, here, there, slower) == wanted
+    assert is_overdue(elapsed, here, here, there, slower) == wanted
 
 
 def test_speeds_carry_over_to_other_kinds_of_task_and_noise_does_not():
@@ -161,7 +180,7 @@ sys.meta_path.insert(0, Hide())
 @pytest.mark.filterwarnings("ignore:worker .* lacks daskblas")
 def test_a_worker_without_daskblas(tmp_path):
     message = rf"worker tcp://127.0.0.1:\d+ lacks daskblas: install daskblas {daskblas.__version__}"
-    with local_cluster(n_workers=0) as cluster, Client(cluster) as client, ThreadPoolExecutor(1) as pool:
+    with ThreadPoolExecutor(1) as pool, local_cluster(n_workers=0) as cluster, Client(cluster) as client:
         with foreign_worker(cluster.scheduler_address, WITHOUT):
             client.wait_for_workers(1, timeout=60)
             with pytest.raises(UsageError, match=message):

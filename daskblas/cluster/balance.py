@@ -43,16 +43,19 @@ class _Watch:
     restarts: int = 0
 
 
-def is_overdue(elapsed: float, here: float | None, there: float | None, slower: float) -> bool:
+def is_overdue(
+    elapsed: float, here: float | None, proven: float | None, there: float | None, slower: float
+) -> bool:
     """Whether to give up a running task and start it on another worker.
 
     `here` and `there` are the seconds that it should take on each, and the first is `slower` times slower.
+    `proven` is `here` by finished tasks alone: only that can tell that this one is nearly done.
     """
-    if here is None or there is None:
+    if here is None or proven is None or there is None:
         return slower >= _MUCH_SLOWER and elapsed > _LEAST_DELAY_SECONDS
-    if slower >= SLOW and here - elapsed > 1.5 * there + _LEAST_GAIN_SECONDS:
+    if slower >= SLOW and here - elapsed > max(1.5 * there, there + _LEAST_DELAY_SECONDS):
         return True
-    late = elapsed > max(SLOW * there, there + _LEAST_DELAY_SECONDS, 1.25 * here)
+    late = elapsed > max(SLOW * there, there + _LEAST_DELAY_SECONDS, 1.25 * proven)
     return late and (there >= LONG_SECONDS or elapsed > STUCK_SECONDS)
 
 
@@ -165,8 +168,8 @@ class Balance(SchedulerPlugin):
         valid = self._scheduler.valid_workers(task)
         return [worker for worker in workers if valid is None or worker in valid]
 
-    def _seconds(self, task: Any, worker: Any) -> float | None:
-        return self._paces.seconds(task.group.name, self._watched[task.key].work, worker.address)
+    def _seconds(self, task: Any, worker: Any, proven: bool = False) -> float | None:
+        return self._paces.seconds(task.group.name, self._watched[task.key].work, worker.address, proven)
 
     def _gain(self, task: Any, taker: Any, ahead: float) -> float:
         """How much sooner `taker` would finish a waiting task than its worker would the last in its line."""
@@ -185,8 +188,9 @@ class Balance(SchedulerPlugin):
             return False
         if (there := self._seconds(task, taker)) is not None:
             there += self._scheduler.get_comm_cost(task, taker)
-        here = self._seconds(task, worker)
-        return is_overdue(elapsed, here, there, slowness(worker.address) / slowness(taker.address))
+        here, proven = self._seconds(task, worker), self._seconds(task, worker, proven=True)
+        slower = slowness(worker.address, proven=there is None) / slowness(taker.address)
+        return is_overdue(elapsed, here, proven, there, slower)
 
     def _on_their_way(self, worker: Any) -> int:
         stealing = self._scheduler.extensions.get("stealing")

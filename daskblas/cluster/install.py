@@ -7,8 +7,8 @@ from typing import Any
 from weakref import WeakSet
 
 from daskblas.cluster.balance import install_balance
-from daskblas.cluster.blame import install_blame
 from daskblas.cluster.cancelled import install_halting
+from daskblas.cluster.deaths import install_deaths
 from daskblas.cluster.plugins import install_tags
 from daskblas.cluster.versions import check_versions
 
@@ -16,7 +16,7 @@ INSTALLERS: list[Callable[[Any], None]] = [
     check_versions,
     install_tags,
     install_balance,
-    install_blame,
+    install_deaths,
     install_halting,
 ]
 """Each is called with the client, in this order. Higher layers add their own."""

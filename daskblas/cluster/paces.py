@@ -27,19 +27,23 @@ class Paces:
     def __init__(self) -> None:
         self._samples: OrderedDict[Hashable, dict[str, deque[float]]] = OrderedDict()
         self._usual: dict[Hashable, list[tuple[float, str]]] = {}
-        self._slow: dict[str, tuple[float, float]] = {}
+        self._slow: dict[tuple[str, bool], tuple[float, float]] = {}
+        """By worker, and whether it is proven: found from several tasks that have finished."""
 
-    def slowness(self, worker: str) -> float:
+    def slowness(self, worker: str, proven: bool = False) -> float:
         """How many times the fastest worker's time it takes. In the end a slow one gets another chance."""
-        ratio, until = self._slow.get(worker, (1.0, 0.0))
-        return ratio if time.monotonic() < until else 1.0
+        noted = [self._slow.get((worker, sure), (1.0, 0.0)) for sure in {True, proven}]
+        return max(ratio if time.monotonic() < until else 1.0 for ratio, until in noted)
 
-    def seconds(self, kind: Hashable, work: float, worker: str) -> float | None:
-        """What a task should take there, or None if none of its kind has finished."""
+    def seconds(self, kind: Hashable, work: float, worker: str, proven: bool = False) -> float | None:
+        """What a task should take there, or None if none of its kind has finished.
+
+        With `proven`, tasks that the worker has not finished are no evidence.
+        """
         if own := self._samples.get(kind, {}).get(worker):
             return work * median_low(own)
         usual = self._usual_pace(kind, but=worker)
-        return None if usual is None else work * usual * self.slowness(worker)
+        return None if usual is None else work * usual * self.slowness(worker, proven)
 
     def finished(self, kind: Hashable, work: float, worker: str, seconds: float) -> None:
         samples = self._samples.setdefault(kind, {}).setdefault(worker, deque(maxlen=_SAMPLES))
@@ -54,7 +58,8 @@ class Paces:
             return
         steady = len(samples) == _SAMPLES and work * min(samples) >= _MEASURABLE_SECONDS
         if steady or work * usual >= LONG_SECONDS:
-            self._note(worker, pace / usual, seconds)
+            self.forget(worker)
+            self._note(worker, len(samples) > 1, pace / usual, seconds)
 
     def running(self, kind: Hashable, work: float, worker: str, seconds: float) -> None:
         """A task has taken `seconds` so far, so its worker is at least that slow."""
@@ -62,16 +67,17 @@ class Paces:
             return
         ratio = seconds / (work * usual)
         if ratio > self.slowness(worker) and (work * usual >= LONG_SECONDS or seconds >= STUCK_SECONDS):
-            self._note(worker, ratio, seconds)
+            self._note(worker, False, ratio, seconds)
 
     def forget(self, worker: str) -> None:
-        self._slow.pop(worker, None)
+        for proven in (True, False):
+            self._slow.pop((worker, proven), None)
 
     def _usual_pace(self, kind: Hashable, but: str) -> float | None:
         """Seconds for a unit of work on the fastest of the other workers."""
         pace = min((pace for pace, worker in self._usual.get(kind, ()) if worker != but), default=math.inf)
         return pace if 0 < pace < math.inf else None
 
-    def _note(self, worker: str, ratio: float, seconds: float) -> None:
+    def _note(self, worker: str, proven: bool, ratio: float, seconds: float) -> None:
         until = time.monotonic() + max(_SECONDS_REMEMBERED, _TASKS_REMEMBERED * seconds)
-        self._slow[worker] = (ratio if ratio >= SLOW else 1.0), until
+        self._slow[worker, proven] = (ratio if ratio >= SLOW else 1.0), until

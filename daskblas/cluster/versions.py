@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-import time
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
@@ -30,7 +29,8 @@ def check_versions(client: Any) -> None:
         more = f"; and {len(unfit) - _MOST_NAMED} more" if len(unfit) > _MOST_NAMED else ""
         raise UsageError(f"{'; '.join(unfit[:_MOST_NAMED])}{more}: {advice}")
     client.register_plugin(ReportUnfitWorkers())
-    client.register_plugin(_gate(complaint, advice))
+    for plugin in _gate(complaint, advice):
+        client.register_plugin(plugin)
 
 
 def _complaint_maker(wanted: str) -> Callable[[], str | None]:
@@ -49,18 +49,29 @@ def _complaint_maker(wanted: str) -> Callable[[], str | None]:
     return complaint
 
 
-def _gate(complaint: Callable[[], str | None], advice: str) -> Any:
-    class Gate(WorkerPlugin):
+def _gate(complaint: Callable[[], str | None], advice: str) -> list[Any]:
+    """Two plugins: a worker starts although a `setup` fails, but not if it cannot load a plugin."""
+
+    class Report(WorkerPlugin):
+        name = "daskblas-version-report"
+        idempotent = True
+
+        def setup(self, worker: Any) -> None:
+            if answer := complaint():
+                worker.log_event(_TOPIC, {"message": f"worker {worker.address} {answer}: {advice}"})
+
+    class Refuse(WorkerPlugin):
         name = "daskblas-version"
         idempotent = True
 
-        async def setup(self, worker: Any) -> None:
-            if answer := complaint():
-                message = f"worker {worker.address} {answer}: {advice}"
-                await worker.scheduler.log_event(topic=_TOPIC, msg=message)
-                raise RuntimeError(message)
+        def __getstate__(self) -> bool:
+            return True
 
-    return Gate()
+        def __setstate__(self, _: bool) -> None:
+            if answer := complaint():
+                raise RuntimeError(f"this worker {answer}: {advice}")
+
+    return [Report(), Refuse()]
 
 
 class ReportUnfitWorkers(SchedulerPlugin):
@@ -71,16 +82,20 @@ class ReportUnfitWorkers(SchedulerPlugin):
 
     async def start(self, scheduler: Any) -> None:
         self._scheduler = scheduler
+        self._unfit: dict[str, str] = {}
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic != _TOPIC:
+        if topic == _TOPIC:
+            self._unfit[msg["worker"]] = msg["message"]
+            self._scheduler.log_event("warn", msg["message"])
+
+    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> None:
+        if (message := self._unfit.pop(worker, None)) is None or scheduler.workers:
             return
-        scheduler, stimulus = self._scheduler, f"{_TOPIC}-{time.time()}"
-        scheduler.log_event("warn", msg)
-        error = pickle.dumps(UsageError(msg))
-        for task in [] if scheduler.running else [*scheduler.unrunnable, *scheduler.queued]:
+        error = pickle.dumps(UsageError(message))
+        for task in [*scheduler.unrunnable, *scheduler.queued]:
             if task.state in ("no-worker", "queued"):
                 after = scheduler.transition(
-                    task.key, "erred", exception=error, cause=task.key, stimulus_id=stimulus
+                    task.key, "erred", exception=error, cause=task.key, stimulus_id=stimulus_id
                 )
-                scheduler.transitions(after, stimulus)
+                scheduler.transitions(after, stimulus_id)

@@ -118,7 +118,7 @@ class RemoteFolder(Folder):
         try:
             s3.put_object(self._fs, f"{self.path}/{key}", data, only_new=True)
         except Exception as error:
-            if _code_of(error) == "NotImplemented":
+            if _code_of(error) in ("NotImplemented", "501"):
                 _without_conditions.add(self.token)
             current_meter().add(requests=1, retries=int(not isinstance(error, FileExistsError)))
             return False
