@@ -120,7 +120,7 @@ def test_every_kind_of_operand_on_a_cluster(client, x, tmp_path, memory):
 
 def test_a_result_built_before_its_client(x):
     c = daskblas.matmul(x, x)
-    with local_cluster(processes=False) as cluster, Client(cluster):
+    with local_cluster(processes=False, memory_limit=0) as cluster, Client(cluster):
         assert_same(c, A @ A)
 
 

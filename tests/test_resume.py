@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import zarr
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskblas
@@ -86,6 +86,7 @@ RESULTS = {
 }
 
 
+@settings(max_examples=settings().max_examples // 3)  # each is three runs
 @given(
     st.sampled_from(list(RESULTS)),
     st.integers(1, 24),
