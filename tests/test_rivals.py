@@ -201,7 +201,8 @@ def test_a_server_without_conditional_writes(s3, s3_folder):
     with proxy_to(s3) as proxy:
         faults = iter([501])
         proxy.fault = lambda method, path: next(faults, None) if "/c/" in path else None
-        assert write(ONES, (s3_folder, proxy.options)).retries == 1
+        for retries in (1, 0):
+            assert write(ONES, (s3_folder, proxy.options), chunks=(4, 4), overwrite=True).retries == retries
     assert proxy.conditional == 1 and (read((s3_folder, s3.options)) == ONES).all()
 
 
