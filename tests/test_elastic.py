@@ -124,6 +124,7 @@ def test_adapting_from_no_workers(client, tmp_path, name):
         (12, 10, 10, 1, False),
         (18, 10, 10, 1, True),
         (1, 100, 10, 10, True),
+        (0.1, 1, 0.1, 10, True),
         (95, 100, 10, 10, False),  # nearly done
         (50, 10, 100, 0.1, False),  # the idle one is the slow one
         (5, 0.01, 0.01, 1, False),  # it may be compiling
@@ -147,6 +148,21 @@ def test_speeds_carry_over_to_other_kinds_of_task_and_noise_does_not():
     assert known.slowness("noisy") == 1
     known.finished("second", 1, "slow", 2)
     assert known.slowness("slow") == 1
+
+
+@pytest.mark.parametrize(
+    ("course", "done", "slowness"),
+    [
+        ([(i / 10, i) for i in range(10)], 0.05, 5),
+        ([(i / 10, i) for i in range(10)], 0.85, 1),
+        ([(0, 1), (1, 9), (1, 9.5)], 0, 1),  # one long kernel says nothing until it ends
+    ],
+)
+def test_a_running_task_is_judged_by_the_course_of_a_finished_one(course, done, slowness):
+    known = Paces()
+    known.finished("kind", 1, "fast", 10, course)
+    known.running("kind", 1, "other", 10, done)
+    assert known.slowness("other") == pytest.approx(slowness)
 
 
 @contextmanager

@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import heapq
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from daskblas.cluster.events import TOPIC
 from daskblas.cluster.homes import Homes
 from daskblas.cluster.paces import LONG_SECONDS, SLOW, STUCK_SECONDS, Paces
 from daskblas.cluster.tags import tag_of
+from daskblas.plan.summary import work_of
 
 _MILLISECONDS_BETWEEN_CHECKS = 100
-_FLOPS_PER_BYTE = 100
 _LEAST_GAIN_SECONDS = 0.25
 _LEAST_DELAY_SECONDS = 1.0
 _MOST_RESTARTS = 2
@@ -35,12 +36,16 @@ def install_balance(client: Any) -> None:
 class _Watch:
     """A metered task that has been handed to a worker."""
 
+    key: Any
     work: float
+    flops: float
     worker: Any
     since: float
     started: float | None = None
     asked_for: bool = False
     restarts: int = 0
+    course: list[tuple[float, float]] = field(default_factory=list)
+    """What its meter has reported: the share of its flops that was done, and after how many seconds."""
 
 
 def is_overdue(
@@ -55,8 +60,10 @@ def is_overdue(
         return slower >= _MUCH_SLOWER and elapsed > _LEAST_DELAY_SECONDS
     if slower >= SLOW and here - elapsed > max(1.5 * there, there + _LEAST_DELAY_SECONDS):
         return True
+    if slower >= _MUCH_SLOWER and proven - elapsed > 1.5 * there + _LEAST_GAIN_SECONDS:
+        return True
     late = elapsed > max(SLOW * there, there + _LEAST_DELAY_SECONDS, 1.25 * proven)
-    return late and (there >= LONG_SECONDS or elapsed > STUCK_SECONDS)
+    return late and (there >= LONG_SECONDS or elapsed > STUCK_SECONDS or slower >= _MUCH_SLOWER)
 
 
 class Balance(SchedulerPlugin):
@@ -65,7 +72,7 @@ class Balance(SchedulerPlugin):
 
     async def start(self, scheduler: Any) -> None:
         self._scheduler, self._paces = scheduler, Paces()
-        self._watched: dict[Any, _Watch] = {}
+        self._watched: dict[str, _Watch] = {}
         self._last_finish: dict[str, float] = {}
         self._homes: list[Homes] = []
         self._timer = PeriodicCallback(self._check, _MILLISECONDS_BETWEEN_CHECKS)
@@ -84,17 +91,25 @@ class Balance(SchedulerPlugin):
     def transition(self, key: Any, start: str, finish: str, *_: Any, **news: Any) -> None:
         if "processing" not in (start, finish):
             return
-        task, watch = self._scheduler.tasks.get(key), self._watched.pop(key, None)
+        task, watch = self._scheduler.tasks.get(key), self._watched.pop(str(key), None)
         if finish == "processing":
             tag = tag_of(task.run_spec)
             if tag is not None and (cost := tag.cost) is not None and not task.loose_restrictions:
-                work = 1 + cost.flops + _FLOPS_PER_BYTE * (cost.bytes_read + cost.bytes_written)
-                self._watched[key] = _Watch(work, task.processing_on, time.time())
+                work = 1 + work_of(cost._asdict())
+                self._watched[str(key)] = _Watch(key, work, cost.flops, task.processing_on, time.time())
         elif finish == "memory" and (worker := news.get("worker")):
             self._last_finish[worker] = time.time()
             spans = [x["stop"] - x["start"] for x in news.get("startstops", ()) if x["action"] == "compute"]
             if watch is not None and task is not None and spans:
-                self._paces.finished(task.group.name, watch.work, worker, sum(spans))
+                self._paces.finished(task.group.name, watch.work, worker, sum(spans), watch.course)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        watch = self._watched.get(msg["scheduled_as"]) if topic == TOPIC else None
+        task = None if watch is None else self._scheduler.tasks.get(watch.key)
+        if task is not None and task.processing_on.address == msg["worker"]:
+            watch = self._watch(task)
+            if watch is not None and watch.flops:
+                watch.course.append((msg["counts"].get("flops", 0) / watch.flops, msg["seconds"]))
 
     def _check(self) -> None:
         scheduler, paces = self._scheduler, self._paces
@@ -116,8 +131,9 @@ class Balance(SchedulerPlugin):
             return
         running, waiting = self._tasks_of(worker)
         for task, elapsed in running.items():
-            if (watch := self._watched.get(task.key)) is not None:
-                self._paces.running(task.group.name, watch.work, worker.address, elapsed)
+            if (watch := self._watched.get(str(task.key))) is not None:
+                done = watch.course[-1][0] if watch.course and elapsed > _LEAST_DELAY_SECONDS else 1.0
+                self._paces.running(task.group.name, watch.work, worker.address, elapsed, done)
         ahead = max(running.values(), default=0.0)
         for task in waiting:
             takers = [w for w in idle if len(w.processing) + self._on_their_way(w) < w.nthreads]
@@ -136,10 +152,10 @@ class Balance(SchedulerPlugin):
                     break
 
     def _watch(self, task: Any) -> _Watch | None:
-        watch = self._watched.get(task.key)
+        watch = self._watched.get(str(task.key))
         if watch is not None and watch.worker is not task.processing_on:  # stolen, which is no transition
-            watch = self._watched[task.key] = _Watch(
-                watch.work, task.processing_on, time.time(), restarts=watch.restarts
+            watch = self._watched[str(task.key)] = _Watch(
+                task.key, watch.work, watch.flops, task.processing_on, time.time(), restarts=watch.restarts
             )
         return watch
 
@@ -169,7 +185,7 @@ class Balance(SchedulerPlugin):
         return [worker for worker in workers if valid is None or worker in valid]
 
     def _seconds(self, task: Any, worker: Any, proven: bool = False) -> float | None:
-        return self._paces.seconds(task.group.name, self._watched[task.key].work, worker.address, proven)
+        return self._paces.seconds(task.group.name, self._watched[str(task.key)].work, worker.address, proven)
 
     def _gain(self, task: Any, taker: Any, ahead: float) -> float:
         """How much sooner `taker` would finish a waiting task than its worker would the last in its line."""
@@ -184,7 +200,7 @@ class Balance(SchedulerPlugin):
 
     def _is_overdue(self, task: Any, taker: Any, elapsed: float) -> bool:
         worker, slowness = task.processing_on, self._paces.slowness
-        if self._watched[task.key].restarts >= _MOST_RESTARTS:
+        if self._watched[str(task.key)].restarts >= _MOST_RESTARTS:
             return False
         if (there := self._seconds(task, taker)) is not None:
             there += self._scheduler.get_comm_cost(task, taker)
@@ -198,7 +214,7 @@ class Balance(SchedulerPlugin):
 
     def _take(self, task: Any, taker: Any) -> None:
         """Dask's stealing first asks the task's worker, which keeps it if it has started meanwhile."""
-        self._watched[task.key].asked_for = True
+        self._watched[str(task.key)].asked_for = True
         if (stealing := self._scheduler.extensions.get("stealing")) is None:
             self._restart(task, taker)
         else:
@@ -206,11 +222,11 @@ class Balance(SchedulerPlugin):
 
     def _restart(self, task: Any, taker: Any) -> None:
         """The first attempt is cancelled, and ends at its next read or write."""
-        restarts, before = self._watched[task.key].restarts + 1, task.worker_restrictions
+        restarts, before = self._watched[str(task.key)].restarts + 1, task.worker_restrictions
         task.worker_restrictions = {taker.address}
         try:
             self._scheduler.transitions({task.key: "released"}, f"daskblas-overdue-{time.time()}")
         finally:
             task.worker_restrictions = before
-        if (watch := self._watched.get(task.key)) is not None:
+        if (watch := self._watched.get(str(task.key))) is not None:
             watch.restarts = restarts

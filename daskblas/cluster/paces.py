@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections import OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from statistics import median_low
 
 SLOW = 1.75
@@ -27,6 +27,7 @@ class Paces:
     def __init__(self) -> None:
         self._samples: OrderedDict[Hashable, dict[str, deque[float]]] = OrderedDict()
         self._usual: dict[Hashable, list[tuple[float, str]]] = {}
+        self._courses: dict[Hashable, list[tuple[float, float]]] = {}
         self._slow: dict[tuple[str, bool], tuple[float, float]] = {}
         """By worker, and whether it is proven: found from several tasks that have finished."""
 
@@ -45,27 +46,41 @@ class Paces:
         usual = self._usual_pace(kind, but=worker)
         return None if usual is None else work * usual * self.slowness(worker, proven)
 
-    def finished(self, kind: Hashable, work: float, worker: str, seconds: float) -> None:
+    def finished(
+        self,
+        kind: Hashable,
+        work: float,
+        worker: str,
+        seconds: float,
+        course: Sequence[tuple[float, float]] = (),
+    ) -> None:
+        """`course` pairs shares of the task's flops with the seconds after which they were done."""
+        self._courses[kind] = [(done, at / seconds) for done, at in course if 0 < at < seconds]
         samples = self._samples.setdefault(kind, {}).setdefault(worker, deque(maxlen=_SAMPLES))
         samples.append(seconds / work)
         self._samples.move_to_end(kind)
         if len(self._samples) > _KINDS_REMEMBERED:
-            self._usual.pop(self._samples.popitem(last=False)[0], None)
+            oldest, _ = self._samples.popitem(last=False)
+            del self._usual[oldest], self._courses[oldest]
         pace = median_low(samples)
         others = [entry for entry in self._usual.get(kind, ()) if entry[1] != worker]
         self._usual[kind] = sorted([*others, (pace / self.slowness(worker), worker)])[:2]
         if (usual := self._usual_pace(kind, but=worker)) is None:
             return
-        steady = len(samples) == _SAMPLES and work * min(samples) >= _MEASURABLE_SECONDS
+        least = _MEASURABLE_SECONDS if len(samples) == _SAMPLES else LONG_SECONDS
+        steady = len(samples) > 1 and work * min(samples) >= least
         if steady or work * usual >= LONG_SECONDS:
             self.forget(worker)
             self._note(worker, len(samples) > 1, pace / usual, seconds)
 
-    def running(self, kind: Hashable, work: float, worker: str, seconds: float) -> None:
-        """A task has taken `seconds` so far, so its worker is at least that slow."""
+    def running(self, kind: Hashable, work: float, worker: str, seconds: float, done: float = 1.0) -> None:
+        """A task has taken `seconds` for the share `done` of its flops, which bounds its worker's speed."""
         if (usual := self._usual_pace(kind, but=worker)) is None:
             return
-        ratio = seconds / (work * usual)
+        # Flops do not come evenly, and the last report may be held back. So the task is only taken to be
+        # short of the point at which a finished one made its second report of more than that.
+        further = [share for flops, share in self._courses[kind] if flops > done]
+        ratio = seconds / (work * usual * (further[1] if len(further) > 1 else 1.0))
         if ratio > self.slowness(worker) and (work * usual >= LONG_SECONDS or seconds >= STUCK_SECONDS):
             self._note(worker, False, ratio, seconds)
 
