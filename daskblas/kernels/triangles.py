@@ -13,6 +13,8 @@ from daskblas.meter import current_meter, holding, phase
 
 Matrix = NDArray[Any]
 
+_SMALL = 32  # OpenBLAS solves at half the rate at which it multiplies, so larger triangles are halved
+
 
 def flops(dtype: np.dtype[Any], multiply_adds: float) -> int:
     return round((8 if dtype.kind == "c" else 2) * multiply_adds)
@@ -43,8 +45,13 @@ def frobenius(x: Matrix) -> float:
         return scale * math.sqrt(sum(float(np.square(row / scale).sum()) for part in parts for row in part))
 
 
+def _half(n: int) -> int:
+    """A multiple of the vector width, near the middle."""
+    return (n + 31) // 32 * 16
+
+
 def cholesky(a: Matrix) -> int:
-    """Overwrite the lower triangle of `a` with L, and clear the rest.
+    """Overwrite the lower triangle of `a`, whose rows are contiguous, with L, and clear the rest.
 
     Returns 0, or the order of the first leading minor that is not positive definite.
     """
@@ -53,9 +60,8 @@ def cholesky(a: Matrix) -> int:
         blas.call(blas.PREFIXES[a.dtype] + "potrf", b"U", len(a), a, _leading(a), info)
         clear_upper(a)
     current_meter().add(flops=flops(a.dtype, len(a) ** 3 / 6))
-    if not info and not np.isfinite(a.diagonal()).all():  # OpenBLAS takes NaN for positive
-        return int(np.isfinite(a.diagonal()).argmin()) + 1
-    return int(info)
+    finite = np.isfinite(a.diagonal())  # OpenBLAS takes NaN for positive
+    return int(info) or (0 if finite.all() else int(finite.argmin()) + 1)
 
 
 def clear_upper(a: Matrix) -> None:
@@ -69,23 +75,26 @@ def divide(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False)
     """Overwrite `x`, whose rows are contiguous, with T⁻¹·x if `left`, else x·T⁻¹; T is a triangle of `t`."""
     if not x.size:
         return
-    turned = t.flags.f_contiguous and not t.flags.c_contiguous
-    t = np.ascontiguousarray(t.T if turned else t, x.dtype)
+    t = t.astype(x.dtype, copy=not t.flags.forc)
+    with phase("kernel"):
+        _divide(x, t, left, lower, unit)
+    current_meter().add(flops=flops(x.dtype, x.size * len(t) / 2))
+
+
+def _divide(x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
+    if len(t) > _SMALL and min(x.shape) > 8:
+        first, second = (slice(_half(len(t))), slice(_half(len(t)), None))[:: 1 if left == lower else -1]
+        done, rest = (x[first], x[second]) if left else (x[:, first], x[:, second])
+        _divide(done, t[first, first], left, lower, unit)
+        blas.gemm(rest, *((t[second, first], done.T) if left else (done, t[first, second].T)), alpha=-1)
+        _divide(rest, t[second, second], left, lower, unit)
+        return
+    turned = t.strides[0] < t.strides[1]
+    t = t.T if turned else t
     # Fortran sees both transposed, which swaps the side and the triangle.
     options = b"R" if left else b"L", b"L" if lower == turned else b"U", b"T" if turned else b"N"
-    with phase("kernel"):
-        blas.call(
-            blas.PREFIXES[x.dtype] + "trsm",
-            *options,
-            b"U" if unit else b"N",
-            *x.shape[::-1],
-            np.ones((), x.dtype),
-            t,
-            len(t),
-            x,
-            _leading(x),
-        )
-    current_meter().add(flops=flops(x.dtype, x.size * len(t) / 2))
+    operands = np.ones((), x.dtype), t, _leading(t), x, _leading(x)
+    blas.call(blas.PREFIXES[x.dtype] + "trsm", *options, b"U" if unit else b"N", *x.shape[::-1], *operands)
 
 
 def lu(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:

@@ -43,7 +43,8 @@ class Setting:
         return compute + self.moving(m * k) + self.moving(n * k)
 
     def step(self, elements: float) -> float:
-        return self.machine.task_seconds + 2 * self.moving(elements)
+        """Beside its products, a step allocates, reads, copies, hashes and writes its tile."""
+        return self.machine.task_seconds + 5 * self.moving(elements)
 
     def reading(self, layout: Layout, cuts: g.Grid) -> float:
         cost = layout.cost(cuts)
@@ -53,8 +54,8 @@ class Setting:
         )
 
     def elapsed(self, work: float, critical_path: float) -> float:
-        shared = work / self.machine.slots
-        return max(shared, critical_path) + (self.machine.slots > 1) * min(shared, critical_path) / 4
+        """A little more than the longer of the two, since no schedule is perfect."""
+        return ((work / self.machine.slots) ** 4 + critical_path**4) ** 0.25
 
 
 @dataclass(frozen=True)
