@@ -6,6 +6,7 @@ The names below and those in `daskblas.linalg` and `daskblas.errors` are public.
 from importlib import import_module as _import_module
 
 from daskblas import errors, linalg
+from daskblas.dropin.switch import accelerate
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
 from daskblas.plan.summary import Plan, Report
 from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
@@ -20,6 +21,7 @@ __all__ = [
     "Plan",
     "PoissonResult",
     "Report",
+    "accelerate",
     "dot",
     "errors",
     "explain",

@@ -124,6 +124,15 @@ def test_tiles_of_two_different_factorisations_are_never_mixed(stored, tmp_path,
     assert_same(load(tmp_path / "lu"), scipy.linalg.lu_factor(A)[0], terms=1e6)
 
 
+def test_the_factors_of_one_call_fit_when_written_on_different_clusters(stored, tmp_path):
+    with budget("1MB"):
+        packed, pivots = linalg.lu_factor(stored[0])
+        daskblas.to_zarr(packed, tmp_path / "lu")
+    with budget("1GB", workers=7):
+        daskblas.to_zarr(pivots, tmp_path / "piv")
+    assert_solves(A, scipy.linalg.lu_solve((load(tmp_path / "lu"), load(tmp_path / "piv")), B), B)
+
+
 def test_a_step_that_was_repeated_with_another_outcome_is_noticed():
     first, second = (Done("potrf", digest, {}, {}, {}) for digest in "ab")
     below = Done("trsm", "c", {"potrf": "a"}, {}, {})

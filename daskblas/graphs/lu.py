@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from dask.task_spec import TaskRef
 
+from daskblas.cluster.machine import scratch_root
 from daskblas.graphs import lu_steps
 from daskblas.graphs.board import SHEET
 from daskblas.graphs.given import Given
@@ -32,14 +33,18 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
-from daskblas.plan.square import plan_lu
+from daskblas.plan.machine import Machine
+from daskblas.plan.square import TilePlan, plan_lu
 from daskblas.plan.summary import Cost
+from daskblas.storage.scratch import scratch_until_exit
 
 
 @dataclass(frozen=True)
 class Lu:
     a: Given
     dtype: np.dtype[Any]
+    cuts: g.Grid | None = None
+    """The bands and the columns, which decide the pivots."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -48,18 +53,32 @@ class Lu:
     def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
         return ["lu", self.a.describe(name_of), self.dtype.str]
 
-    def add_to(self, graph: Graph) -> Sealed:
+    def _planned(self, graph: Graph) -> tuple[list[Operand], TilePlan]:
         setting, mirrored = setting_of(graph, self.dtype), self.a.shaped.mirror is not Mirror.NONE
-        [operand], plan = graph.planned(
-            self.operands, lambda x: plan_lu(layout_of(x, "a"), setting, mirrored)
+        return graph.planned(
+            self.operands, lambda x: plan_lu(layout_of(x, "a"), setting, mirrored, self.cuts)
         )
+
+    def pinned(self, machine: Machine) -> Lu:
+        """With today's cuts for good, so that its factors fit each other wherever they are computed."""
+        if not self.a.operand.size:
+            return self
+        scratch = scratch_until_exit(scratch_root())
+        _, plan = machine.first_fit(lambda candidate: self._planned(Graph(candidate, scratch, "")))
+        return replace(self, cuts=(plan.rows, plan.cols))
+
+    def add_to(self, graph: Graph) -> Sealed:
+        [operand], plan = self._planned(graph)
         stage = replace(self, a=self.a.with_operand(operand))
         steps = Steps(graph, "lu", stage, plan)
         builder = _Builder(steps, LuJob(stage.a, plan.rows, plan.cols))
         for j in range(len(plan.cols) - 1):
             builder.add_column(j)
         words = 2 * operand.shape[0] ** 3 / (3 * math.sqrt(graph.machine.memory / self.dtype.itemsize))
-        bound = max(int(words * self.dtype.itemsize), bytes_once(layout_of(operand, "a")) // (1 + mirrored))
+        bound = max(
+            int(words * self.dtype.itemsize),
+            bytes_once(layout_of(operand, "a")) // (1 + (self.a.shaped.lower is not None)),
+        )
         return steps.seal((SHEET,), (plan.cols, plan.cols), bound)
 
 

@@ -5,6 +5,7 @@ The names below are public. The modules of this package are private.
 
 from daskblas.errors import LinAlgError
 from daskblas.linalg._cholesky import cho_factor, cho_solve, cholesky, solve_triangular
+from daskblas.linalg._compression import compression_level, compression_matrix
 from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
@@ -20,6 +21,8 @@ __all__ = [
     "cho_factor",
     "cho_solve",
     "cholesky",
+    "compression_level",
+    "compression_matrix",
     "inv",
     "jacobi_solve",
     "lstsq",

@@ -52,7 +52,7 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
     """
     machine = current_machine()
     x = square(a, "a", machine)
-    stage = Lu(given(x), working_dtype(x))
+    stage = Lu(given(x), working_dtype(x)).pinned(machine)
     return (
         result(stage, Permutation("lu-p"), x.chunks, machine, real_dtype(stage.dtype)),
         result(stage, Sheet("lu-l", SHEET, Shaped(lower=True, unit=True)), x.chunks, machine),
@@ -64,7 +64,7 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
     """L and U in one matrix, and the pivots as in SciPy: row i was exchanged with row `piv[i]`."""
     machine = current_machine()
     x = square(a, "a", machine)
-    stage = Lu(given(x), working_dtype(x))
+    stage = Lu(given(x), working_dtype(x)).pinned(machine)
     return result(stage, _PACKED, x.chunks, machine), result(stage, _PIVOTS, x.chunks[:1], machine, np.int32)
 
 

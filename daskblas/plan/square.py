@@ -145,7 +145,7 @@ def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
     return best(itertools.chain(*map(options, tilings(n, *a.grids[0]))), machine, a)
 
 
-def plan_lu(a: Layout, setting: Setting, mirrored: bool) -> TilePlan:
+def plan_lu(a: Layout, setting: Setting, mirrored: bool, pinned: g.Grid | None) -> TilePlan:
     """`rows` are the bands of the tournament; a `mirrored` matrix is read from one triangle."""
     n, machine, item = a.shape[0], setting.machine, setting.item_bytes
 
@@ -170,7 +170,7 @@ def plan_lu(a: Layout, setting: Setting, mirrored: bool) -> TilePlan:
             yield seconds, TilePlan(rows, cols, (), held, lanes, memory)
 
     pairs = [(cols, rows) for cols in tilings(n, *a.grids[0]) for [rows] in g.groupings((cols,), 6)]
-    return best(itertools.chain(*itertools.starmap(options, pairs)), machine, a)
+    return best(itertools.chain(*itertools.starmap(options, [pinned[::-1]] if pinned else pairs)), machine, a)
 
 
 @dataclass(frozen=True)

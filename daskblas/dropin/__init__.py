@@ -1,0 +1,1 @@
+"""Making Dask's own functions use daskblas."""

@@ -1,0 +1,30 @@
+"""A pytest plugin that runs Dask's own linear algebra and product tests under `accelerate`: ci/dask-tests."""
+
+import pytest
+
+import daskblas
+
+LIFTED = {
+    "test_tsqr": "tsqr takes several columns of chunks",
+    "test_sfqr": "sfqr takes several rows of chunks, and tall matrices",
+    "test_qr": "qr takes chunks along both axes",
+    "test_svd_incompatible_chunking": "svd takes chunks along both axes",
+    "test_norm_implemented_errors": "the 2, -2 and nuclear norms take any chunks, and stacks",
+    "test_lu_errors": "lu takes chunks that are not square",
+    "test_solve_triangular_errors": "the chunks of a and b need not match",
+    "test_routines.py::test_tensordot": "a product no longer multiplies the chunks, so it does not warn of that",
+}
+"""Tests that assert a restriction which daskblas lifts. Each may fail only by missing its error or warning."""
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: Dask's slower tests, which run here too")
+    config.add_cleanup(daskblas.accelerate().close)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        reason = LIFTED.get(item.originalname) or LIFTED.get(f"{item.path.name}::{item.originalname}")
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        if reason and parameters.get("error_type", Exception) is not None:
+            item.add_marker(pytest.mark.xfail(reason=reason, raises=pytest.fail.Exception, strict=True))
