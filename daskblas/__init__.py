@@ -3,8 +3,7 @@
 The names below and those in `daskblas.linalg` and `daskblas.errors` are public. Other modules are private.
 """
 
-from importlib import import_module as _import_module
-
+from daskblas import dashboard as _dashboard  # noqa: F401  (adds itself to what a cluster is given)
 from daskblas import errors, linalg
 from daskblas.dropin.switch import accelerate
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
@@ -12,8 +11,6 @@ from daskblas.plan.summary import Plan, Report
 from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
 from daskblas.solvers.poisson import PoissonResult
 from daskblas.stencils import jacobi, solve_poisson, stencil
-
-_import_module("daskblas.dashboard")  # adds itself to what is installed on a cluster
 
 __version__ = "0.1.0"
 

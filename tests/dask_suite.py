@@ -12,9 +12,9 @@ LIFTED = {
     "test_norm_implemented_errors": "the 2, -2 and nuclear norms take any chunks, and stacks",
     "test_lu_errors": "lu takes chunks that are not square",
     "test_solve_triangular_errors": "the chunks of a and b need not match",
-    "test_routines.py::test_tensordot": "a product no longer multiplies the chunks, so it does not warn of that",
+    "test_routines.py::test_tensordot": "no chunks multiply, so there is no warning of that",
 }
-"""Tests that assert a restriction which daskblas lifts. Each may fail only by missing its error or warning."""
+"""Tests that assert a restriction which daskblas lifts. Each must miss its error or warning, only."""
 
 
 def pytest_configure(config):

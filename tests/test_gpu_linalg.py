@@ -12,6 +12,7 @@ from daskblas import linalg
 from daskblas.errors import UsageError
 from tests import standin
 from tests.helpers import FLOATS, assert_same, assert_stable, budget, load, store, values, with_spectrum
+from tests.test_square import assert_lu, assert_solves, definite
 
 A, B = values((60, 12)), values((12, 20), seed=1)
 HARD = with_spectrum((2000, 12), np.logspace(0, -15, 12))
@@ -50,7 +51,21 @@ def test_the_square_factorisations_update_their_tiles_there(fake_gpu, dtype):
         assert_same(linalg.cholesky(da.from_array(spd, 16), lower=True), np.linalg.cholesky(spd))
         assert fake_gpu.counts.pop("gemm")
         assert_same(linalg.solve(da.from_array(spd, 16), b), np.linalg.solve(spd, b))
-        assert fake_gpu.counts["gemm"]
+        assert all(fake_gpu.counts[name] for name in ("gemm", "cholesky", "trsm", "lu"))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("memory", ["40kB", "100MB"])
+def test_the_square_factorisations_are_stable(gpu, dtype, memory):
+    a, s, b = values((40, 40), dtype), definite(40, dtype), values((40, 3), dtype, 1)
+    with budget(memory):
+        assert_solves(a, linalg.solve(a, b).compute(), b)
+        for lower in (False, True):
+            assert_solves(s, linalg.solve(s, b, assume_a="pos", lower=lower).compute(), b)
+        a[:, 17], s[26, 26] = 0, 1
+        assert_lu(a, *dask.compute(*linalg.lu(a)))
+        with pytest.raises(linalg.LinAlgError, match="minor of order 27 "):
+            linalg.cholesky(s).compute()
 
 
 def test_a_tall_matrix_larger_than_the_device(tmp_path):

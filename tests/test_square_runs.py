@@ -133,6 +133,15 @@ def test_the_factors_of_one_call_fit_when_written_on_different_clusters(stored, 
     assert_solves(A, scipy.linalg.lu_solve((load(tmp_path / "lu"), load(tmp_path / "piv")), B), B)
 
 
+def test_no_factor_is_begun_before_its_fellow_has_a_witness(stored, tmp_path):
+    with budget("1MB"), mock.patch("daskblas.io.run", side_effect=KeyboardInterrupt) as run:
+        factors = dict(zip((tmp_path / "lu", tmp_path / "piv"), linalg.lu_factor(stored[0]), strict=True))
+        with pytest.raises(KeyboardInterrupt):
+            daskblas.to_zarr_many(factors)
+    graph, keys, _ = run.call_args.args
+    assert all(sum("witness" in str(below) for below in graph[key].dependencies) == 2 for key in keys)
+
+
 def test_a_step_that_was_repeated_with_another_outcome_is_noticed():
     first, second = (Done("potrf", digest, {}, {}, {}) for digest in "ab")
     below = Done("trsm", "c", {"potrf": "a"}, {}, {})

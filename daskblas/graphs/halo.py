@@ -167,7 +167,7 @@ class Passes:
         for (j, slot), boxes in wanted.items():
             outermost = [a for a in boxes if not any(a != b and tasks.shared_box(a, b) == a for b in boxes)]
             tag = self._tag(j, EAGER, sum(map(g.size_of, outermost)) * self._cell_bytes, None)
-            key = (f"halo-{self._token}", number, j, slot)
+            key = (f"stencil-halo-{self._token}", number, j, slot)
             self._graph.add(key, tag, tasks.cut_halos, TaskRef(self._key(number, j)), outermost)
 
     def _pass(self, number: int, i: int, tile: Box) -> tuple[Tag, Task]:
@@ -181,7 +181,7 @@ class Passes:
         if number:
             others = sorted({j for j, _ in self._needs[i]} - {i})
             before = [self._key(number - 1, i)] + [
-                (f"halo-{self._token}", number - 1, j, self._slot(i))
+                (f"stencil-halo-{self._token}", number - 1, j, self._slot(i))
                 if plan.resident
                 else self._key(number - 1, j)
                 for j in others

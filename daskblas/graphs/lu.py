@@ -23,7 +23,7 @@ from daskblas.cluster.machine import scratch_root
 from daskblas.graphs import lu_steps
 from daskblas.graphs.board import SHEET
 from daskblas.graphs.given import Given
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, machine_for
 from daskblas.graphs.lu_steps import LuJob
 from daskblas.graphs.sinks import Mirror
 from daskblas.graphs.stages import Sealed, Steps, setting_of
@@ -33,7 +33,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import Device, Machine
 from daskblas.plan.square import TilePlan, plan_lu
 from daskblas.plan.summary import Cost
 from daskblas.storage.scratch import scratch_until_exit
@@ -45,6 +45,7 @@ class Lu:
     dtype: np.dtype[Any]
     cuts: g.Grid | None = None
     """The bands and the columns, which decide the pivots."""
+    device: Device | None = None
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -60,25 +61,25 @@ class Lu:
         )
 
     def pinned(self, machine: Machine) -> Lu:
-        """With today's cuts for good, so that its factors fit each other wherever they are computed."""
-        if not self.a.operand.size:
-            return self
-        scratch = scratch_until_exit(scratch_root())
-        _, plan = machine.first_fit(lambda candidate: self._planned(Graph(candidate, scratch, "")))
-        return replace(self, cuts=(plan.rows, plan.cols))
+        """With today's cuts and device for good, so that its factors fit wherever they are computed."""
+
+        def fitted(machine: Machine) -> Lu:
+            _, plan = self._planned(Graph(machine, scratch_until_exit(scratch_root()), ""))
+            return replace(self, cuts=(plan.rows, plan.cols), device=machine.steady_device)
+
+        return machine_for(self.operands, machine).first_fit(fitted) if self.a.operand.size else self
 
     def add_to(self, graph: Graph) -> Sealed:
         [operand], plan = self._planned(graph)
         stage = replace(self, a=self.a.with_operand(operand))
-        steps = Steps(graph, "lu", stage, plan)
-        builder = _Builder(steps, LuJob(stage.a, plan.rows, plan.cols))
-        for j in range(len(plan.cols) - 1):
-            builder.add_column(j)
+        with graph.on(self.device or graph.machine.steady_device):
+            steps = Steps(graph, "lu", stage, plan)
+            builder = _Builder(steps, LuJob(stage.a, plan.rows, plan.cols))
+            for j in range(len(plan.cols) - 1):
+                builder.add_column(j)
         words = 2 * operand.shape[0] ** 3 / (3 * math.sqrt(graph.machine.memory / self.dtype.itemsize))
-        bound = max(
-            int(words * self.dtype.itemsize),
-            bytes_once(layout_of(operand, "a")) // (1 + (self.a.shaped.lower is not None)),
-        )
+        once = bytes_once(layout_of(operand, "a")) // (1 if self.a.shaped.lower is None else 2)
+        bound = max(int(words * self.dtype.itemsize), once)
         return steps.seal((SHEET,), (plan.cols, plan.cols), bound)
 
 

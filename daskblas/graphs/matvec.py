@@ -127,7 +127,7 @@ class Multiplier:
     def _add_vector(self, graph: Graph, x: Operand) -> str:
         for source in x.blocks:
             graph.depend_on(source.token, source.graph)
-        key, tag = f"vector-{uuid.uuid4().hex}", Tag(EAGER, 2 * x.size * x.dtype.itemsize)
+        key, tag = f"matvec-vector-{uuid.uuid4().hex}", Tag(EAGER, 2 * x.size * x.dtype.itemsize)
         graph.add(key, tag, read_whole, x, graph.inputs([(x, g.whole(x.shape))]))
         return key
 
@@ -136,7 +136,10 @@ class Multiplier:
         dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else self._operand.dtype
         tag = Tag(EAGER, plan.load_memory)
         keys = self._session.spread(
-            [TaggedTask("tile", load, x.job, dtype, x.source, tag=replace(tag, cost=x.cost)) for x in tiles]
+            [
+                TaggedTask("matvec-load", load, x.job, dtype, x.source, tag=replace(tag, cost=x.cost))
+                for x in tiles
+            ]
         )
         self._session.release(but=keys)
         return [_Tile(tile.job, TaskRef(key), Cost()) for key, tile in zip(keys, tiles, strict=True)]

@@ -97,14 +97,15 @@ class StoreSink(Sink):
             cost += self._writer.cost(tile.box[::-1])
         self._tiles.append((tile, replace(graph.with_device(tag), cost=cost), Task(None, function, *args)))
 
-    def add_writes(self, graph: Graph, witnesses: Sequence[Any]) -> list[Any]:
-        """Add the tasks, once all tiles are there, and return their keys. They wait for the `witnesses`."""
-        after = []
-        if witnesses and self._tiles:
-            tag = Tag(EAGER, 0, self._writer.witness_cost)
-            after = [
-                graph.add(f"witness-{self.token}", tag, _witness, self._writer, *map(TaskRef, witnesses))
-            ]
+    def add_witness(self, graph: Graph, digests: Sequence[Any]) -> list[TaskRef]:
+        """Add the task that notes these in the output's record, if there are tiles to write."""
+        if not (digests and self._tiles):
+            return []
+        key, tag = f"write-witness-{self.token}", Tag(EAGER, 0, self._writer.witness_cost)
+        return [graph.add(key, tag, _witness, self._writer, *map(TaskRef, digests))]
+
+    def add_writes(self, graph: Graph, after: Sequence[TaskRef]) -> list[Any]:
+        """Add the tasks, once all tiles are there, and return their keys."""
         return [
             graph.add(tile.key, tag, _write, self._writer, tile, values, *after).key
             for tile, tag, values in self._tiles

@@ -85,7 +85,10 @@ class Steps:
         graph.uses_scratch |= scratch is not None
         # A rerun finds the notes by this, whatever its budget, and wherever it stages its operands.
         self._identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
-        self._token = token_of(stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt)
+        device = graph.with_device(Tag(0, 0)).device
+        self._token = token_of(
+            stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device
+        )
         self._below = below
         self._refs: list[TaskRef] = []
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, TaskRef
 from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
@@ -45,12 +45,18 @@ class WriteGraph:
         scratch = Journal(scratch_root(), runs) if self.keeps_scratch else Scratch(scratch_root())
         builder = Graph(machine, scratch, salt)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
-        self.keys: list[Any] = []
+        witnesses: list[tuple[set[Any], list[TaskRef]]] = []
         for (recipe, _, _), sink in zip(jobs, sinks, strict=True):
+            builder.witnesses = _witnesses_below(recipe)
             if 0 not in recipe.shape:
-                builder.witnesses = _witnesses_below(recipe)
                 recipe.build(builder, sink)
-                self.keys += sink.add_writes(builder, builder.witnesses)
+            witnesses.append((set(builder.witnesses), sink.add_witness(builder, builder.witnesses)))
+        # No factor is begun before its fellows have their witnesses, or a rerun could not tell if they fit.
+        self.keys: list[Any] = []
+        for sink, (own, _) in zip(sinks, witnesses, strict=True):
+            self.keys += sink.add_writes(
+                builder, [ref for keys, refs in witnesses if keys & own for ref in refs]
+            )
         self.scratch = builder.scratch if builder.uses_scratch else None
         self.tiles_skipped = sum(sink.skipped for sink in sinks)
         self.graph = builder.finished(f"to-zarr-{salt}")

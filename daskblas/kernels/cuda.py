@@ -150,3 +150,21 @@ class Cuda(Backend):
             if with_q:
                 return self.cupy.linalg.qr(a, mode="reduced")
             return None, self.cupy.linalg.qr(a, mode="r")
+
+    def cholesky(self, a: NDArray[Any]) -> NDArray[Any] | None:
+        """L, from the lower triangle; None if there is none. CuPy does not say at which minor."""
+        try:
+            with self._errstate(linalg="raise"):
+                return self.get(self.cupy.linalg.cholesky(self.put(a)))
+        except np.linalg.LinAlgError:
+            return None
+
+    def solve_triangular(self, t: NDArray[Any], b: NDArray[Any], lower: bool, unit: bool) -> NDArray[Any]:
+        solve = importlib.import_module("cupyx.scipy.linalg").solve_triangular
+        return self.get(solve(self.put(t), self.put(b), lower=lower, unit_diagonal=unit, overwrite_b=True))
+
+    def lu(self, a: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any]]:
+        """As SciPy's `lu_factor`, for a matrix of full column rank."""
+        factor = importlib.import_module("cupyx.scipy.linalg").lu_factor
+        packed, swaps = factor(self.put(a), overwrite_a=True, check_finite=False)
+        return self.get(packed), self.get(swaps)

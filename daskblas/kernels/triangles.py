@@ -1,4 +1,7 @@
-"""LAPACK's Cholesky, LU and triangular solve on one tile, with the GIL released."""
+"""Cholesky, LU and triangular solves on one tile of the host: by LAPACK, or on the task's GPU.
+
+Whatever fails on a GPU is done again by LAPACK, which can say why.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.kernels import blas
-from daskblas.meter import current_meter, holding, phase
+from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.dispatch import current_backend
+from daskblas.meter import holding
 
 Matrix = NDArray[Any]
 
@@ -55,11 +60,13 @@ def cholesky(a: Matrix) -> int:
 
     Returns 0, or the order of the first leading minor that is not positive definite.
     """
-    info = np.zeros((), np.int64)
-    with phase("kernel"):
-        blas.call(blas.PREFIXES[a.dtype] + "potrf", b"U", len(a), a, _leading(a), info)
-        clear_upper(a)
-    current_meter().add(flops=flops(a.dtype, len(a) ** 3 / 6))
+    info, backend = np.zeros((), np.int64), current_backend()
+    with backend.working(flops(a.dtype, len(a) ** 3 / 6)):
+        if isinstance(backend, Cuda) and (factor := backend.cholesky(a)) is not None:
+            a[...] = factor
+        else:
+            blas.call(blas.PREFIXES[a.dtype] + "potrf", b"U", len(a), a, _leading(a), info)
+            clear_upper(a)
     finite = np.isfinite(a.diagonal())  # OpenBLAS takes NaN for positive
     return int(info) or (0 if finite.all() else int(finite.argmin()) + 1)
 
@@ -76,9 +83,13 @@ def divide(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False)
     if not x.size:
         return
     t = t.astype(x.dtype, copy=not t.flags.forc)
-    with phase("kernel"):
-        _divide(x, t, left, lower, unit)
-    current_meter().add(flops=flops(x.dtype, x.size * len(t) / 2))
+    with (backend := current_backend()).working(flops(x.dtype, x.size * len(t) / 2)):
+        if not isinstance(backend, Cuda):
+            _divide(x, t, left, lower, unit)
+        elif left:
+            x[...] = backend.solve_triangular(t, x, lower, unit)
+        else:
+            x[...] = backend.solve_triangular(t.T, x.T, not lower, unit).T
 
 
 def _divide(x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
@@ -102,18 +113,30 @@ def lu(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp
 
     With `padding`, that multiple of the identity is put below `a` first.
     """
-    (m, n), added = a.shape, 0 if padding is None else a.shape[1]
-    work = np.zeros((n, m + added + 8), a.dtype)[:, : m + added]  # the gap keeps columns off one cache set
-    swaps, info = np.zeros(2 * n, np.int32), np.zeros((), np.int64)
-    with holding(work.nbytes), phase("kernel"):
-        for start in range(0, m, 128):  # a transpose in strips stays in cache
-            work[:, start : min(start + 128, m)] = a[start : start + 128].T
-        if padding is not None:
-            np.fill_diagonal(work[:, m:], padding)
-        blas.call(blas.PREFIXES[a.dtype] + "getrf", m + added, n, work, _leading(work), swaps, info)
-    current_meter().add(flops=flops(a.dtype, lu_terms(m + added, n)))
+    (m, n), backend = a.shape, current_backend()
+    rows = m if padding is None else m + n
+    with holding(rows * n * a.itemsize), backend.working(flops(a.dtype, lu_terms(rows, n))):
+        if isinstance(backend, Cuda) and padding is None:
+            # With spare rows no pivot is zero, and if none of them is picked they change nothing.
+            packed, swaps = backend.lu(_by_columns(a, float(np.finfo(a.dtype).tiny)).T)
+            if swaps.max() < m and np.isfinite(packed.diagonal()).all():
+                return packed[:m], order_of(swaps, m)
+            del packed
+        work, swaps, info = _by_columns(a, padding), np.zeros(2 * n, np.int32), np.zeros((), np.int64)
+        blas.call(blas.PREFIXES[a.dtype] + "getrf", rows, n, work, _leading(work), swaps, info)
     # LAPACK counts from 1, in integers of 32 or 64 bits.
-    return work.T, order_of(swaps[swaps > 0] - 1, m + added)
+    return work.T, order_of(swaps[swaps > 0] - 1, rows)
+
+
+def _by_columns(a: Matrix, padding: float | None) -> Matrix:
+    m, n = a.shape
+    rows = m if padding is None else m + n
+    work = np.zeros((n, rows + 8), a.dtype)[:, :rows]  # the gap keeps columns off one cache set
+    for start in range(0, m, 128):  # a transpose in strips stays in cache
+        work[:, start : min(start + 128, m)] = a[start : start + 128].T
+    if padding is not None:
+        np.fill_diagonal(work[:, m:], padding)
+    return work
 
 
 def order_of(swaps: NDArray[Any], count: int) -> NDArray[np.intp]:

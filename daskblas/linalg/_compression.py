@@ -29,6 +29,6 @@ def compression_matrix(
     seed: Any = None,
     compute: bool = False,
 ) -> da.Array:
-    """C with `compression_level` orthonormal rows such that Cᴴ·C·data is near `data`. See `svd_compressed`."""
+    """C with `compression_level` orthonormal rows, so that Cᴴ·C·data is near `data`, by `svd_compressed`."""
     rows = compression_level(min(np.shape(data)), q, n_oversamples)
     return svd_compressed(data, rows, iterator, n_power_iter, 0, seed, compute)[0].conj().T

@@ -82,4 +82,4 @@ def solution(
 ) -> da.Array:
     """With no `b`, the inverse."""
     stage = Solve(factor, tuple(sweeps), given(b) if b else None, len(a.array), dtype, **options)
-    return result(stage, Sheet("solution", SOLUTION), (b or a).chunks, machine)
+    return result(stage, Sheet("solve-result", SOLUTION), (b or a).chunks, machine)

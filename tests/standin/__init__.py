@@ -23,7 +23,7 @@ MODULES = {
         "RawKernel": rawkernel.RawKernel,
     },
     "cupy.cublas": {"gemm": libraries.gemm, "syrk": libraries.syrk},
-    "cupy.linalg": {"qr": libraries.qr},
+    "cupy.linalg": {"qr": libraries.qr, "cholesky": libraries.cholesky},
     "cupy.cuda": {
         "Stream": device.Stream,
         "get_current_stream": device.get_current_stream,
@@ -32,6 +32,8 @@ MODULES = {
     },
     "cupy.cuda.runtime": {"memGetInfo": device.memGetInfo},
     "cupyx": {"errstate": libraries.errstate},
+    "cupyx.scipy": {},
+    "cupyx.scipy.linalg": {"solve_triangular": libraries.solve_triangular, "lu_factor": libraries.lu_factor},
 }
 
 

@@ -60,10 +60,37 @@ def errstate(*, linalg=None):
         _state.linalg = before
 
 
-def qr(a, mode="reduced"):
-    """The rows are factored in reverse order, so that the rounding is not that of the host's kernels."""
+def _check_errors_are_raised():
     if getattr(_state, "linalg", None) != "raise":
         raise AssertionError("a failure of cuSOLVER would go unnoticed")
+
+
+def cholesky(a):
+    _check_errors_are_raised()
+    _working = _matrices(a), device.Allocation(a.nbytes)
+    device.gpu.count(cholesky=1)
+    return made(np.linalg.cholesky(read(a)))
+
+
+def solve_triangular(a, b, trans=0, lower=False, unit_diagonal=False, overwrite_b=False):
+    _working = _matrices(a, b), device.Allocation(a.nbytes)
+    device.gpu.count(trsm=1)
+    return made(
+        scipy.linalg.solve_triangular(read(a), read(b), trans, lower, unit_diagonal, check_finite=False)
+    )
+
+
+def lu_factor(a, overwrite_a=False, check_finite=True):
+    _working = _matrices(a), device.Allocation(a.nbytes)
+    device.gpu.count(lu=1)
+    packed, swaps = scipy.linalg.lu_factor(read(a), check_finite=check_finite)
+    assert packed.diagonal().all(), "CuPy would warn"
+    return made(packed), made(swaps)
+
+
+def qr(a, mode="reduced"):
+    """The rows are factored in reverse order, so that the rounding is not that of the host's kernels."""
+    _check_errors_are_raised()
     _working = _matrices(a), device.Allocation(a.nbytes)
     device.gpu.count(qr=1)
     q, r = scipy.linalg.qr(read(a)[::-1], mode="economic", check_finite=False)
