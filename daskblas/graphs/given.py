@@ -107,12 +107,15 @@ class Given:
     def reads(self, *boxes: g.Box) -> list[tuple[Operand, g.Box]]:
         return [(self.operand, part) for box in boxes for part in self.shaped.reads(box, self._edges)]
 
-    def fill(self, board: Board) -> Fill:
-        """It raises at NaN or infinity."""
+    def unchecked(self, board: Board) -> Fill:
         lanes = board.desk.lanes
-        shaped = self.shaped.over(
+        return self.shaped.over(
             lambda box, out: read(self.operand, box, out, board.inputs, lanes), self._edges
         )
+
+    def fill(self, board: Board) -> Fill:
+        """It raises at NaN or infinity."""
+        shaped = self.unchecked(board)
 
         def checked(box: g.Box, out: NDArray[Any]) -> None:
             shaped(box, out)
@@ -144,6 +147,9 @@ def gather(fill: Fill, edges: g.Edges, rows: NDArray[Any], cols: range, out: NDA
 
 def copy_rows(source: NDArray[Any], rows: NDArray[Any], out: NDArray[Any], places: NDArray[Any]) -> None:
     """out[places] = source[rows], through a temporary that stays in cache."""
+    if len(places) == len(out) and out.flags.c_contiguous and out.dtype == source.dtype:
+        np.take(source, rows[np.argsort(places)], axis=0, out=out, mode="clip")  # "raise" would copy twice
+        return
     step = max(1, min(2**15 // max(1, source.shape[1]), len(source) // 8))
     for start in range(0, len(rows), step):
         out[places[start : start + step]] = source[rows[start : start + step]]

@@ -34,7 +34,7 @@ from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.machine import Device, Machine
-from daskblas.plan.square import TilePlan, plan_lu
+from daskblas.plan.square import TilePlan, links, plan_lu
 from daskblas.plan.summary import Cost
 from daskblas.storage.scratch import scratch_until_exit
 
@@ -116,19 +116,32 @@ class _Builder:
             self._add_row(j, k, left)
 
     def _add_update(self, i: int, j: int) -> TaskRef:
-        steps, width, rows = self.steps, self.widths[j], self._remaining(i, j)
-        cost = steps.work(rows * width * self.job.cols[j])
-        cost += steps.moved((self._remaining(i, k + 1), self.widths[k]) for k in range(j))
-        cost += steps.moved((depth, width) for depth in self.widths[:j])
-        if len(self.bands) == 1:
-            cost += steps.work(lu_terms(rows, width)) + self._written((width, width), (rows - width, width))
-        else:
-            cost += steps.work(lu_terms(rows, width) * (rows > width))
-            cost += self._written((rows, width), (width * (rows > width), width))
-        after = [*self.pivots, *(ref for k in range(j) for ref in (self.below[i, k], self.above[k, j]))]
-        reads = self.job.a.reads((self.bands[i], self.cols[j]))
-        args = lu_steps.update, self.job, i, j
-        return steps.add("update", (i, j), self._turn(j), cost, *args, after=after, reads=reads)
+        steps, width, after = self.steps, self.widths[j], []
+        for link, part in enumerate(links(j, steps.plan.lookahead)):
+            rows, depths = self._remaining(i, part.stop), self.widths[part.start : part.stop]
+            cost = steps.work(rows * width * sum(depths))
+            cost += steps.moved((self._remaining(i, k + 1), self.widths[k]) for k in part)
+            cost += steps.moved(
+                (depth, width) for depth in [*depths, bool(link) * self._remaining(i, part.start)]
+            )
+            if part.stop < j:
+                cost += self._written((rows, width))
+            elif len(self.bands) == 1:
+                cost += steps.work(lu_terms(rows, width)) + self._written(
+                    (width, width), (rows - width, width)
+                )
+            else:
+                cost += steps.work(lu_terms(rows, width) * (rows > width))
+                cost += self._written((rows, width), (width * (rows > width), width))
+            after += [
+                *self.pivots[: part.stop],
+                *(x for k in part for x in (self.below[i, k], self.above[k, j])),
+            ]
+            reads = () if link else self.job.a.reads((self.bands[i], self.cols[j]))
+            label, turn = ("panel", self._turn(j)) if part.stop == j else ("update", self._turn(j - 1, 0.05))
+            args = lu_steps.update, self.job, i, j, part
+            after = [steps.add(label, (i, j, link), turn, cost, *args, after=after, reads=reads)]
+        return after[0]
 
     def _add_tournament(self, j: int, updates: list[TaskRef]) -> TaskRef:
         steps, width = self.steps, self.widths[j]
@@ -168,6 +181,7 @@ class _Builder:
         after = [self.pivots[j], *left, *(self.above[i, k] for i in range(j))]
         reads = self.job.a.reads(*((band, self.cols[k]) for band in self.bands))
         # Looking ahead: a tile of U waits until just before the column that needs it.
-        turn = self._turn(k - 1, 0.2 * (j + 1) / k)
+        early = bool(steps.plan.lookahead) and j + 1 < k
+        turn = self._turn(k - 1 - early, 0.2 * (j + 1) / k + 0.5 * early)
         args = lu_steps.row, self.job, j, k
         self.above[j, k] = steps.add("row", (j, k), turn, cost, *args, after=after, reads=reads)

@@ -67,8 +67,10 @@ def _pick(board: Board, name: tuple[Any, ...], held: Rows, wanted: Rows, out: ND
 
 def _given_rows(board: Board, job: LuJob, rows: Rows, name: tuple[Any, ...]) -> Any:
     def fill(box: g.Box, out: NDArray[Any]) -> None:
-        gather(job.a.fill(board), job.bands, rows, box[1], out)
-        board.note(("norm", *name), triangles.frobenius(out))
+        gather(job.a.unchecked(board), job.bands, rows, box[1], out)
+        if np.isnan(norm := triangles.frobenius(out)):
+            gather(job.a.fill(board), job.bands, rows, box[1], out)  # which says where
+        board.note(("norm", *name), norm)
 
     return fill
 
@@ -79,25 +81,31 @@ def _finite(tile: NDArray[Any]) -> NDArray[Any]:
     return tile
 
 
-def update(board: Board, job: LuJob, i: int, j: int) -> None:
-    """A[rows, j] − L[rows, :j]·U[:j, j] for the rows of band i that are left, and the best of them."""
-    band, cols = _Band(board, job, i, j), job.column(j)
-    rows = band.left_at(j)
+def update(board: Board, job: LuJob, i: int, j: int, part: range) -> None:
+    """A[rows, j] − L[rows, part]·U[part, j] for the rows of band i that are left; then the best of them."""
+    band, cols = _Band(board, job, i, part.stop), job.column(j)
+    rows = band.left_at(part.stop)
 
     def below(box: g.Box, out: NDArray[Any]) -> None:
         k = job.cols.index(box[1].start)
         _pick(board, ("below", i, k), band.left_at(k + 1), rows, out)
 
+    def so_far(box: g.Box, out: NDArray[Any]) -> None:
+        _pick(board, ("sum", i, j), band.left_at(part.start), rows, out)
+
     sides = board.operand(below, (len(rows), job.cols[-1])), _factor(board, job).transpose((1, 0))
-    start, panels = _given_rows(board, job, rows, (0, i, j)), job.cols[: j + 1] if len(rows) else ()
+    start = so_far if part.start else _given_rows(board, job, rows, (0, i, j))
+    panels = job.cols[part.start : part.stop + 1] if len(rows) else ()
     tile = board.subtract(start, *sides, (range(len(rows)), cols), panels)
-    with holding(tile.nbytes):
-        if len(job.bands) == 2:
+    if part.stop == j and len(job.bands) == 2:
+        with holding(tile.nbytes):
             packed, order = triangles.lu(tile)
-            _crown(board, j, rows[order[: len(cols)]], packed[: len(cols)])
-            losers = np.argsort(order[len(cols) :])
-            copy_rows(packed[len(cols) :], losers, tile[len(cols) :], np.arange(len(losers)))
-            board.put(("below", i, j), np.array(tile[len(cols) :]))
+        del tile
+        _keep_panel(board, j, rows, packed, order)
+        return
+    with holding(tile.nbytes):
+        if part.stop < j:
+            board.put(("sum", i, j), tile)
             return
         board.put(("updated", i, j), tile)
         if len(rows) > len(cols):
@@ -105,6 +113,18 @@ def update(board: Board, job: LuJob, i: int, j: int) -> None:
         else:
             board.new_tiles["entry", j, 0, i] = board.new_tiles["updated", i, j]
             board.note(("entry", j, 0, i), rows)
+
+
+def _keep_panel(board: Board, j: int, rows: Rows, packed: NDArray[Any], order: Rows) -> None:
+    """With one band there is no tournament: its LU is that of the column."""
+    width = packed.shape[1]
+    losers, places = packed[width:], np.argsort(np.argsort(order[width:]))
+    below = np.empty(losers.shape, packed.dtype)
+    with holding(packed.nbytes + below.nbytes):
+        _crown(board, j, rows[order[:width]], packed[:width])
+        for start in range(0, len(below), 64):
+            below[places[start : start + 64]] = losers[start : start + 64]
+        board.put(("below", 0, j), below)
 
 
 def _enter(board: Board, j: int, node: Node, rows: Rows, tile: NDArray[Any]) -> None:

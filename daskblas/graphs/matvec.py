@@ -163,7 +163,7 @@ class Multiplier:
 
     def _run(self, function: Any, tiles: list[_Tile], args: Sequence[Any], extra_bytes: int) -> list[Any]:
         """function(job, source, *args) on each tile."""
-        name, number = f"{function.__name__}-{self._name}", next(self._passes)
+        name, number = f"matvec-{function.__name__}-{self._name}", next(self._passes)
         tag = Tag(EAGER, self.plan.product_memory + extra_bytes, None, self.machine.blas_threads(len(tiles)))
         tag = replace(tag, device=self._device)
         tasks = [

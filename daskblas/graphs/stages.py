@@ -187,11 +187,10 @@ class Outcome:
         name = f"{label}-{token_of(sealed.ref.key, details, repr(plan), sink.token)}"
         for i, tile in enumerate(g.boxes(plan.tiles)):
             if (box := sink.still_needed(tile)) is not None:
-                tag = Tag(
-                    in_turn(i, g.count(plan.tiles)),
-                    plan.task_memory + reserved,
-                    sealed.cost(self.view.reads(sealed.grid, box)),
-                )
+                # Dask would give them all to the worker that holds the seal.
+                home = None if sealed.held_bytes else i % machine.slots / machine.slots
+                cost = sealed.cost(self.view.reads(sealed.grid, box))
+                tag = Tag(in_turn(i, g.count(plan.tiles)), plan.task_memory + reserved, cost, home=home)
                 args = sealed.desk, sealed.grid, self.view, box, self.dtype, sealed.ref
                 sink.add(graph, Tile((name, i), box, write_lanes=plan.write_lanes), tag, _extract, *args)
 

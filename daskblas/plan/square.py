@@ -19,7 +19,7 @@ _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
 _TILES_IN_A_STEP = 8  # its own; for each factor, two buffers and one in flight; a conjugate
 _LOCAL_BYTES_PER_SECOND = 2e9
-_PACKING = 48
+_PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) multiply-adds
 _LOOKAHEADS = ((), (1,), (1, 4, 16))
 ROW_BYTES = 48
 """What the facts about pivots take for each row."""
@@ -133,8 +133,13 @@ def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
         unit, step = setting.product(side, side, side), setting.step(side**2)
         below, reading = count * (count - 1) / 2, setting.reading(a, cuts) * (count + 1) / 2 / count
         for lookahead in _LOOKAHEADS:
-            steps = count + max(0, count - 2) + below * (1 + len(lookahead))
-            work = (below * (count - 2) / 3 + 1.2 * below + 0.35 * count) * unit + steps * step + reading
+            steps = (
+                count
+                + below
+                + max(0, count - 2)
+                + sum(math.comb(max(0, count - 1 - d), 2) for d in lookahead)
+            )
+            work = (below * (count - 2) / 3 + 1.1 * below + 0.35 * count) * unit + steps * step + reading
             path = (below / (1 + max(lookahead, default=0)) + 1.2 * count - 0.85) * unit + 2 * count * step
             places = _placed(steps * side**2 * item + ROW_BYTES * n, machine)
             for held, lanes in itertools.product(places, _lanes(machine, a)):
@@ -159,15 +164,23 @@ def plan_lu(a: Layout, setting: Setting, mirrored: bool, pinned: g.Grid | None) 
         steps = 2 * below + count * (1 if bands == 1 else 3 * bands)
         work = (below * (2 * count - 1) / 3 + 0.7 * below + pivoting) * unit + steps * step
         work += (setting.reading(a, cuts) + setting.moving(n * n)) * (count + 1) / 2
-        path = below * (1 + tall / 3) + count * (0.4 * tall + 0.75 * math.log2(bands)) + 0.7 * (count - 1)
-        seconds = setting.elapsed(work, path * unit + (4 * count - 3) * step)
-        total = n * n * item * (1 if count == 1 else 3.5) + ROW_BYTES * n
-        for held, lanes in itertools.product(_placed(total, machine), _lanes(machine, a)):
+        path = below + count * (0.4 * tall + 0.75 * math.log2(bands)) + 0.7 * (count - 1)
+        # The updates of a band are on that path too, unless all but their last parts run ahead.
+        ahead = max(0, count - 2)
+        seconds = {
+            (): setting.elapsed(work, (path + below * tall / 3) * unit + (4 * count - 3) * step),
+            (1,): setting.elapsed(
+                work + ahead * bands * setting.step(height * side / 2) + math.comb(count - 1, 2) * unit,
+                (path + (count - 1) * tall / 2) * unit + (4 * count - 3) * step,
+            ),
+        }
+        total = n * n * item * (1 if count == 1 else 4) + ROW_BYTES * n
+        for held, lanes, lookahead in itertools.product(_placed(total, machine), _lanes(machine, a), seconds):
             elements = 2 * n * n if held and count == 1 else (5 * height + 4 * side) * side
             reading = reading_bytes(a, cuts, lanes, ((0, n), cols))
             reading += mirrored * reading_bytes(a, cuts[::-1], lanes, (cols, (0, n)))
             memory = (held or ROW_BYTES * n) + elements * item + reading
-            yield seconds, TilePlan(rows, cols, (), held, lanes, memory)
+            yield seconds[lookahead], TilePlan(rows, cols, lookahead, held, lanes, memory)
 
     pairs = [(cols, rows) for cols in tilings(n, *a.grids[0]) for [rows] in g.groupings((cols,), 6)]
     return best(itertools.chain(*itertools.starmap(options, [pinned[::-1]] if pinned else pairs)), machine, a)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from daskblas.meter import current_meter
+from daskblas.storage.local import LocalFolder
 from daskblas.storage.scratch import Scratch
 
 FORMAT = 1
@@ -42,6 +46,11 @@ class Kept(NamedTuple):
         """The tile, which must not be changed."""
         if isinstance(self.home, np.ndarray):
             return self.home
+        if isinstance(folder := self.home.folder, LocalFolder):  # mapping it saves a copy
+            with suppress(OSError, ValueError):  # reading it will say what is wrong
+                tile = np.memmap(Path(folder.path, self.digest), self.dtype, "r", shape=self.shape)
+                current_meter().add(requests=1, bytes_read=tile.nbytes)
+                return tile.view(np.ndarray)
         self.read(..., out := np.empty(self.shape, self.dtype))
         return out
 
