@@ -107,7 +107,13 @@ class Saboteur(WorkerPlugin):
 @contextmanager
 def sabotaged_cluster(folder, **options):
     (folder / "steps").mkdir()
-    with forking(), local_cluster(**options) as cluster, Client(cluster, set_as_default=False) as client:
+    with (
+        forking(),
+        # Else, 15 seconds after a death, the cluster closes that nanny if its worker is just dead again.
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        local_cluster(**options) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
         client.register_plugin(saboteur := Saboteur(folder))
         try:
             yield cluster, saboteur
