@@ -6,6 +6,7 @@ The names below are public. The modules of this package are private.
 from daskblas.errors import LinAlgError
 from daskblas.linalg._cholesky import cho_factor, cho_solve, cholesky, solve_triangular
 from daskblas.linalg._compression import compression_level, compression_matrix
+from daskblas.linalg._eigh import eigh, eigvalsh
 from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
@@ -23,6 +24,8 @@ __all__ = [
     "cholesky",
     "compression_level",
     "compression_matrix",
+    "eigh",
+    "eigvalsh",
     "inv",
     "jacobi_solve",
     "lstsq",

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import dask.array as da
 import numpy as np
 
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError
-from daskblas.kernels.finishes import LeastSquares, ShortestSolution
+from daskblas.graphs import decompositions
+from daskblas.graphs.shortest import Cutoff
+from daskblas.kernels.finishes import LeastSquares, ShortestSolution, _cutoff
+from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
     ArrayLike,
     Tall,
@@ -22,15 +27,17 @@ from daskblas.linalg._tall import (
     zeros,
 )
 from daskblas.operands.arguments import Argument, argument
+from daskblas.plan.machine import Machine
+
+Results = tuple[da.Array, da.Array, da.Array, da.Array]
 
 
-def lstsq(
-    a: ArrayLike, b: ArrayLike, *, rcond: float | None = None
-) -> tuple[da.Array, da.Array, da.Array, da.Array]:
+def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     """The shortest x that minimises ‖a·x − b‖, for `a` (m, n) and `b` (m,) or (m, k), lazily.
 
     Returns x, the sums of squared residuals (1,) or (k,), the rank, and the singular values of `a`. A tall
-    problem takes one pass over `a` and `b`; a wide one takes a second for x.
+    problem takes one pass over `a` and `b`; a wide one takes a second for x. Where the small factor is too
+    large for a task, the singular values take block Jacobi: leave them uncomputed unless you need them.
 
     With `rcond`, singular values up to `rcond` times the largest count as zero. Without it, the rank of a
     tall matrix is judged with its columns scaled to one length, so that their units do not matter, and a
@@ -52,7 +59,32 @@ def lstsq(
     if 0 in (m, n):
         squares = (abs(y.array.astype(dtype)) ** 2).sum(0)
         return zeros(shape, dtype), squares, zeros((), np.intp), zeros((0,), real)
+    return first_that_fits(
+        lambda: _by_tsqr(x, y, shape, rcond, machine),
+        lambda: _tiled(x, y, shape, rcond, machine),
+        x.is_sized and y.is_sized and k > 0,
+    )
 
+
+def _tiled(
+    x: Argument, y: Argument, shape: tuple[Any, ...], rcond: float | None, machine: Machine
+) -> Results:
+    dtype = working_dtype(x, y)
+    rtol = _cutoff(rcond, np.empty((0, short_side(x)), dtype), max(x.array.shape))
+    method = decompositions.Lstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
+    results = Blocked("lstsq", method, [given(x), given(y)], dtype, machine)
+    return (
+        results.matrix("x", shape),
+        results.numbers("residuals", y.array.shape[1:]),
+        results.numbers("rank", (), np.intp),
+        results.numbers("s", (short_side(x),)),
+    )
+
+
+def _by_tsqr(
+    x: Argument, y: Argument, shape: tuple[Any, ...], rcond: float | None, machine: Machine
+) -> Results:
+    n, k, real, vector = x.array.shape[1], y.array.shape[1], real_dtype(working_dtype(x, y)), len(shape) == 1
     if is_wide(x):
         finish = ShortestSolution(rcond)
         tall = Tall("lstsq", [x.conjugate()], finish, machine, turned=True, small=[y], long_columns=k)

@@ -8,9 +8,12 @@ import dask.array as da
 
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
+from daskblas.graphs import decompositions
 from daskblas.graphs.projection import Projection
 from daskblas.graphs.recipes import lazy_result
 from daskblas.kernels.finishes import Qr
+from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._square import given
 from daskblas.linalg._svd import svd
 from daskblas.linalg._tall import ArrayLike, Tall, matrix, working_dtype, zeros
 from daskblas.operands.arguments import Argument
@@ -20,9 +23,9 @@ from daskblas.plan.machine import Machine
 def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
     """A = Q·R for `a` (m, n) of any chunking, lazily: Q (m, k) and R (k, n) with k = min(m, n).
 
-    `mode="r"` gives R alone. R takes one pass over `a`, and Q a second. The diagonal of R is not negative.
-    A k × k matrix must fit a task several times over, or `BudgetError` is raised at once; NaN or infinity
-    raises `LinAlgError` when it is met.
+    `mode="r"` gives R alone. The diagonal of R is not negative. If a k × k matrix fits a task several times
+    over, R takes one pass over `a` and Q a second; otherwise the work is done on tiles in scratch. NaN or
+    infinity raises `LinAlgError` when it is met.
 
     >>> q, r = qr([[3.0, 0.0], [4.0, 5.0]])
     >>> r.compute().round(12)
@@ -36,12 +39,25 @@ def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
     (m, n), wants_q = x.array.shape, mode == "reduced"
     if 0 in (m, n):
         q, r = zeros((m, 0), working_dtype(x)), zeros((0, n), working_dtype(x))
-    elif n > m:
-        q, r = _wide(x, machine)
     else:
-        tall = Tall("qr", [x], Qr(), machine, long_columns=n if wants_q else None)
-        q, r = tall.long("q") if wants_q else None, tall.small("r", 1, (n, n))
+        q, r = first_that_fits(
+            lambda: _wide(x, machine) if n > m else _tall(x, wants_q, machine),
+            lambda: _tiled(x, wants_q, machine),
+            x.is_sized,
+        )
     return (q, r) if wants_q else r
+
+
+def _tall(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | None, da.Array]:
+    n = x.array.shape[1]
+    tall = Tall("qr", [x], Qr(), machine, long_columns=n if wants_q else None)
+    return tall.long("q") if wants_q else None, tall.small("r", 1, (n, n))
+
+
+def _tiled(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | None, da.Array]:
+    (m, n), k = x.array.shape, min(x.array.shape)
+    results = Blocked("qr", decompositions.Qr(), [given(x)], working_dtype(x), machine)
+    return results.matrix("q", (m, k)) if wants_q else None, results.matrix("r", (k, n), upper=True)
 
 
 def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:

@@ -9,7 +9,11 @@ import numpy as np
 
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
-from daskblas.kernels.finishes import PseudoInverse, Svd, Values
+from daskblas.graphs import decompositions
+from daskblas.graphs.shortest import Cutoff
+from daskblas.kernels.finishes import PseudoInverse, Svd, Values, _noise
+from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
     ArrayLike,
     Tall,
@@ -34,7 +38,8 @@ def svd(
 
     `compute_uv=False` gives s alone. s and the small factor take one pass over `a`, the long factor a second.
     With `coerce_signs` each row of Vᴴ has a positive sum or, where that is lost in rounding, a positive
-    largest entry, whatever the chunking. Errors are those of `qr`.
+    largest entry, whatever the chunking. Where a k × k matrix is too large for a task, block Jacobi works on
+    tiles in scratch. Errors are those of `qr`, and `LinAlgError` if that does not converge.
 
     >>> svd([[3.0, 0.0], [0.0, -4.0]])[1].compute()
     array([4., 3.])
@@ -52,11 +57,34 @@ def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machin
     if 0 in (m, n):
         return zeros((m, 0), dtype), zeros((0,), real_dtype(dtype)), zeros((0, n), dtype)
     k = keep or short_side(x)
-    tall = Tall("svd", [x], Svd(wide, signs, keep), machine, turned=wide, long_columns=k)
-    s = tall.small("s", 1, (k,), real_dtype(dtype))
-    if wide:
-        return tall.small("u", 2, (m, k)), s, tall.long("vh", turned=True)
-    return tall.long("u"), s, tall.small("vh", 2, (k, n))
+
+    def whole() -> Triplets:
+        tall = Tall("svd", [x], Svd(wide, signs, keep), machine, turned=wide, long_columns=k)
+        s = tall.small("s", 1, (k,), real_dtype(dtype))
+        if wide:
+            return tall.small("u", 2, (m, k)), s, tall.long("vh", turned=True)
+        return tall.long("u"), s, tall.small("vh", 2, (k, n))
+
+    def tiled() -> Triplets:
+        results = _by_jacobi(x, signs, k, machine)
+        return results.matrix("u", (m, k)), results.numbers("s", (k,)), results.matrix("vh", (k, n), True)
+
+    return first_that_fits(whole, tiled, x.is_sized)
+
+
+def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> Blocked:
+    return Blocked("svd", decompositions.Svd(signs, keep), [given(x)], working_dtype(x), machine)
+
+
+def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine) -> Blocked:
+    dtype = working_dtype(x)
+    rtol = (
+        _noise(np.empty((0, short_side(x)), dtype), max(x.array.shape))
+        if values.rtol is None
+        else values.rtol
+    )
+    method = decompositions.Pinv(Cutoff(values.atol, rtol), inverts)
+    return Blocked("pinv" if inverts else "matrix", method, [given(x)], dtype, machine)
 
 
 def svdvals(a: ArrayLike) -> da.Array:
@@ -70,7 +98,12 @@ def svdvals(a: ArrayLike) -> da.Array:
     dtype = real_dtype(working_dtype(x))
     if 0 in x.array.shape:
         return zeros((0,), dtype)
-    return Tall("svd", [x], Values(), machine, turned=is_wide(x)).small("s", 0, (short_side(x),), dtype)
+    k = short_side(x)
+    return first_that_fits(
+        lambda: Tall("svd", [x], Values(), machine, turned=is_wide(x)).small("s", 0, (k,), dtype),
+        lambda: _by_jacobi(x, True, k, machine).numbers("s", (k,)),
+        x.is_sized,
+    )
 
 
 def matrix_rank(
@@ -91,7 +124,11 @@ def matrix_rank(
     if 0 in x.array.shape:
         return zeros((), np.intp)
     finish = Values(0.0, rtol) if tol is None else Values(tol, 0.0)
-    return Tall("matrix", [x], finish, machine, turned=is_wide(x)).small("rank", 1, (), np.intp)
+    return first_that_fits(
+        lambda: Tall("matrix", [x], finish, machine, turned=is_wide(x)).small("rank", 1, (), np.intp),
+        lambda: _tiled_inverse(x, finish, False, machine).numbers("rank", (), np.intp),
+        x.is_sized,
+    )
 
 
 def pinv(
@@ -111,7 +148,16 @@ def pinv(
     if 0 in x.array.shape:
         inverse, rank = zeros(x.array.shape[::-1], working_dtype(x)), zeros((), np.intp)
         return (inverse, rank) if return_rank else inverse
-    # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
-    tall = Tall("pinv", [x.conjugate()], finish, machine, turned=is_wide(x), long_columns=short_side(x))
-    inverse = tall.long("x", turned=not is_wide(x))
-    return (inverse, tall.small("rank", 1, (), np.intp)) if return_rank else inverse
+
+    def whole() -> Any:
+        # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
+        tall = Tall("pinv", [x.conjugate()], finish, machine, turned=is_wide(x), long_columns=short_side(x))
+        inverse = tall.long("x", turned=not is_wide(x))
+        return (inverse, tall.small("rank", 1, (), np.intp)) if return_rank else inverse
+
+    def tiled() -> Any:
+        results = _tiled_inverse(x, finish, True, machine)
+        inverse = results.matrix("x", x.array.shape[::-1], adjoint=not is_wide(x))
+        return (inverse, results.numbers("rank", (), np.intp)) if return_rank else inverse
+
+    return first_that_fits(whole, tiled, x.is_sized)

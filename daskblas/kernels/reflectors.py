@@ -1,0 +1,90 @@
+"""Householder QR of a column of tiles, one tile at a time.
+
+A tile's reflectors V and their block factors T are packed as [Vᵀ | Tᵀ]. The first tile of a column is its
+head; each further tile is folded into the head's triangle.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from daskblas.kernels.backend import Array, Backend
+from daskblas.kernels.blas import PREFIXES, call
+from daskblas.kernels.dispatch import current_backend
+from daskblas.kernels.householder import Matrix
+from daskblas.kernels.triangles import flops
+from daskblas.meter import current_meter, phase
+
+
+def block_width(count: int) -> int:
+    """How many reflectors share a T."""
+    return min(count, 128 if count > 384 else 32 if count > 48 else 8)
+
+
+def packed_shape(rows: int, count: int) -> tuple[int, int]:
+    return count, rows + block_width(count)
+
+
+def terms(rows: int, count: int, cols: int, head: bool) -> float:
+    """The multiply-adds of applying a tile's reflectors to `cols` columns. Finding them takes half."""
+    return 2 * count * cols * (rows - head * count / 2)
+
+
+def factor_head(a: Matrix) -> tuple[Matrix, Matrix]:
+    """R, with contiguous columns, and the packed reflectors."""
+    (m, n), k, a = a.shape, min(a.shape), np.array(a, order="F")
+    width = block_width(k)
+    t, work = np.zeros((width, k), a.dtype, "F"), np.empty(width * n, a.dtype)
+    with phase("kernel"):
+        call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, m, t, width, work, 0)
+        r, packed = np.asfortranarray(np.triu(a[:k])), np.hstack([np.triu(a[:, :k].T), t.T])
+        np.fill_diagonal(packed, 1)
+    current_meter().add(flops=flops(a.dtype, terms(m, k, n, True) / 2))
+    return r, packed
+
+
+def factor_below(r: Matrix, a: Matrix) -> Matrix:
+    """Make `r` the R of [r; a], and return the packed reflectors."""
+    (m, n), a = a.shape, np.array(a, order="F")
+    width = block_width(n)
+    t, work = np.zeros((width, n), a.dtype, "F"), np.empty(width * n, a.dtype)
+    with phase("kernel"):
+        call(PREFIXES[a.dtype] + "tpqrt", m, n, 0, width, r, n, a, m, t, width, work, 0)
+    current_meter().add(flops=flops(a.dtype, terms(m, n, n, False) / 2))
+    return np.hstack([a.T, t.T])
+
+
+def _blocks(packed: Array, adjoint: bool) -> Iterator[tuple[slice, Array, Array]]:
+    """For each block, in the order in which they act: its reflectors' numbers, Vᵀ, and T or Tᴴ."""
+    count, width = len(packed), block_width(len(packed))
+    for start in range(0, count, width)[:: 1 if adjoint else -1]:
+        block = slice(start, min(start + width, count))
+        t = packed[block, -width:][:, : block.stop - start]
+        yield block, packed[block, :-width], t.conj() if adjoint else t.T
+
+
+def reflect(backend: Backend, packed: Matrix, top: Array, below: Array | None, adjoint: bool) -> None:
+    """Multiply [top; below] by Q or Qᴴ in place. With no `below`, the reflectors are a head's."""
+    count, rows = len(packed), packed.shape[1] - block_width(len(packed))
+    there = backend.put(packed)
+    with backend.working(flops(packed.dtype, terms(rows, count, top.shape[1], below is None))):
+        for block, v, t in _blocks(there, adjoint):
+            v, c = (v[:, block.start :], top[block.start : rows]) if below is None else (v, below[:rows])
+            seen = v.conj() @ c
+            if below is not None:
+                seen += top[block]
+            w = t @ seen
+            w *= -1
+            if below is not None:
+                top[block] += w
+            backend.gemm(c, v.T, w.T)
+
+
+def add_product(c: Matrix, a: Matrix, b: Matrix, alpha: float = 1) -> None:
+    """c += alpha · a·b, on the task's back end."""
+    backend = current_backend()
+    left, right = backend.put(a), backend.put(b)
+    with backend.resident(c) as there, backend.working(flops(c.dtype, c.size * len(b))):
+        backend.gemm(there, left, right.T, alpha)

@@ -1,0 +1,68 @@
+"""Eigenvalues and eigenvectors of Hermitian matrices."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import dask.array as da
+
+from daskblas.cluster.machine import current_machine
+from daskblas.errors import UsageError
+from daskblas.graphs.decompositions import Eigh, Entries, Numbers
+from daskblas.graphs.eigh_whole import WholeEigh
+from daskblas.graphs.given import Shaped
+from daskblas.graphs.sinks import Mirror
+from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._square import given, pair, result, square
+from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
+
+
+def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset_by_index: Any = None) -> Any:
+    """The eigenvalues w of a Hermitian `a` (n, n), ascending, and V with A·V = V·diag(w), lazily.
+
+    Only the `lower` triangle of `a` is read, or else the upper. `subset_by_index=[lo, hi]` gives the pairs
+    lo to hi, both included; a few at either end are found without the rest. The first largest entry of each
+    eigenvector is positive. NaN, or an iteration that does not converge, raises `LinAlgError`.
+
+    >>> eigh([[2.0, 0.0], [1.0, 2.0]])[0].compute()
+    array([1., 3.])
+    """
+    machine = current_machine()
+    x = square(a, "a", machine)
+    n, dtype = len(x.array), working_dtype(x)
+    subset = _subset(subset_by_index, n)
+    k, source = len(subset), given(x, Shaped(bool(lower), Mirror.CONJUGATE))
+    if not n:
+        w = zeros((0,), real_dtype(dtype))
+        return w if eigvals_only else (w, zeros((0, 0), dtype))
+
+    def whole() -> Any:
+        stage, chunks = WholeEigh(source, dtype, subset, not eigvals_only), x.chunks[1] if k == n else (k,)
+        w = result(stage, Numbers("eigh-w"), ((k,),), machine, real_dtype(dtype))
+        return w if eigvals_only else (w, result(stage, Entries("eigh-v"), (x.chunks[0], chunks), machine))
+
+    def tiled() -> Any:
+        results = Blocked("eigh", Eigh(subset.start, subset.stop), [source], dtype, machine)
+        w = results.numbers("w", (k,))
+        return w if eigvals_only else (w, results.matrix("v", (n, k)))
+
+    return first_that_fits(whole, tiled)
+
+
+def eigvalsh(a: ArrayLike, *, lower: bool = True, subset_by_index: Any = None) -> da.Array:
+    """`eigh` with `eigvals_only`.
+
+    >>> eigvalsh([[2.0, 1.0], [0.0, 2.0]], lower=False, subset_by_index=[1, 1]).compute()
+    array([3.])
+    """
+    return eigh(a, lower=lower, eigvals_only=True, subset_by_index=subset_by_index)
+
+
+def _subset(value: Any, n: int) -> range:
+    if value is None:
+        return range(n)
+    ends = pair(value.tolist() if hasattr(value, "tolist") else value, "subset_by_index")
+    if not all(hasattr(end, "__index__") for end in ends) or not 0 <= ends[0] <= ends[1] < n:
+        raise UsageError(f"subset_by_index must be whole numbers with 0 <= lo <= hi < {n}, not {value!r}")
+    return range(operator.index(ends[0]), operator.index(ends[1]) + 1)
