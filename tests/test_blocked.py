@@ -55,7 +55,6 @@ def spectrum(kind, n, dtype):
         "graded": eps ** np.linspace(0, 1, n),
         "clustered": np.resize([1, 2, 0.5], n) + eps**0.6 * np.arange(n) / n,
         "deficient": np.resize([1.0, 0, 1], n),
-        "zero": np.zeros(n),
     }[kind]
 
 
@@ -107,7 +106,9 @@ def test_qr_of_any_shape_and_chunking(data, short, more, wide, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("kind", "shape"), zip(KINDS, [(70, 61), (61, 150), (61, 61), (200, 61)], strict=True))
+@pytest.mark.parametrize(
+    ("kind", "shape"), [*zip(KINDS, [(70, 61), (61, 150), (61, 61), (200, 61)], strict=True)]
+)
 def test_stable_for_any_spectrum(kind, shape, dtype):
     a = with_spectrum(shape, spectrum(kind, 61, dtype), dtype)
     with tiles_of(16, 61, dtype, rotating=False):
@@ -116,7 +117,7 @@ def test_stable_for_any_spectrum(kind, shape, dtype):
         assert_svd(a, *on_tiles(*linalg.svd(a)))
 
 
-@pytest.mark.parametrize(("name", "dtype"), zip(PUBLIC, FLOATS * 2, strict=True))
+@pytest.mark.parametrize(("name", "dtype"), [*zip(PUBLIC, FLOATS * 2, strict=True)])
 def test_public_matrices(name, dtype):
     a = public(name, dtype)
     side = max(8, min(a.shape) // 3 + 1)
@@ -186,7 +187,9 @@ def test_the_units_of_columns_do_not_decide_the_rank(dependent, dtype, digits):
         x, residuals, found = on_tiles(*linalg.lstsq(a, b)[:3])
     assert (found, rank, x[7]) == (47 - dependent, found, 0)
     assert_same(residuals, squares, terms=1e4)
-    assert_same(a @ x, a @ wanted, terms=1e5)
+    rounding = 100 * np.finfo(dtype).eps * (abs(a) @ (abs(x) + abs(wanted))).max()
+    np.testing.assert_allclose(a @ x, a @ wanted, rtol=0, atol=rounding)
+    assert np.linalg.norm(x) == pytest.approx(np.linalg.norm(wanted), rel=1e-4)
     if not dependent:
         np.testing.assert_allclose(x, wanted, rtol=1e5 * np.finfo(dtype).eps)
 

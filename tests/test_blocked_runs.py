@@ -111,11 +111,12 @@ def test_too_few_sweeps_raise(monkeypatch, scratch):
 
 
 def test_on_a_gpu(gpu, tmp_path, scratch):
-    a = values((60, 48), "c16")
-    with tiles_of(16, 48, "c16"):
+    a, counts, working = values((60, 48), "c16"), [], gpu.working
+    counted = mock.patch.object(gpu, "working", lambda flops: counts.append(flops) or working(flops))
+    with tiles_of(16, 48, "c16"), counted:
         report, found = written(tmp_path, linalg.svd(a))
     assert_svd(a, *found)
-    assert report.gpu_flops > 0.3 * report.flops
+    assert sum(counts) > 0.3 * report.flops
 
 
 def test_a_killed_worker_changes_nothing():

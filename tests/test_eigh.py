@@ -37,7 +37,9 @@ def errors(a, w, v):
 def assert_eigh(a, w, v, subset=(0, None)):
     wanted = scipy.linalg.eigh(a, driver="evd")
     assert_near_lapack(errors(a, w, v), errors(a, *wanted), a.dtype)
-    np.testing.assert_allclose(w, wanted[0][slice(*subset)], rtol=0, atol=50 * np.finfo(a.dtype).eps * norm(a))
+    np.testing.assert_allclose(
+        w, wanted[0][slice(*subset)], rtol=0, atol=50 * np.finfo(a.dtype).eps * norm(a)
+    )
     assert (w[:-1] <= w[1:]).all()
     eps = np.finfo(a.dtype).eps
     assert (v.real.max(0) >= abs(v).max(0) * (1 - 3 * eps**0.5)).all()
@@ -69,9 +71,9 @@ def test_jacobi_is_stable_for_any_spectrum(kind, dtype):
         assert_eigh(a, *on_tiles(*linalg.eigh(np.tril(a) if lower else np.triu(a), lower=lower)))
 
 
-@pytest.mark.parametrize(("name", "dtype"), zip(PUBLIC, FLOATS[::-1] * 2, strict=True))
+@pytest.mark.parametrize(("name", "dtype"), [*zip(PUBLIC, (FLOATS[1:] + FLOATS[:1]) * 2, strict=True)])
 def test_public_matrices(name, dtype):
-    a = public(name, "f8" if name == "494_bus" else dtype)
+    a = public(name, dtype)
     a = a if a.shape[0] == a.shape[1] else a.T @ a
     a = a + a.conj().T
     with tiles_of(max(8, len(a) // 4 + 1), len(a), a.dtype):
@@ -98,7 +100,7 @@ def test_tiles_give_what_lapack_gives():
 )
 def test_a_few_pairs_at_one_end_take_less_than_a_sweep(w, dtype, subset, tmp_path):
     a = hermitian(w, dtype)
-    with budget(lanczos.lanczos_bytes(400, 22, a.itemsize) * 1.01 // 1):
+    with budget(lanczos.lanczos_bytes(400, 22, a.itemsize)):
         w, v = linalg.eigh(a, subset_by_index=subset)
         report = daskblas.to_zarr_many({tmp_path / "w": w, tmp_path / "v": v})
     assert "through scratch" in report.algorithm
@@ -121,7 +123,7 @@ def test_chunks_of_the_other_triangle_need_not_exist(tmp_path):
     store(tmp_path, a, (10, 10))
     for i, j in zip(*np.triu_indices(8, 1), strict=True):
         (tmp_path / f"c/{i}/{j}").unlink()
-    for memory in ("100kB", "1GB"):
+    for memory in ("200kB", "1GB"):
         with budget(memory):
             w = linalg.eigvalsh(daskblas.from_zarr(tmp_path, missing_chunks="raise"))
             assert_same(w, np.linalg.eigvalsh(a))

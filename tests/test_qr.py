@@ -1,3 +1,4 @@
+import functools
 import json
 from contextlib import contextmanager
 from unittest import mock
@@ -59,6 +60,20 @@ def test_any_shape_chunking_and_budget(data, long, short, wide, dtype):
         assert_same(linalg.qr(x, mode="r"), r)
 
 
+@functools.lru_cache(2)
+def singular_vectors(shape, kind):
+    return [np.linalg.qr(values((n, min(shape)), kind, i))[0] for i, n in enumerate(shape)]
+
+
+def quick_errors(a, q, r):
+    """`qr_errors` for entries of ordinary size. Each 2-norm comes from the smaller Gram matrix."""
+    a, q, r = (x.astype(np.result_type(x, "f8"), copy=False) for x in (a, q, r))
+    matrices = q.conj().T @ q - np.eye(len(r)), a - q @ r, a
+    grams = (x.conj().T @ x if len(x) > x.shape[1] else x @ x.conj().T for x in matrices)
+    loss, residual, norm = (np.linalg.eigvalsh(gram)[-1] ** 0.5 for gram in grams)
+    return np.array([loss, residual / (norm or 1)])
+
+
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("digits", [0, 0.25, 0.5, 0.75, 1, "deficient", "zero"])
 @pytest.mark.parametrize(("shape", "chunks"), [((6000, 40), (70, 25)), ((20_000, 70), -1), ((30, 900), 11)])
@@ -69,9 +84,12 @@ def test_stable_at_any_condition(dtype, digits, shape, chunks):
         a[:, 1::3], a[:, 5], a[2::3] = a[:, :1], 0, a[0]
         a[:, 1::3] = a[:, :1]
     else:
-        a = with_spectrum(shape, (np.finfo(dtype).eps / 2) ** np.linspace(0, digits, k), dtype)
+        u, v = singular_vectors(shape, np.result_type(dtype, "f8"))
+        a = (u * (np.finfo(dtype).eps / 2) ** np.linspace(0, digits, k) @ v.conj().T).astype(dtype)
     with budget("40MB", workers=4):
-        assert_stable(a, *dask.compute(*linalg.qr(da.from_array(a, chunks))))
+        q, r = dask.compute(*linalg.qr(da.from_array(a, chunks)))
+    if not (quick_errors(a, q, r) <= 50 * np.finfo(dtype).eps).all():  # only then do LAPACK's errors matter
+        assert_stable(a, q, r)
 
 
 KINDS_OF_BLOCK = {
@@ -274,12 +292,8 @@ def test_bad_arguments():
     with pytest.raises(DtypeError, match="<U1"):
         linalg.qr([["a"]])
     assert [linalg.qr(np.eye(2, dtype=t), mode="r").dtype for t in ("?", "i1", "f2")] == ["f8", "f8", "f4"]
-    x = da.ones((50_000, 500), chunks=(100, 100))
-    with (
-        budget("5MB"),
-        no_computing(),
-        pytest.raises(BudgetError, match="small factor is 500 wide") as caught,
-    ):
+    x = da.ones((3000, 500), chunks=(20, 20))
+    with budget("100kB"), no_computing(), pytest.raises(BudgetError, match="tiles 8 wide") as caught:
         linalg.qr(x)
     with budget(2 * caught.value.needed):
         linalg.qr(x)

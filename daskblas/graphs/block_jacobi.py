@@ -15,6 +15,7 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
+from dask.task_spec import TaskRef
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.tiled import Bench, Place, Tiled, Work
@@ -73,7 +74,7 @@ def diagonalised(work: Work, label: str, stack: Sequence[Tiled], hermitian: bool
         costs[widths] = terms, work.moved(sizes + measured) + work.moved(sizes, written=True)
     for sweep in range(sweeps):
         with work.unless(facts[0]) if sweep else nullcontext():
-            steps = []
+            steps: list[TaskRef] = []
             for pair in pairs:
                 terms, cost = costs[tuple(job.widths[j] for j in pair)]
                 args = job, pair, [stands[j] for j in pair], (sweep, len(steps))

@@ -72,7 +72,7 @@ def _scaled_choleskys(gram: Matrix, lengths: Matrix, eps: float) -> Iterator[Mat
 
 
 def column_rotation(gram: Matrix, lengths: Matrix, off: float, norm: float, dtype: np.dtype[Any]) -> Matrix:
-    """Right singular vectors of the columns behind `gram`, largest first. 
+    """Right singular vectors of the columns behind `gram`, largest first.
 
     `off` is from `coupling`, and `norm` is that of the whole matrix.
 
