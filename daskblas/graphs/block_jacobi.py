@@ -13,6 +13,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from dask.task_spec import TaskRef
@@ -64,7 +65,9 @@ def diagonalised(work: Work, label: str, stack: Sequence[Tiled], hermitian: bool
         sources = [place for x in stack for place in x.column(j)]
         writes = [job.place(stands[j], j, row) for row in range(len(heights))]
         makers[j] = work.add(f"{label}-start", _start, sources, writes, reads=sources, writes=writes)
-    pairs = list(itertools.combinations(blocks, min(2, len(blocks))))
+    # Each block meets its partners in the order of the row-cyclic method; pairs of one sum can run at once.
+    pairs = sorted(itertools.combinations(blocks, min(2, len(blocks))), key=sum)
+    slots = work.graph.machine.slots
     sweeps, facts = blocked.most_sweeps(len(blocks)), [job.kind("done"), job.kind("values")]
     costs = {}
     for widths in {tuple(job.widths[j] for j in pair) for pair in pairs}:
@@ -75,15 +78,14 @@ def diagonalised(work: Work, label: str, stack: Sequence[Tiled], hermitian: bool
     for sweep in range(sweeps):
         with work.unless(facts[0]) if sweep else nullcontext():
             steps: list[TaskRef] = []
-            for pair in pairs:
+            for number, pair in enumerate(pairs):
                 terms, cost = costs[tuple(job.widths[j] for j in pair)]
-                args = job, pair, [stands[j] for j in pair], (sweep, len(steps))
-                after, turn = [makers[j] for j in pair], sum(pair) / 2 / len(blocks)
-                steps.append(
-                    work.add(
-                        f"{label}-rotate", _rotate, *args, after=after, terms=terms, cost=cost, turn=turn
-                    )
-                )
+                args = job, pair, [stands[j] for j in pair], (sweep, number)
+                options: dict[str, Any] = {"terms": terms, "cost": cost, "turn": number / len(pairs)}
+                # Dask would keep them all where the last sweep ended.
+                options["home"] = (number % slots + 0.5) / slots
+                after = [makers[j] for j in pair]
+                steps.append(work.add(f"{label}-rotate", _rotate, *args, after=after, **options))
                 for j in pair:
                     stands[j], makers[j] = args[-1], steps[-1]
             args = job, list(stands.values()), sweeps if sweep + 1 == sweeps else 0  # type: ignore[assignment]
@@ -110,17 +112,22 @@ def _limits(bench: Bench, job: _Job) -> tuple[float, float, float]:
 
 
 def _rotate(bench: Bench, job: _Job, pair: tuple[int, ...], stands: list[Name], stand: Name) -> None:
-    def band(row: int, last: bool = False) -> Matrix:
-        return np.hstack([bench.read(job.place(x, j, row), last) for x, j in zip(stands, pair, strict=True)])
-
     cuts, count = [0, *itertools.accumulate(job.widths[j] for j in pair)], len(job.widths)
     h, backend = np.zeros((cuts[-1], cuts[-1]), bench.dtype), current_backend()
+    spaces = np.empty((2, max(job.heights), cuts[-1]), bench.dtype)
+
+    def band(row: int, space: int = 0, last: bool = False) -> Matrix:
+        out = spaces[space, : job.heights[row]]
+        for old, j, span in zip(stands, pair, g.spans(tuple(cuts)), strict=True):
+            bench.read_into(job.place(old, j, row).name, out[:, span.start : span.stop], last)
+        return out
+
     with holding(10 * h.nbytes):
         for row in range(count):
             if job.hermitian:
-                add_product(h, band(row).conj().T, band(count + row))
+                add_product(h, band(row).conj().T, band(count + row, space=1))
                 continue
-            columns = backend.put(np.ascontiguousarray(band(row).conj().T))
+            columns = backend.put(band(row).conj().T)
             with backend.resident(h) as total, backend.working(flops(h.dtype, columns.size * len(h) / 2)):
                 backend.syrk(total, columns, hermitian=h.dtype.kind == "c")
             del columns, total
@@ -146,9 +153,12 @@ def _rotate(bench: Bench, job: _Job, pair: tuple[int, ...], stands: list[Name], 
         current_meter().add(flops=flops(bench.dtype, _ROTATION_TERMS * len(h) ** 3))
         del h
         for row, height in enumerate(job.heights):
-            add_product(rotated := np.zeros((height, cuts[-1]), bench.dtype), band(row, last=True), rotation)
+            columns = band(row, last=True)
             for j, span in zip(pair, g.spans(tuple(cuts)), strict=True):
-                bench.put(job.place(stand, j, row).name, rotated[:, span.start : span.stop])
+                tile = spaces[1].reshape(-1)[: height * len(span)].reshape(height, -1)
+                tile[...] = 0
+                add_product(tile, columns, rotation[:, span.start : span.stop])
+                bench.put(job.place(stand, j, row).name, tile)
 
 
 def _judge(bench: Bench, job: _Job, stands: list[Name], last_sweep: int) -> None:

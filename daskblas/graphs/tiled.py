@@ -112,13 +112,21 @@ class Bench(Board):
             return np.eye(*place.shape, dtype=self.dtype)
         if place.name == ZERO:
             return np.zeros(place.shape, self.dtype)
-        tile, shape = self.get(*place.name), place.shape[:: -1 if place.turned else 1]
-        if last:
-            self.spent.add(self.tiles[place.name].digest)
+        tile, shape = (
+            np.empty(self.tiles[place.name].shape, self.dtype),
+            place.shape[:: -1 if place.turned else 1],
+        )
+        self.read_into(place.name, tile, last)
         if tile.shape != shape:
             tile = tile[: shape[0], : shape[1]]
             tile = np.pad(tile, [(0, want - have) for want, have in zip(shape, tile.shape, strict=True)])
         return tile.conj().T if place.turned else tile
+
+    def read_into(self, name: Name, out: Matrix, last: bool = False) -> None:
+        with phase("read"):
+            self.tiles[name].read(..., out)
+        if last:
+            self.spent.add(self.tiles[name].digest)
 
     def put(self, name: Name, tile: Matrix) -> None:
         assert self.desk.scratch is not None
@@ -242,6 +250,7 @@ class Work:
         given: Sequence[tuple[Operand, g.Box]] = (),
         turn: float = 0,
         memory: int = 0,
+        home: float | None = None,
     ) -> TaskRef:
         """function(bench, *args). Steps go by `turn`, from 0 to 1.
 
@@ -260,7 +269,7 @@ class Work:
         step = _Step(f"{self._identity[:12]} {label} {number}", function, args, self._gates, carries)
         ref = self.graph.add(
             (f"{self.routine}-{label}-{self._token}", number),
-            Tag(-EAGER * turn, max(memory, self.plan.task_memory), cost),
+            Tag(-EAGER * turn, max(memory, self.plan.task_memory), cost, home=home),
             _perform,
             self._desk if self.root else self._loading_desk,
             step,

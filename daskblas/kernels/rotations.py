@@ -48,10 +48,12 @@ def _polished(rotation: Matrix, dtype: np.dtype[Any]) -> Matrix:
     """A step of Newton and Schulz. A column meets a hundred rotations, whose errors add up."""
     if rotation.dtype != dtype:
         return rotation.astype(dtype, order="C")
-    rotation = np.ascontiguousarray(rotation)
+    rotation = np.array(rotation, order="C")
     error = rotation.conj().T @ rotation
     error[np.diag_indices(len(error))] -= 1
-    return rotation - rotation @ error / 2
+    error /= 2
+    rotation -= rotation @ error
+    return rotation
 
 
 def hermitian_rotation(h: Matrix, dtype: np.dtype[Any]) -> Matrix:
