@@ -13,7 +13,7 @@ import numpy as np
 
 from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine
 from daskblas.cluster.run import Totals, run
-from daskblas.errors import OverlapError, StoreError, UsageError
+from daskblas.errors import LinAlgError, OverlapError, StoreError, UsageError
 from daskblas.graphs.recipes import Recipe, recipe_of
 from daskblas.graphs.writing import WriteGraph
 from daskblas.meter import Meter, metering
@@ -181,8 +181,8 @@ def _scratch_of(work: WriteGraph, outputs: list[Output]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        resumes = not isinstance(error, MismatchedTilesError) and all(o.can_resume for o in outputs)
-        if resumes and getattr(work, "keeps_scratch", False):
+        is_final = isinstance(error, MismatchedTilesError | LinAlgError)
+        if work.keeps_scratch and not is_final and all(output.can_resume for output in outputs):
             scratch.release()
         else:
             scratch.remove()

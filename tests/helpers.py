@@ -111,9 +111,10 @@ def assert_stable(a, q, r):
 
 
 def public_data(name):
-    if "DASKBLAS_TEST_DATA" not in os.environ:
+    path = Path(os.environ.get("DASKBLAS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"), name)
+    if not path.is_dir():
         pytest.skip("DASKBLAS_TEST_DATA does not name a folder with the public data sets")
-    return Path(os.environ["DASKBLAS_TEST_DATA"], name)
+    return path
 
 
 @st.composite

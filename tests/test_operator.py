@@ -192,7 +192,7 @@ def test_a_lost_worker_is_made_good_or_noticed(tmp_path):
     a = store(tmp_path / "a", A, (16, 16))
     early = aslinearoperator(a)
     with (
-        local_cluster(n_workers=1, processes=False) as cluster,
+        local_cluster(n_workers=1, processes=False, memory_limit=0) as cluster,
         Client(cluster) as client,
     ):
         with budget(TIGHT):

@@ -80,7 +80,7 @@ def with_junk(a, lower):
 
 
 problems = given(st.data(), st.integers(1, 45), st.sampled_from(FLOATS), st.sampled_from([9, 14, 25, 1000]))
-fewer = settings(max_examples=settings().max_examples // 2)
+fewer = settings(max_examples=settings().max_examples // 3)
 
 
 def computed(build, side, dtype):

@@ -13,6 +13,7 @@ from distributed import Client
 
 import daskblas
 from daskblas import linalg
+from daskblas.cli import main
 from daskblas.errors import LinAlgError
 from daskblas.graphs.board import Done, _agreed
 from daskblas.kernels import triangles
@@ -140,6 +141,24 @@ def test_no_factor_is_begun_before_its_fellow_has_a_witness(stored, tmp_path):
             daskblas.to_zarr_many(factors)
     graph, keys, _ = run.call_args.args
     assert all(sum("witness" in str(below) for below in graph[key].dependencies) == 2 for key in keys)
+
+
+def test_a_matrix_with_no_factor_leaves_no_scratch(stored, tmp_path, scratch):
+    with budget("1MB"), pytest.raises(LinAlgError, match="order 41"):
+        daskblas.to_zarr(linalg.cholesky(stored[1] - 1e9 * np.diag(np.arange(N) == 40)), tmp_path / "x")
+    assert not [
+        path for path in scratch.rglob("*") if path.is_file() and path.name != "daskblas-scratch.json"
+    ]
+
+
+def test_the_commands(tmp_path):
+    a, b, c, x = (str(tmp_path / name) for name in "abcx")
+    store(a, np.tril(S), (100, 100)), store(b, B, (100, 100))
+    assert main(["cholesky", a, c, "--lower", "--memory", "3MB"]) == 0
+    assert main(["solve", a, b, x, "--assume-a", "pos", "--lower"]) == 0
+    assert_same(load(c), np.linalg.cholesky(S))
+    assert_solves(S, load(x), B)
+    assert main(["solve", b, a, x, "--overwrite"]) == 1
 
 
 def test_a_step_that_was_repeated_with_another_outcome_is_noticed():

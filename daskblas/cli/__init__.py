@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import clean, demo, jacobi, lstsq, matmul, qr, svd
+from daskblas.cli import cholesky, clean, demo, jacobi, lstsq, matmul, qr, solve, svd
 from daskblas.storage.remote import redact
 
 
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
     parser.set_defaults(memory=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, matmul, qr, svd, lstsq, jacobi, clean):
+    for module in (demo, matmul, qr, svd, lstsq, cholesky, solve, jacobi, clean):
         name = module.__name__.rsplit(".", 1)[-1]
         parents = [] if module is clean else [shared]
         command = commands.add_parser(name, parents=parents, help=module.__doc__, description=module.__doc__)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from daskblas.cluster.plugins import _HOME, RESOURCE
+from daskblas.cluster.plugins import HOME, RESOURCE
 from daskblas.cluster.tags import tag_of
 
 _UNFINISHED = {"waiting", "no-worker", "queued", "processing"}
@@ -22,14 +22,14 @@ class _Tile:
     def settle(self, address: str) -> None:
         for task in self.tasks:
             if task.annotations is not None:
-                task.worker_restrictions, task.annotations[_HOME] = {address}, True
+                task.worker_restrictions, task.annotations[HOME] = {address}, True
 
 
 class Homes:
     """The tiles of one graph. Tasks and workers are the scheduler's states of them."""
 
     def __init__(self, tasks: Iterable[Any]) -> None:
-        homed = [task for task in tasks if task.worker_restrictions and _HOME in (task.annotations or {})]
+        homed = [task for task in tasks if task.worker_restrictions and HOME in (task.annotations or {})]
         self._tiles: dict[str, list[_Tile]] = {}
         tags = {task: tag for task in homed if (tag := tag_of(task.run_spec)) is not None}
         tile_of: dict[Any, _Tile] = {}

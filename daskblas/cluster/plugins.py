@@ -17,7 +17,7 @@ from daskblas.plan.machine import DEVICE_COPIES
 
 RESOURCE = "MEMORY"
 _MARK = "daskblas"
-_HOME = "daskblas-home"
+HOME = "daskblas-home"
 _ON_GPU = "daskblas-gpu"
 _MILLISECONDS_BETWEEN_CHECKS = 100
 _SECONDS_WITHOUT_GPU = 60.0  # time for a worker to restart
@@ -103,7 +103,7 @@ class ApplyTags(SchedulerPlugin):
                     and not (state.worker_restrictions or state.host_restrictions)
                 ):
                     state.worker_restrictions = {threads[int(tag.home * len(threads))]}
-                    state.annotations[_HOME] = True
+                    state.annotations[HOME] = True
 
     def _wake_waiting_tasks(self) -> None:
         scheduler, runnable = self._scheduler, []
@@ -112,7 +112,7 @@ class ApplyTags(SchedulerPlugin):
             asked = (state.resource_restrictions or {}).get(RESOURCE)
             if asked is None or _MARK not in (state.annotations or {}):
                 continue
-            if state.annotations.pop(_HOME, False):  # its worker has left or paused, or is too small
+            if state.annotations.pop(HOME, False):  # its worker has left or paused, or is too small
                 state.worker_restrictions = None
             _ask_for(state, None)
             if _ON_GPU in state.annotations:
