@@ -18,7 +18,7 @@ from daskblas.errors import LinAlgError
 from daskblas.graphs.board import Done, _agreed
 from daskblas.kernels import triangles
 from tests.conftest import local_cluster
-from tests.helpers import assert_same, budget, load, no_computing, store, values
+from tests.helpers import assert_same, assert_stable, budget, load, no_computing, store, values
 from tests.test_resume import killed_at
 from tests.test_square import assert_solves, definite
 
@@ -202,3 +202,13 @@ def test_a_killed_worker_changes_nothing(stored):
 def test_swaps_and_orders_are_inverse():
     order = np.random.default_rng(0).permutation(50)
     np.testing.assert_array_equal(triangles.order_of(triangles.swaps_of(order), 50), order)
+
+
+def test_q_and_r_on_tiles_fit_when_written_on_different_clusters(tmp_path):
+    a = values((120, 30)) @ values((30, 100), seed=1)
+    with budget("200kB"):
+        q, r = linalg.qr(a)
+        assert "tiles" in daskblas.to_zarr(q, tmp_path / "q").algorithm
+    with budget("1GB", workers=7):
+        daskblas.to_zarr(r, tmp_path / "r")
+    assert_stable(a, load(tmp_path / "q"), load(tmp_path / "r"))

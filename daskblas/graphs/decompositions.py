@@ -25,6 +25,7 @@ from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import BlockedPlan, lanczos_bytes, plan_blocked
 from daskblas.plan.layout import bytes_once
+from daskblas.plan.machine import Machine
 
 _TURNS = "turns"
 _MOST_SPARE_BLOCKS = 16  # with more, sweeps that stand by for a failed Lanczos would swamp the graph
@@ -191,6 +192,8 @@ class Decomposition:
     inputs: tuple[Given, ...]
     dtype: np.dtype[Any]
     wanted: str
+    machine: Machine
+    """It decides the tiles for good, so that the results fit each other wherever they are computed."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -212,11 +215,19 @@ class Decomposition:
         return replace(self, inputs=tuple(map(Given.with_operand, self.inputs, operands))), plan
 
     def add_to(self, graph: Graph) -> Sealed:
+        today, graph.machine = graph.machine, self.machine
+        try:
+            with graph.on(self.machine.steady_device):
+                return self._add_steps(graph)
+        finally:
+            graph.machine = today
+
+    def _add_steps(self, graph: Graph) -> Sealed:
         stage, plan = self.plan(graph)
         shared = replace(stage, wanted="")
         # A rerun finds the notes by the first, wherever it stages its operands.
         identity = token_of(shared.describe(lambda source: source.token), repr(plan), graph.machine.slots)
-        token = token_of(shared.describe(by_token), identity, graph.machine.memory, graph.salt)
+        token = token_of(shared.describe(by_token), identity, repr(self.machine), graph.salt)
         if (f"{self.routine}-scale-{token}", 0) not in graph.tasks:
             graph.algorithms.append(f"{self.routine}: tiles of {plan.side} x {plan.side}")
             graph.lower_bound_bytes += bytes_once(*(layout_of(x, "") for x in stage.operands)) // (

@@ -41,10 +41,10 @@ def _values(r: Matrix) -> Matrix:
     return np.linalg.svd(_double(r), compute_uv=False)
 
 
-def _noise(r: Matrix, rows: int) -> float:
+def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
     """NumPy's cut-off for singular values, max(m, n)·ε, which must not grow until it swallows them all."""
-    eps = float(np.finfo(r.dtype).eps)
-    return min(max(rows, r.shape[1]) * eps, eps**0.5)
+    eps = float(np.finfo(dtype).eps)
+    return min(max(rows, columns) * eps, eps**0.5)
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Values(Finish):
         return s, self.rank(s, r, rows)
 
     def rank(self, s: Matrix, r: Matrix, rows: int) -> Any:
-        rtol = _noise(r, rows) if self.rtol is None else self.rtol
+        rtol = noise(r.dtype, rows, r.shape[1]) if self.rtol is None else self.rtol
         return np.sum(s > self.atol + rtol * s.max(initial=0))
 
 
@@ -163,7 +163,7 @@ class LeastSquares(Finish):
             scale = np.hypot.reduce(np.abs(a), axis=0)
             used = scale > 50 * eps * scale.max()
         u, scaled, vh = _svd(a[:, used] / scale[used])
-        rank = np.sum(scaled > _cutoff(self.rcond, r, rows) * scaled.max(initial=0))
+        rank = np.sum(scaled > cutoff(self.rcond, r.dtype, rows, r.shape[1]) * scaled.max(initial=0))
         x = np.zeros((n, b.shape[1]), a.dtype)
         if rank == n:
             x = scipy.linalg.solve_triangular(a, b)
@@ -182,16 +182,16 @@ class ShortestSolution(Finish):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         (u, s, vh), b = _svd(r), _double(small[0])
-        rank = np.sum(s > _cutoff(self.rcond, r, rows) * s[0])
+        rank = np.sum(s > cutoff(self.rcond, r.dtype, rows, r.shape[1]) * s[0])
         c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
         return c, _squares(vh[rank:] @ b), rank, s
 
 
-def _cutoff(rcond: float | None, r: Matrix, rows: int) -> float:
+def cutoff(rcond: float | None, dtype: np.dtype[Any], rows: int, columns: int) -> float:
     """Rounding errors can add up along a block, as on constant columns, but hardly along the tree."""
-    eps = float(np.finfo(r.dtype).eps)
+    eps = float(np.finfo(dtype).eps)
     if rcond is None:
-        return eps * max(r.shape[1], min(rows, 100), min(rows / 16, 1000))
+        return eps * max(columns, min(rows, 100), min(rows / 16, 1000))
     return eps / 2 if rcond < 0 else rcond
 
 

@@ -13,9 +13,10 @@ from daskblas.cluster.machine import scratch_root
 from daskblas.errors import BudgetError
 from daskblas.graphs.decompositions import Decomposition, Entries, Method, Numbers
 from daskblas.graphs.given import Given
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, machine_for
 from daskblas.linalg._square import result
 from daskblas.plan import grid as g
+from daskblas.plan.blocked import BlockedPlan
 from daskblas.plan.machine import Machine
 from daskblas.storage.scratch import scratch_until_exit
 
@@ -41,9 +42,12 @@ class Blocked:
     def __init__(
         self, routine: str, method: Method, inputs: list[Given], dtype: np.dtype[Any], machine: Machine
     ) -> None:
-        self._stage, self._machine = Decomposition(routine, method, tuple(inputs), dtype, ""), machine
-        scratch = scratch_until_exit(scratch_root())
-        self._plan = machine.first_fit(lambda slots: self._stage.plan(Graph(slots, scratch, ""))[1])
+        def fitted(slots: Machine) -> tuple[Decomposition, BlockedPlan]:
+            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots)
+            return stage, stage.plan(Graph(slots, scratch_until_exit(scratch_root()), ""))[1]
+
+        self._machine = machine_for([x.operand for x in inputs], machine)
+        self._stage, self._plan = self._machine.first_fit(fitted)
 
     def matrix(self, name: str, shape: g.Shape, adjoint: bool = False, upper: bool = False) -> da.Array:
         view = Entries(f"{self._stage.routine}-{name}", adjoint, upper)

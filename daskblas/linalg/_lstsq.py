@@ -12,7 +12,7 @@ from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError
 from daskblas.graphs import decompositions
 from daskblas.graphs.shortest import Cutoff
-from daskblas.kernels.finishes import LeastSquares, ShortestSolution, _cutoff
+from daskblas.kernels.finishes import LeastSquares, ShortestSolution, cutoff
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
@@ -70,7 +70,7 @@ def _tiled(
     x: Argument, y: Argument, shape: tuple[Any, ...], rcond: float | None, machine: Machine
 ) -> Results:
     dtype = working_dtype(x, y)
-    rtol = _cutoff(rcond, np.empty((0, short_side(x)), dtype), max(x.array.shape))
+    rtol = cutoff(rcond, dtype, max(x.array.shape), short_side(x))
     method = decompositions.Lstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
     results = Blocked("lstsq", method, [given(x), given(y)], dtype, machine)
     return (

@@ -11,7 +11,7 @@ from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
 from daskblas.graphs import decompositions
 from daskblas.graphs.shortest import Cutoff
-from daskblas.kernels.finishes import PseudoInverse, Svd, Values, _noise
+from daskblas.kernels.finishes import PseudoInverse, Svd, Values, noise
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
@@ -78,11 +78,7 @@ def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> Blocked
 
 def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine) -> Blocked:
     dtype = working_dtype(x)
-    rtol = (
-        _noise(np.empty((0, short_side(x)), dtype), max(x.array.shape))
-        if values.rtol is None
-        else values.rtol
-    )
+    rtol = noise(dtype, max(x.array.shape), short_side(x)) if values.rtol is None else values.rtol
     method = decompositions.Pinv(Cutoff(values.atol, rtol), inverts)
     return Blocked("pinv" if inverts else "matrix", method, [given(x)], dtype, machine)
 
