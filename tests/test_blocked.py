@@ -226,3 +226,11 @@ def test_bad_input():
     with budget("200kB"), no_computing(), pytest.raises(BudgetError, match="tiles 32 wide") as caught:
         linalg.qr(x)
     assert 200_000 < caught.value.needed < 1_000_000
+
+
+def test_a_subnormal_matrix_is_refused_and_not_taken_for_zero():
+    a = values((90, 70)) * 1e-310
+    with budget("100kB"), pytest.raises(linalg.LinAlgError, match="scale it up"):
+        linalg.lstsq(a, a[:, 0])[0].compute()
+    with pytest.raises(linalg.LinAlgError, match="overflows"):
+        linalg.pinv(a).compute()

@@ -317,6 +317,8 @@ def test_bad_arguments_are_refused_before_any_work():
         (DtypeError, "LAPACK", lambda: linalg.solve(a.astype("m8[s]"), b)),
         (UsageError, "assume_a", lambda: linalg.solve(a, b, assume_a="nice")),
         (UsageError, "trans", lambda: linalg.solve_triangular(a, b, trans=3)),
+        (UsageError, "True or False", lambda: linalg.cholesky(a, "U")),
+        (UsageError, "True or False", lambda: linalg.eigvalsh(a, lower="U")),
         (UsageError, "pair", lambda: linalg.cho_solve(a, b)),
     ]
     with no_computing():

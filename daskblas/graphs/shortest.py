@@ -95,7 +95,9 @@ def _choose_units(bench: Bench, scaled: bool) -> None:
         return
     # Units must not decide the rank; but scaling would blow a column of noise up into a predictor.
     lengths = bench.noted("lengths")
-    used = lengths > max(50 * np.finfo(bench.dtype).eps * lengths.max(), np.finfo(float).tiny)
+    used = lengths > 50 * np.finfo(bench.dtype).eps * lengths.max()
+    if (lengths[used] < np.finfo(bench.dtype).tiny).any():
+        raise LinAlgError(f"a has columns that are too short for {bench.dtype}: scale it up")
     bench.state(units=lengths * used, per_unit=used / np.where(used, lengths, 1), used=used)
 
 

@@ -168,7 +168,7 @@ def _divide(bench: Bench, jobs: list[tuple[Place, Place, Place, Pairs]]) -> None
         np.fill_diagonal(block, np.where(block.diagonal() == 0, 1, block.diagonal()))
         triangles.divide(tile, block, left=True, lower=diagonal.turned)
         if math.isnan(triangles.frobenius(tile)):
-            raise LinAlgError("the solution overflows: scale b down, or give a larger cut-off")
+            raise LinAlgError("the solution overflows: scale a up, or give a larger cut-off")
         bench.put(out.name, tile)
 
 

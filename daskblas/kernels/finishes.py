@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 import scipy.linalg
 
+from daskblas.errors import LinAlgError
 from daskblas.kernels.householder import Matrix, phases
 
 Parts = tuple[Any, ...]
@@ -86,6 +87,8 @@ class PseudoInverse(Values):
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         u, s, vh = _svd(r)
         rank = self.rank(s, r, rows)
+        if rank and s[rank - 1] < 1 / float(np.finfo(r.dtype).max):
+            raise LinAlgError("the pseudo-inverse overflows: scale a up, or give a larger cut-off")
         return (u[:, :rank] / s[:rank]) @ vh[:rank], rank
 
 

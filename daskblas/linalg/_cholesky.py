@@ -15,6 +15,7 @@ from daskblas.graphs.substitution_steps import Sweep
 from daskblas.graphs.views import Sheet
 from daskblas.linalg._square import (
     given,
+    is_lower,
     pair,
     result,
     right_hand_side,
@@ -38,13 +39,13 @@ def cholesky(a: ArrayLike, lower: bool = False) -> da.Array:
     """
     machine = current_machine()
     x = square(a, "a", machine)
-    stage = Cholesky(given(x, Shaped(bool(lower))), working_dtype(x))
+    stage = Cholesky(given(x, Shaped(is_lower(lower))), working_dtype(x))
     return result(stage, _factor_view(lower), x.chunks, machine)
 
 
 def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
     """`(cholesky(a, lower), lower)`, for `cho_solve`."""
-    return cholesky(a, lower), bool(lower)
+    return cholesky(a, lower), is_lower(lower)
 
 
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
@@ -56,7 +57,7 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
     machine, (c, lower) = current_machine(), pair(c_and_lower, "c_and_lower")
     x = square(c, "c", machine)
     y = right_hand_side(b, x, machine)
-    return solution(_triangle(x, lower), cholesky_sweeps(bool(lower)), x, y, working_dtype(x, y), machine)
+    return solution(_triangle(x, lower), cholesky_sweeps(is_lower(lower)), x, y, working_dtype(x, y), machine)
 
 
 def solve_triangular(
@@ -70,7 +71,7 @@ def solve_triangular(
     >>> solve_triangular([[2.0, 1.0], [9.0, 4.0]], [3.0, 4.0]).compute()
     array([1., 1.])
     """
-    machine, sweep = current_machine(), Sweep(bool(lower), *transposition(trans), bool(unit_diagonal))
+    machine, sweep = current_machine(), Sweep(is_lower(lower), *transposition(trans), bool(unit_diagonal))
     x = square(a, "a", machine)
     y = right_hand_side(b, x, machine)
     return solution(_triangle(x, lower), [sweep], x, y, working_dtype(x, y), machine)
@@ -81,8 +82,8 @@ def cholesky_sweeps(lower: bool) -> list[Sweep]:
 
 
 def _factor_view(lower: Any) -> Sheet:
-    return Sheet("cholesky", SHEET, Shaped(bool(lower)))
+    return Sheet("cholesky", SHEET, Shaped(is_lower(lower)))
 
 
 def _triangle(x: Argument, lower: Any) -> Stage | Given:
-    return stage_behind(x, _factor_view(lower)) or given(x, Shaped(bool(lower)))
+    return stage_behind(x, _factor_view(lower)) or given(x, Shaped(is_lower(lower)))

@@ -14,7 +14,7 @@ from daskblas.graphs.eigh_whole import WholeEigh
 from daskblas.graphs.given import Shaped
 from daskblas.graphs.sinks import Mirror
 from daskblas.linalg._blocked import Blocked, first_that_fits
-from daskblas.linalg._square import given, pair, result, square
+from daskblas.linalg._square import given, is_lower, pair, result, square
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
 
 
@@ -32,7 +32,7 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     x = square(a, "a", machine)
     n, dtype = len(x.array), working_dtype(x)
     subset = _subset(subset_by_index, n)
-    k, source = len(subset), given(x, Shaped(bool(lower), Mirror.CONJUGATE))
+    k, source = len(subset), given(x, Shaped(is_lower(lower), Mirror.CONJUGATE))
     if not n:
         w = zeros((0,), real_dtype(dtype))
         return w if eigvals_only else (w, zeros((0, 0), dtype))

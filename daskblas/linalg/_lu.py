@@ -20,6 +20,7 @@ from daskblas.graphs.views import LogDeterminant, Permutation, Pivots, Sheet, Si
 from daskblas.linalg._cholesky import cholesky_sweeps, solve_triangular
 from daskblas.linalg._square import (
     given,
+    is_lower,
     pair,
     result,
     right_hand_side,
@@ -127,7 +128,7 @@ def solve(
     machine = current_machine()
     x = square(a, "a", machine)
     y = right_hand_side(b, x, machine)
-    dtype, lower = working_dtype(x, y), bool(lower)
+    dtype, lower = working_dtype(x, y), is_lower(lower)
     if kind == "pos":
         factor = Cholesky(given(x, Shaped(lower)), dtype)
         return solution(factor, cholesky_sweeps(lower), x, y, dtype, machine, probed=True)

@@ -54,9 +54,16 @@ def transposition(trans: Any) -> tuple[bool, bool]:
     return _TRANSPOSITIONS[trans] > 0, _TRANSPOSITIONS[trans] > 1
 
 
+def is_lower(lower: Any) -> bool:
+    if isinstance(lower, str):  # NumPy's "U" would count as true
+        raise UsageError(f"lower must be True or False, not {lower!r}")
+    return bool(lower)
+
+
 def pair(value: Any, name: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
-        raise UsageError(f"{name} must be a pair, not a {type(value).__name__}")
+        found = f"has {len(value)}" if isinstance(value, tuple | list) else f"is a {type(value).__name__}"
+        raise UsageError(f"{name} must be a pair of two entries, but {found}")
     return value[0], value[1]
 
 
