@@ -112,7 +112,8 @@ def test_cupys_wrappers_hand_blas_what_the_back_end_means(cublas, dtype):
 
 @pytest.mark.parametrize(("module", "name"), STOOD_IN)
 def test_cupy_has_what_the_stand_in_offers(cublas, module, name):
-    real = getattr(cublas if module == "cupy.cublas" else importlib.import_module(module), name)
+    with mock.patch.dict(vars(sys.modules["cupy"].cuda), cublas=mock.Mock()):  # its import loads the library
+        real = getattr(cublas if module == "cupy.cublas" else importlib.import_module(module), name)
     ours = standin.MODULES[module][name]
     if name != "ndarray":
         assert_accepts(real, ours)
