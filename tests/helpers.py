@@ -112,7 +112,7 @@ def assert_stable(a, q, r):
 
 def public_data(name):
     path = Path(os.environ.get("DASKBLAS_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"), name)
-    if not path.is_dir():
+    if not path.exists():
         pytest.skip("DASKBLAS_TEST_DATA does not name a folder with the public data sets")
     return path
 

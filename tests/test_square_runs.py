@@ -161,6 +161,18 @@ def test_the_commands(tmp_path):
     assert main(["solve", b, a, x, "--overwrite"]) == 1
 
 
+@pytest.mark.parametrize("routine", [linalg.lu_factor, linalg.qr])
+def test_a_finished_factor_of_another_plan_is_not_kept_beside_a_new_one(routine, tmp_path):
+    x, first, second = store(tmp_path / "a", A[:90, :90], (10, 10)), tmp_path / "1", tmp_path / "2"
+    with budget("60kB"):
+        daskblas.to_zarr(routine(x)[0], first, chunks=(10, 10))
+    with budget("120kB"), pytest.warns(RuntimeWarning, match="starting again"):
+        factors = routine(x)
+        daskblas.to_zarr_many({first: factors[0], second: factors[1]})
+    for path, factor in zip((first, second), factors, strict=True):
+        np.testing.assert_array_equal(load(path), factor.compute())
+
+
 def test_a_step_that_was_repeated_with_another_outcome_is_noticed():
     first, second = (Done("potrf", digest, {}, {}, {}) for digest in "ab")
     below = Done("trsm", "c", {"potrf": "a"}, {}, {})

@@ -12,6 +12,7 @@ import numpy as np
 from daskblas import linalg, products
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
+from daskblas.linalg._svd import from_lower
 
 BY_NUMPY_FUNCTION: dict[Any, Callable[..., Any]] = {
     np.linalg.norm: linalg.norm,
@@ -84,6 +85,7 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
 
 @_of_one_matrix
 def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False) -> Any:
+    a = from_lower(a, "a") if hermitian else a
     if not compute_uv:
         return linalg.svdvals(a)
     u, s, vh = linalg.svd(a)
@@ -102,7 +104,7 @@ def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
 
 @_of_one_matrix
 def pinv(a: Any, rcond: float | None = None, hermitian: bool = False, *, rtol: float | None = None) -> Any:
-    return linalg.pinv(a, rtol=rtol if rcond is None else rcond)
+    return linalg.pinv(from_lower(a, "a") if hermitian else a, rtol=rtol if rcond is None else rcond)
 
 
 def _is_lower(uplo: str) -> bool:

@@ -161,7 +161,7 @@ def divide(board: Board, job: LuJob, i: int, j: int) -> None:
         if len(rows) and not tournament.multipliers(tile, board.get(SHEET, j, j)) <= _LARGEST_MULTIPLIER:
             raise LinAlgError(
                 f"a is singular to working precision in columns {job.cols[j]} to {job.cols[j + 1] - 1}, "
-                "and no stable pivots were found there"
+                "or too small there, and no stable pivots were found"
             )
         board.put(("below", i, j), tile)
 

@@ -98,8 +98,8 @@ class StoreSink(Sink):
         self._tiles.append((tile, replace(graph.with_device(tag), cost=cost), Task(None, function, *args)))
 
     def add_witness(self, graph: Graph, digests: Sequence[Any]) -> list[TaskRef]:
-        """Add the task that notes these in the output's record, if there are tiles to write."""
-        if not (digests and self._tiles):
+        """Add the task that notes these in the output's record, or finds others there."""
+        if not digests:
             return []
         key, tag = f"write-witness-{self.token}", Tag(EAGER, 0, self._writer.witness_cost)
         return [graph.add(key, tag, _witness, self._writer, *map(TaskRef, digests))]

@@ -50,12 +50,13 @@ class WriteGraph:
             builder.witnesses = _witnesses_below(recipe)
             if 0 not in recipe.shape:
                 recipe.build(builder, sink)
-            witnesses.append((set(builder.witnesses), sink.add_witness(builder, builder.witnesses)))
-        # No factor is begun before its fellows have their witnesses, or a rerun could not tell if they fit.
+            inputs = {source.token for source, _ in sources_of(recipe)} if builder.witnesses else set()
+            witnesses.append((inputs, sink.add_witness(builder, builder.witnesses)))
+        # Factors of one input must fit each other, so each waits for all their witnesses, old ones too.
         self.keys: list[Any] = []
         for sink, (own, _) in zip(sinks, witnesses, strict=True):
             self.keys += sink.add_writes(
-                builder, [ref for keys, refs in witnesses if keys & own for ref in refs]
+                builder, [x for inputs, refs in witnesses if inputs & own for x in refs]
             )
         self.scratch = builder.scratch if builder.uses_scratch else None
         self.tiles_skipped = sum(sink.skipped for sink in sinks)

@@ -13,7 +13,7 @@ from daskblas.graphs import decompositions
 from daskblas.graphs.shortest import Cutoff
 from daskblas.kernels.finishes import PseudoInverse, Svd, Values, noise
 from daskblas.linalg._blocked import Blocked, first_that_fits
-from daskblas.linalg._square import given
+from daskblas.linalg._square import given, square
 from daskblas.linalg._tall import (
     ArrayLike,
     Tall,
@@ -102,12 +102,19 @@ def svdvals(a: ArrayLike) -> da.Array:
     )
 
 
+def from_lower(a: ArrayLike, name: str) -> da.Array:
+    """The Hermitian matrix that NumPy's `hermitian=True` sees."""
+    x = square(a, name, current_machine()).array
+    rows, cols = (da.arange(len(x), chunks=(sizes,)) for sizes in x.chunks)
+    return da.where(rows[:, None] > cols, x, da.where(rows[:, None] < cols, x.T.conj(), x.real))
+
+
 def matrix_rank(
     A: ArrayLike, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
 ) -> da.Array:
     """The number of singular values above `tol`, or above `rtol` times the largest, lazily and in one pass.
 
-    By default `rtol` is NumPy's max(m, n)·ε, but at most √ε. `hermitian` changes nothing.
+    By default `rtol` is NumPy's max(m, n)·ε, but at most √ε. `hermitian` reads the lower triangle alone.
 
     >>> int(matrix_rank(np.ones((3, 2))))
     1
@@ -116,6 +123,7 @@ def matrix_rank(
     if tol is not None and rtol is not None:
         raise UsageError("give tol or rtol, not both")
     machine = current_machine()
+    A = from_lower(A, "A") if hermitian else A
     x = matrix(A[None] if np.ndim(A) == 1 and hasattr(A, "shape") else A, "A", machine)
     if 0 in x.array.shape:
         return zeros((), np.intp)

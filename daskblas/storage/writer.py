@@ -81,7 +81,9 @@ class Writer:
         if record.witness is None:
             replace(record, witness=digest).save(self.folder, document)
         elif record.witness != digest:
-            raise MismatchedTilesError(f"the tiles in {self.folder} came from workers that round differently")
+            raise MismatchedTilesError(
+                f"the tiles in {self.folder} came from another plan, or from workers that round differently"
+            )
 
     def write(self, box: Box, tile: NDArray[Any], lanes: int = 1) -> None:
         """Store `tile`, which covers whole objects: a part of one would race with its other writer."""
