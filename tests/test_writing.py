@@ -236,3 +236,11 @@ def test_new_attributes_reach_a_finished_result(tmp_path):
     reports = [daskblas.to_zarr(np.eye(2), tmp_path, attributes={"units": units}) for units in "mK"]
     assert (reports[1].tasks, zarr.open_array(tmp_path).attrs["units"]) == (0, "K")
     assert_same(daskblas.from_zarr(tmp_path), np.eye(2))
+
+
+@pytest.mark.parametrize("odd", [0.0, -0.0, 1e-300])
+def test_large_chunks_of_zeros_come_back_bit_for_bit(tmp_path, odd):
+    a = np.zeros((800, 400))
+    a[401, 7] = odd
+    daskblas.to_zarr(a, tmp_path / "a", chunks=(400, 400))
+    assert load(tmp_path / "a").tobytes() == a.tobytes()

@@ -70,6 +70,25 @@ class _Filled:
     def read(self, box: g.Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         self.fill(box, out)
 
+    def lend(self, box: g.Box) -> NDArray[Any] | None:
+        return self.fill.lend(box, self.dtype) if isinstance(self.fill, _Sheet) else None
+
+
+@dataclass(frozen=True, eq=False)
+class _Sheet:
+    tiles: dict[Name, Kept]
+    name: str
+    grid: g.Grid
+
+    def __call__(self, box: g.Box, out: NDArray[Any]) -> None:
+        for index, inside, place in g.overlaps(self.grid, box):
+            self.tiles[self.name, *index].read(inside, out[place])
+
+    def lend(self, box: g.Box, dtype: np.dtype[Any]) -> NDArray[Any] | None:
+        (index, _, _), *others = g.overlaps(self.grid, box)
+        tile = self.tiles[self.name, *index]
+        return None if others or (tile.shape, tile.dtype) != (g.shape_of(box), dtype.str) else tile.lend()
+
 
 class Board:
     def __init__(self, desk: Desk, inputs: Inputs, steps: Sequence[Done]) -> None:
@@ -100,11 +119,7 @@ class Board:
         return np.concatenate([self.facts[name] for name in sorted(x for x in self.facts if x[0] == kind)])
 
     def sheet(self, sheet: str, grid: g.Grid) -> Fill:
-        def fill(box: g.Box, out: NDArray[Any]) -> None:
-            for index, inside, place in g.overlaps(grid, box):
-                self.tiles[sheet, *index].read(inside, out[place])
-
-        return fill
+        return _Sheet(self.tiles, sheet, grid)
 
     def tile(self, *name: Any) -> Fill:
         """One tile, whichever box it is asked for."""

@@ -16,7 +16,7 @@ from daskblas.kernels.backend import Array, Backend
 from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
-from daskblas.operands.reading import memory_order, read
+from daskblas.operands.reading import borrow, memory_order, read
 from daskblas.operands.sources import Inputs
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import padding
@@ -123,6 +123,7 @@ class _Panels:
     ) -> None:
         self._operand, self._inputs, self._lanes = operand, inputs, job.lanes
         self._batch, self._outer, self._inner = batch, outer, inner
+        self._on_host = not backend.is_device and not batch and len(operand.shape) == 2
         self._is_there = backend.is_device and operand.is_view_on_device
         order, first_inner = memory_order(operand), len(batch) + len(outer[0])
         self._by_rows = by_rows or not order or order[-1] >= first_inner
@@ -137,6 +138,9 @@ class _Panels:
             slow, fast = (outer, inner) if self._by_rows else (inner, outer)
             sizes = [g.size_of(box) for box in (self._batch, slow, fast)]
             size, box = math.prod(sizes), self._batch + outer + inner
+            if self._on_host and (lent := borrow(self._operand, box)) is not None:
+                yield lent[None]
+                continue
             if self._is_there:
                 with buffer.in_place(size) as flat:
                     read(self._operand, box, self._as_operand(flat, slow, fast), self._inputs)

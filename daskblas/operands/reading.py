@@ -32,6 +32,17 @@ def read(operand: Operand, box: Box, out: NDArray[Any], inputs: Inputs, lanes: i
         _evaluate(operand, buffers, out)
 
 
+def borrow(operand: Operand, box: Box) -> NDArray[Any] | None:
+    """operand[box], for reading only, if its source has it at hand."""
+    leaf = operand.root
+    if not (isinstance(leaf, Leaf) and hasattr(leaf.source, "lend") and len(leaf.axes) == len(box)):
+        return None
+    if any(pick.axis is None or pick.step != 1 for pick in leaf.picks):
+        return None
+    values = leaf.source.lend(leaf.source_box(box))
+    return None if values is None else values.transpose(np.argsort(leaf.axes))
+
+
 def memory_order(operand: Operand) -> list[int]:
     """The axes from slowest to fastest in which a buffer takes the operand without transposing."""
     main = max(operand.leaves, key=lambda leaf: len(leaf.axes), default=None)

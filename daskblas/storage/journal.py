@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from daskblas.meter import current_meter
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.scratch import Scratch
 
@@ -42,15 +40,19 @@ class Kept(NamedTuple):
         elif out.size:
             self.home.load(self.digest, self.shape, np.dtype(self.dtype), index, out)
 
-    def whole(self) -> NDArray[Any]:
-        """The tile, which must not be changed."""
+    def lend(self) -> NDArray[Any] | None:
+        """The tile, which must not be changed, if it can be had without a copy."""
         if isinstance(self.home, np.ndarray):
             return self.home
-        if isinstance(folder := self.home.folder, LocalFolder):  # mapping it saves a copy
-            with suppress(OSError, ValueError):  # reading it will say what is wrong
-                tile = np.memmap(Path(folder.path, self.digest), self.dtype, "r", shape=self.shape)
-                current_meter().add(requests=1, bytes_read=tile.nbytes)
-                return tile.view(np.ndarray)
+        if isinstance(folder := self.home.folder, LocalFolder) and (data := folder.mapped(self.digest)):
+            with suppress(ValueError):  # it is cut short, as reading it will say
+                return np.frombuffer(data, self.dtype).reshape(self.shape)
+        return None
+
+    def whole(self) -> NDArray[Any]:
+        """The tile, which must not be changed."""
+        if (tile := self.lend()) is not None:
+            return tile
         self.read(..., out := np.empty(self.shape, self.dtype))
         return out
 

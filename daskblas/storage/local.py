@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import os
 import shutil
 import uuid
@@ -10,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.errors import AccessError, StoreError
@@ -19,6 +21,7 @@ from daskblas.storage.halting import halt_if_unwanted
 
 PARTIAL_SUFFIX = ".daskblas-partial"
 _ATTEMPTS = 3  # at a write whose partial file or folder another run tidies away
+_SMALLEST_HOLE = 2**20
 _MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
 _SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
 
@@ -90,6 +93,17 @@ class LocalFolder(Folder):
             return file.read(max(0, last - first))
         return None
 
+    def mapped(self, key: str) -> mmap.mmap | None:
+        """An object that nothing changes, with no copy; None if it cannot be mapped."""
+        halt_if_unwanted()
+        if not hasattr(mmap, "MAP_POPULATE"):  # without it, nothing would be read ahead
+            return None
+        with suppress(OSError, ValueError), open(os.path.join(self.path, key), "rb", 0) as file:
+            data = mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+            current_meter().add(requests=1, bytes_read=len(data))
+            return data
+        return None
+
     def get_into(self, key: str, out: NDArray[Any]) -> bool:
         halt_if_unwanted()
         if not hasattr(os, "preadv") or not (runs := _contiguous_runs(out)):
@@ -126,7 +140,7 @@ class LocalFolder(Folder):
                 partial = Path(f"{path}.{uuid.uuid4().hex}{PARTIAL_SUFFIX}")
                 try:
                     os.makedirs(partial.parent, exist_ok=True)
-                    partial.write_bytes(data)
+                    _write(partial, data)
                     if guard is not None:
                         guard()
                     partial.replace(path)
@@ -135,6 +149,16 @@ class LocalFolder(Folder):
                     partial.unlink(missing_ok=True)
                     if type(error) is not FileNotFoundError or not attempts_left:
                         raise
+
+
+def _write(path: Path, data: Bytes) -> None:
+    """A large object of zeros, such as half of those of a triangle, becomes a hole in a sparse file."""
+    values = np.frombuffer(data, np.uint8)
+    if len(values) < _SMALLEST_HOLE or values[:: len(values) // 1000 | 1].any() or values.max():
+        path.write_bytes(data)
+        return
+    with path.open("wb") as file:
+        file.truncate(len(values))
 
 
 def _contiguous_runs(out: NDArray[Any]) -> list[Any]:
