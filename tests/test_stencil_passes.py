@@ -101,7 +101,8 @@ def test_without_a_client_about_one_grid_is_held(tmp_path):
     def count(key, result, graph, state, worker):
         held.append(sum(isinstance(value, Patch) for value in state["cache"].values()))
 
-    with forced((2, True, 4)), Callback(posttask=count):
+    # With two threads, how far one gets ahead of the other is up to the operating system.
+    with forced((2, True, 4)), Callback(posttask=count), dask.config.set(scheduler="sync"):
         daskblas.to_zarr(daskblas.jacobi(u, 40), tmp_path / "out")
     assert 4 < max(held) <= 16 + 2
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ SHRINK = int(os.environ.get("DASKBLAS_BENCH_SHRINK", "1"))
 REPEATS = int(os.environ.get("DASKBLAS_BENCH_REPEATS", "3"))
 
 Sample = dict[str, float]
+
+# asv imports this package without putting it on the path, which is all that the workers inherit.
+sys.path.append(str(Path(__file__).resolve().parents[1]))
 
 
 @contextmanager
