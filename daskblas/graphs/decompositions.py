@@ -13,9 +13,9 @@ from daskblas.graphs import lanczos, shortest
 from daskblas.graphs.block_jacobi import diagonalised
 from daskblas.graphs.board import Board
 from daskblas.graphs.given import Given
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.shortest import Cutoff, Shortest
-from daskblas.graphs.stages import Sealed, by_token
+from daskblas.graphs.stages import Sealed
 from daskblas.graphs.tiled import RESULT, Bench, Tiled, Work
 from daskblas.graphs.tiled_algebra import SCALE, column_lengths, column_turns, either, load, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr

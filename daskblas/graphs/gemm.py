@@ -12,7 +12,7 @@ from dask.task_spec import Task
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, add_up, finish, multiply
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.sinks import Mirror, Sink, Tile
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.operands.expression import Operand, Scalar
@@ -117,7 +117,7 @@ class _Builder:
             plan.prefetch,
             plan.read_lanes,
         )
-        described = product.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
+        described = product.describe(by_token)
         self.token = token_of(described, repr(plan), sink.token, graph.salt)
         segments = list(g.boxes(plan.segments))
         cuts = [i * len(segments) // plan.splits for i in range(plan.splits + 1)]

@@ -32,6 +32,10 @@ def token_of(*description: Any) -> str:
     return digest(description)[:32]
 
 
+def by_token(source: Source) -> Any:
+    return [source.token, getattr(source, "staged_as", None)]
+
+
 def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
     """Only a worker with a GPU can take CuPy blocks, whatever `daskblas.device` is."""
     return current_machine("gpu") if machine.device != "gpu" and any_on_device(operands) else machine

@@ -13,7 +13,7 @@ from dask.task_spec import Task, TaskRef
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.graphs import halo_tasks as tasks
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.halo_tasks import HaloJob
 from daskblas.graphs.sinks import ChunkSink, Sink, Tile
 from daskblas.kernels.stencil import Acceleration, Rule, updates
@@ -102,7 +102,7 @@ class Passes:
         self._job = HaloJob(steps.rule, steps.fields, steps.source, steps.fixed, plan)
         self._tiles = list(g.boxes(plan.tiles))
         self._cell_bytes = steps.dtype.itemsize * len(steps.fields)
-        described = steps.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
+        described = steps.describe(by_token)
         self._token = token_of(described, repr(plan), graph.machine.slots, token, graph.salt)
         self._needs = [self._under_window(tile) for tile in self._tiles] if plan.passes > 1 else []
         self._costs: dict[tuple[int, bool, int], Cost] = {}

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError
 from daskblas.graphs.board import Board, Desk, Done, perform, seal
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.kernels.triangles import flops
 from daskblas.meter import holding, phase
@@ -67,10 +67,6 @@ class Stage(Described, Protocol):
 
 def setting_of(graph: Graph, dtype: np.dtype[Any]) -> Setting:
     return Setting(graph.machine, dtype.itemsize, flops(dtype, 1), graph.scratch.folder.is_local)
-
-
-def by_token(source: Source) -> Any:
-    return [source.token, getattr(source, "staged_as", None)]
 
 
 class Steps:

@@ -15,7 +15,7 @@ from dask.task_spec import List, Task
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError, UsageError
 from daskblas.graphs import tsqr_tasks as tasks
-from daskblas.graphs.graph import Graph, machine_for, token_of
+from daskblas.graphs.graph import Graph, by_token, machine_for, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
@@ -155,7 +155,7 @@ class Factor:
 class _Builder:
     def __init__(self, of: Factorisation, plan: TsqrPlan, graph: Graph) -> None:
         self.of, self.plan, self.graph, self.problem = of, plan, graph, of.problem()
-        described = of.describe(lambda source: [source.token, getattr(source, "staged_as", None)])
+        described = of.describe(by_token)
         self.token = token_of(described, repr(plan), of.device, graph.salt)
         self.leaf_rows = of.tree.rows(plan.leaf_level)
         self.leaves = self._leaves()
