@@ -38,6 +38,11 @@ class Folder(ABC):
         """What tells this folder from any other."""
         return self.identity or str(self)
 
+    @property
+    def kind(self) -> str:
+        """The protocol, such as "s3", or "local"."""
+        return "local" if self.is_local else str(self).partition("://")[0]
+
     @abstractmethod
     def __str__(self) -> str: ...
 
