@@ -229,7 +229,7 @@ def test_a_killed_process_goes_on_from_its_checkpoint(tmp_path):
 
 
 def test_checkpoint_format_1(tmp_path):
-    """Written here as docs/stencils.md says; the fingerprint is that of this very problem."""
+    """Written here as docs/formats.md says; the fingerprint is that of this very problem."""
     u, kept = np.zeros(5), tmp_path / "kept"
     document = {
         "format": 1,

@@ -168,7 +168,7 @@ class Operand:
         return [key for leaf in self.leaves for key in leaf.source.keys(leaf.source_box(box))]
 
     def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
-        """As JSON. Stored fingerprints hash this, so its form must not change (docs/storage.md)."""
+        """As JSON. Stored fingerprints hash this, so its form must not change (docs/formats.md)."""
 
         def described(node: Node) -> Any:
             if isinstance(node, Leaf):

@@ -1,4 +1,4 @@
-"""Where an iteration keeps its state between rounds. docs/stencils.md specifies the format."""
+"""Where an iteration keeps its state between rounds. docs/formats.md specifies the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One run at a time at an output. docs/storage.md specifies the claims.
+"""One run at a time at an output. docs/formats.md specifies the claims.
 
 A run stores its claim and then looks for others. Of two that start together at least one sees the other,
 so the store needs no lock, only listings that are up to date.

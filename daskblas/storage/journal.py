@@ -1,4 +1,4 @@
-"""Tiles in scratch, named by their content, and notes of the steps that made them. See docs/storage.md."""
+"""Tiles in scratch, named by their content, and notes of the steps that made them. See docs/formats.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The record that daskblas keeps in the attributes of its results. docs/storage.md specifies it."""
+"""The record that daskblas keeps in the attributes of its results. docs/formats.md specifies it."""
 
 from __future__ import annotations
 
