@@ -1,0 +1,128 @@
+"""The manual's code runs, its links lead somewhere, and it names what is public."""
+
+import ast
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+import daskblas
+from tests import manual
+from tests.manual import PAGES, ROOT, anchors, blocks, compiled, links, prose
+
+NOT_RUN = {
+    ("README.md", "pip install"): "it installs; ci/installed runs the demo, and .ci/run the tests",
+    ("clusters.md", "dask scheduler"): "these are servers for several machines; ci/namespaces starts them",
+    ("clusters.md", "SLURMCluster"): "it needs a SLURM queue",
+    ("gpu.md", "LocalCUDACluster"): "it needs a GPU",
+    ("performance.md", "pip install"): "it installs, and measures for minutes",
+}
+"""The blocks that are only parsed, by page and a piece of their code."""
+
+SMALLER = {}
+"""For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+
+
+def holds(block, page, piece):
+    return block.page == page and piece in block.code
+
+
+def session(page):
+    """The blocks that run, as they run."""
+    found = []
+    for block in blocks(page):
+        if block.language in ("python", "sh") and not any(holds(block, *key) for key in NOT_RUN):
+            for key, smaller in SMALLER.items():
+                if holds(block, *key):
+                    block = block._replace(code=block.code.replace(key[1], smaller))
+            found.append(block)
+    return found
+
+
+@pytest.fixture(scope="module")
+def confined(s3, tmp_path_factory):
+    """An environment whose S3 is the local server, without the user's settings or a way to other hosts."""
+    s3.filesystem().mkdir("bucket")
+    own = re.compile(r"(AWS|FSSPEC|DASK|XDG)_.*|.*_proxy", re.IGNORECASE)
+    paths = [str(ROOT / "tests" / "loopback"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {name: value for name, value in os.environ.items() if not own.fullmatch(name)} | {
+        "HOME": str(tmp_path_factory.mktemp("home")),
+        "PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]]),
+        "PYTHONPATH": os.pathsep.join(paths),
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_ENDPOINT_URL": s3.options["endpoint_url"],
+        "AWS_ACCESS_KEY_ID": s3.options["key"],
+        "AWS_SECRET_ACCESS_KEY": s3.options["secret"],
+    }
+
+
+def run(session, environment, folder):
+    command, text = [sys.executable, "-P", manual.__file__], json.dumps(session)
+    return subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize("page", list(filter(session, PAGES)), ids=lambda page: page.stem)
+def test_the_code_on_a_page_runs(page, confined, tmp_path):
+    done = run(session(page), confined, tmp_path)
+    assert done.returncode == 0, done.stderr
+
+
+def test_code_that_names_another_host_fails(confined, tmp_path):
+    """It only announces a connection, and makes none."""
+    code = "import sys; sys.audit('socket.connect', None, ('host.invalid', 80))"
+    done = run([("page.md", 6, "python", code)], confined, tmp_path)
+    assert done.returncode == 1 and '"page.md", line 7' in done.stderr and "not host.invalid" in done.stderr
+
+
+@each_page
+def test_every_block_parses(page):
+    assert "```" not in prose(page), "a block is indented or not closed"
+    for block in blocks(page):
+        assert block.language in ("python", "sh", "json", "text"), block
+        if block.language == "python":
+            compiled(block)
+        elif block.language == "sh":
+            subprocess.run(["bash", "-n", "-c", block.code], check=True)
+
+
+@pytest.mark.parametrize("key", [*NOT_RUN, *SMALLER], ids=" ".join)
+def test_an_exception_is_for_one_block(key):
+    assert sum(holds(block, *key) for page in PAGES for block in blocks(page)) == 1
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), f"{file.name} has no #{anchor}"
+
+
+def test_every_page_and_example_is_linked():
+    assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+    assert set(ROOT.glob("examples/*.py")) <= {file for page in PAGES for file, _ in links(page)}
+
+
+def test_every_public_name_is_there():
+    spans = " ".join(span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page)))
+    public = {*daskblas.__all__, *daskblas.linalg.__all__, *daskblas.errors.__all__}
+    assert public - set(re.findall(r"\w+", spans)) == set()
+
+
+def test_the_tables_have_the_functions_signatures():
+    rows = (row for page in PAGES for row in re.findall(r"^\| (`.*?) \|", prose(page), re.MULTILINE))
+    calls = [call for row in rows for call in re.findall(r"`(\w+)\(([^`(){}]*)\)`", row)]
+    shown, real = {}, {}
+    for name, written in calls:
+        function = getattr(daskblas, name, None) or getattr(daskblas.linalg, name, None)
+        if function is None or "..." in written or (name, written) == ("solve", 'assume_a="pos"'):
+            continue
+        parameters = [p for p in inspect.signature(function).parameters.values() if p.name[0] != "_"]
+        real[name] = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))[1:-1]
+        shown[name] = ast.unparse(ast.parse(f"def f({written}): pass").body[0].args)
+    assert shown == real and len(shown) >= 25
