@@ -8,7 +8,7 @@ import pytest
 from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
-from asv_bench.benchmarks._servers import BUCKET, s3_server
+from daskblas.bench.servers import BUCKET, s3_server
 from daskblas.kernels.dispatch import local_gpu
 from tests import standin
 

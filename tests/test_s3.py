@@ -9,7 +9,7 @@ import xarray as xr
 import zarr
 
 import daskblas
-from asv_bench.benchmarks._servers import SECRET
+from daskblas.bench.servers import SECRET
 from daskblas.errors import (
     AccessError,
     NotFoundError,

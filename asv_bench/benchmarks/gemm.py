@@ -16,6 +16,7 @@ import numpy as np
 import zarr
 
 import daskblas
+from daskblas.bench.servers import BUCKET, s3_server
 
 from ._harness import (
     SHRINK,
@@ -28,7 +29,6 @@ from ._harness import (
     timed,
     write_gaussian,
 )
-from ._servers import BUCKET, s3_server
 
 N, CHUNK = 8192 // SHRINK, 1024 // SHRINK
 Operands = Callable[[Callable[..., da.Array]], tuple[da.Array, da.Array]]

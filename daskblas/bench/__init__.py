@@ -1,1 +1,1 @@
-"""Measuring a machine, and daskblas on it."""
+"""Measuring a machine, and daskblas beside its peers on it."""

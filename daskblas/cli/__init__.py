@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import cholesky, clean, demo, jacobi, lstsq, matmul, qr, solve, svd
+from daskblas.cli import bench, cholesky, clean, demo, jacobi, lstsq, matmul, qr, solve, svd
 from daskblas.storage.remote import redact
 
 
@@ -31,7 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
     parser.set_defaults(memory=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, matmul, qr, svd, lstsq, cholesky, solve, jacobi, clean):
+    for module in (demo, matmul, qr, svd, lstsq, cholesky, solve, jacobi, bench, clean):
         name = module.__name__.rsplit(".", 1)[-1]
         parents = [] if module is clean else [shared]
         command = commands.add_parser(name, parents=parents, help=module.__doc__, description=module.__doc__)
@@ -47,6 +47,7 @@ def _say(kind: str, message: Any) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. A failure is one line on standard error, and a status other than 0."""
     args = _parser().parse_args(argv)
+    args.argv = sys.argv[1:] if argv is None else list(argv)
     settings = {} if args.memory is None else {"daskblas.memory": args.memory}
     logging.disable(logging.ERROR)  # libraries log the failures that they also raise
     try:

@@ -32,8 +32,12 @@ class S3Server:
         return s3fs.S3FileSystem(**self.options, skip_instance_cache=True, use_listings_cache=False)
 
     def counters(self) -> dict[str, float]:
-        """MinIO's own counts of requests served and bytes sent."""
-        names = {"minio_api_requests_total": "requests", "minio_api_requests_traffic_sent_bytes": "bytes"}
+        """MinIO's own counts."""
+        names = {
+            "minio_api_requests_total": "store_requests",
+            "minio_api_requests_traffic_sent_bytes": "store_bytes_read",
+            "minio_api_requests_traffic_received_bytes": "store_bytes_written",
+        }
         totals = dict.fromkeys(names.values(), 0.0)
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://127.0.0.1:{self.port}/minio/metrics/v3/api/requests") as page:
@@ -78,7 +82,8 @@ def _make_bucket(server: S3Server, process: subprocess.Popen[bytes]) -> None:
     while process.poll() is None and time.monotonic() < deadline:
         with suppress(OSError):
             socket.create_connection(("127.0.0.1", server.port)).close()
-            server.filesystem().mkdir(BUCKET)
+            if not (fs := server.filesystem()).exists(BUCKET):
+                fs.mkdir(BUCKET)
             return
         time.sleep(0.1)
     raise RuntimeError("the S3 server did not start")

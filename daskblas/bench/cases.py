@@ -1,0 +1,182 @@
+"""The cases by name: the workloads W1 to W8, and every setting crossed with every routine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from daskblas.bench import problems
+from daskblas.bench.clusters import Workers
+from daskblas.bench.inputs import Encoding
+from daskblas.bench.problems import Axis, Problem
+from daskblas.errors import UsageError
+
+CONTENDERS = ("daskblas", "dask", "ram", "cubed")
+DEFAULT = ("disk", "s3-matmul", "memory-matmul")
+SLOW_LATENCY_SECONDS, SLOW_BYTES_PER_SECOND = 0.030, 100e6
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`store` is where the inputs are and the results go. "place" is the folder or bucket that was chosen."""
+
+    title: str
+    store: Literal["place", "s3", "slow", "cluster", "memory"] = "place"
+    encoding: Encoding = "raw"
+    workers: Workers | None = Workers()  # noqa: RUF009  (it is frozen)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    problem: Problem
+    setting: Setting
+    contenders: tuple[str, ...]
+    """Those that run unless others are asked for."""
+
+    @property
+    def title(self) -> str:
+        return f"{self.problem.title}; {self.setting.title}"
+
+
+@dataclass(frozen=True)
+class _Sizes:
+    """Of each routine in a setting: such that a run takes a few seconds on two cores."""
+
+    matmul: tuple[Axis, Axis, Axis] = ((4096, 1024),) * 3
+    tall: Axis = (2**18, 2**15)
+    columns: int = 128
+    cholesky: Axis = (6144, 1024)
+    solve: Axis = (4096, 1024)
+    grid: tuple[Axis, Axis] = ((4096, 1024),) * 2
+
+
+def _square(n: int, chunk: int, cholesky: int, tall: Axis, columns: int = 128) -> _Sizes:
+    side = (n, chunk)
+    return _Sizes((side, side, side), tall, columns, (cholesky, chunk), side, (side, side))
+
+
+_DISK = Setting("zarr to zarr")
+_S3 = Setting("on MinIO", "s3")
+_SLOW = Setting("on MinIO behind 30 ms and 100 MB/s for each process", "slow")
+_ONE, _TWO = (5000, 5000), (10_000, 5000)
+_LARGE = _Sizes((_ONE, _TWO, _ONE), (390_624, 195_312), 128, _TWO, _TWO, (_TWO, _ONE))
+_ODD = _Sizes(
+    matmul=((4099, 1000), (3001, 700), (5003, 1100)),
+    tall=(300_007, 30_011),
+    columns=101,
+    cholesky=(6013, 859),  # dask.array factors only what has equal chunks
+    solve=(4095, 819),
+    grid=((4099, 1000), (3001, 700)),
+)
+_IN_MEMORY = _square(2000, 500, 2000, (32_000, 8000))
+_SETTINGS = {
+    "disk": (_DISK, _Sizes()),
+    "s3": (_S3, _Sizes()),
+    "slow": (_SLOW, _Sizes(matmul=((8192, 1024),) * 3)),
+    "zstd": (Setting("zstd input", encoding="zstd"), _Sizes()),
+    "sharded": (
+        Setting("zstd input in shards", encoding="sharded"),
+        _square(4096, 512, 6144, (2**18, 2**13)),
+    ),
+    "100kB": (Setting("chunks of 100 kB"), _square(1792, 112, 2240, (98_000, 196), columns=64)),
+    "odd": (Setting("odd sizes"), _ODD),
+    "persisted": (Setting("inputs and results persisted in the cluster", "cluster"), _Sizes()),
+    "client": (Setting("from memory to memory, with a client", "memory"), _IN_MEMORY),
+    "200MB": (Setting("chunks of 200 MB, workers of 4 GB", workers=Workers(memory=4 * 10**9)), _LARGE),
+    "threads": (Setting("one worker with two threads", workers=Workers(1, 2, 2 * 10**9)), _Sizes()),
+    "noclient": (Setting("no client", workers=None), _Sizes()),
+    "memory": (Setting("from memory to memory, no client", "memory", workers=None), _IN_MEMORY),
+}
+
+
+@dataclass(frozen=True)
+class _Shrink:
+    """Shortens the chunks and keeps their number, until they are tiny. Then it takes fewer, down to two."""
+
+    factor: float
+
+    def __call__(self, axis: Axis, power: int = 1, least: int = 32) -> Axis:
+        length, chunk = (x / self.factor**power for x in axis)
+        new_chunk = max(least, round(chunk))
+        count = max(length / max(least, chunk), min(2.3, length / chunk))
+        return round((count if axis[0] % axis[1] else round(count)) * new_chunk), new_chunk
+
+    def tall(self, rows: Axis, columns: int) -> tuple[Axis, int]:
+        return self(rows, power=2, least=columns), columns
+
+    def steps(self, steps: int) -> int:
+        return max(2, round(steps / self.factor))
+
+
+def _routines(sizes: _Sizes, shrink: _Shrink) -> dict[str, Problem]:
+    tall = shrink.tall(sizes.tall, sizes.columns)
+    return {
+        "matmul": problems.matmul(*map(shrink, sizes.matmul)),
+        "qr": problems.qr(*tall),
+        "lstsq": problems.lstsq(*tall),
+        "cholesky": problems.cholesky(shrink(sizes.cholesky)),
+        "solve": problems.solve(shrink(sizes.solve)),
+        "jacobi": problems.jacobi(shrink(sizes.grid[0]), shrink(sizes.grid[1]), shrink.steps(60)),
+    }
+
+
+def _workloads(shrink: _Shrink) -> list[Case]:
+    def side(n: int) -> Axis:
+        return shrink((n, 1024))
+
+    def case(name: str, problem: Problem, contenders: Sequence[str] = CONTENDERS) -> Case:
+        return Case(name, problem, _DISK, tuple(x for x in contenders if x in problem.ways))
+
+    n, steps, alone = side(8192), shrink.steps(200), ["daskblas"]
+    tall, taller = (shrink.tall((rows, 32768), 128) for rows in (2**21, 10 * 2**21))
+    genotypes = side(4096), shrink((65536, 4096))
+    return [
+        case("W1", problems.matmul(n, n, n)),
+        replace(case("W2", problems.matmul(n, n, n), ["daskblas", "dask"]), setting=_S3),
+        case("W3", problems.kinship(*genotypes)),
+        case("W4", problems.qr(*tall)),
+        case("W5", problems.lstsq(*tall)),
+        case("W6", problems.jacobi(n, n, steps, dask_chunks=2 * n[1])),  # the quickest from 512 to 2048
+        case("W7", problems.cholesky(side(12288))),
+        case("W8", problems.solve(n)),
+        case("W1-deep", problems.matmul(n, side(81920), n), alone),
+        case("W3-lazy", problems.kinship(*genotypes, lazy_means=True)),
+        case("W4-hard", problems.qr(*tall, hard=True), ["daskblas", "dask"]),
+        case("W4-long", problems.qr(*taller), alone),
+        case("W5-long", problems.lstsq(*taller), alone),
+        case("W6-large", problems.jacobi(side(25_000), side(25_000), steps), alone),
+        case("W6-stepwise", problems.jacobi(n, n, shrink.steps(10), stepwise=True)),
+        case("W7-large", problems.cholesky(side(24576)), alone),
+    ]
+
+
+def all_cases(shrink: float = 1) -> dict[str, Case]:
+    """With every length divided by `shrink`. Those that share a cluster are neighbours."""
+    cases = _workloads(_Shrink(shrink))
+    for prefix, (setting, sizes) in _SETTINGS.items():
+        wanted = {"disk": CONTENDERS, "slow": CONTENDERS[:3]}.get(prefix, CONTENDERS[:2])
+        for routine, problem in _routines(sizes, _Shrink(shrink)).items():
+            contenders = tuple(x for x in wanted if x in problem.ways)
+            cases.append(Case(f"{prefix}-{routine}", problem, setting, contenders))
+    return {case.name: case for case in cases}
+
+
+def describe_names() -> str:
+    workloads = ", ".join(case.name for case in _workloads(_Shrink(1)))
+    return (
+        f"a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
+        f"({', '.join(_routines(_Sizes(), _Shrink(1)))}), SETTING-ROUTINE, or a pattern such as 'W?'"
+    )
+
+
+def select(names: Sequence[str], shrink: float = 1) -> list[Case]:
+    cases, chosen = all_cases(shrink), set()
+    for name in names or DEFAULT:
+        patterns = [name] if name in cases else [name, f"{name}-*", f"*-{name}"]
+        if not (found := {x for x in cases if any(fnmatchcase(x, pattern) for pattern in patterns)}):
+            raise UsageError(f"no case is named {name!r}: give {describe_names()}")
+        chosen |= found
+    return [case for name, case in cases.items() if name in chosen]

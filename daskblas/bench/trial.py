@@ -1,0 +1,210 @@
+"""One case with its inputs in place: a timed and checked run of any contender."""
+
+from __future__ import annotations
+
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+from dask.system import CPU_COUNT
+from distributed import wait
+from threadpoolctl import threadpool_limits
+
+import daskblas
+from daskblas.bench import loops
+from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, Case
+from daskblas.bench.checks import Check
+from daskblas.bench.clusters import CORES, Workers, counting, paused
+from daskblas.bench.venue import Venue
+
+Figures = dict[str, float]
+_COUNTS = ("bytes_read", "bytes_written", "requests")
+
+
+def timed(work: Callable[[], Any]) -> tuple[float, Any]:
+    """The seconds that it takes, and what it gives."""
+    getattr(os, "sync", int)()  # so that no earlier output is still being flushed
+    start = time.perf_counter()
+    result = work()
+    return time.perf_counter() - start, result
+
+
+class Trial:
+    """With `empty`, the stored inputs have no chunks, which is enough for `build` and `plan`."""
+
+    def __init__(self, case: Case, venue: Venue, empty: bool = False) -> None:
+        self._problem, self._setting = case.problem, case.setting
+        self.client, self.store = venue.client(case.setting.workers), venue.store(case.setting)
+        self._is_remote = self.client is not None and self.client.cluster is None
+        self.cores = CORES if self.client is None else sum(self.client.nthreads().values())
+        self._checks: dict[Any, Check] = {}
+        self._folders = ExitStack()
+        folder = self._folders.enter_context(self.store.new_folder()) if empty else self.store.folder
+        with self._untimed():
+            encoding = case.setting.encoding
+            self._urls = [x.write(folder, self.store.direct, encoding, empty) for x in case.problem.inputs]
+            self._stored = [da.from_zarr(url, storage_options=self.store.direct) for url in self._urls]
+            self._held = [
+                x.compute() if source.small else None
+                for x, source in zip(self._stored, case.problem.inputs, strict=True)
+            ]
+        if case.setting.store == "memory":
+            self._held = [da.from_array(y, x.chunks) for x, y in zip(self._stored, self._loaded, strict=True)]
+        elif case.setting.store == "cluster":
+            wait(held := list(dask.persist(*self._stored)))
+            self._held = held
+        if case.problem.compiles and not empty:
+            loops.load_kernels()
+            if self.client is not None:
+                self.client.run(loops.load_kernels)
+
+    def __enter__(self) -> Trial:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._held = []
+        vars(self).pop("_loaded", None)
+        self._folders.close()
+
+    def _untimed(self) -> AbstractContextManager[Any]:
+        """Threads are quicker than a local cluster, and leave its workers' memory as it is."""
+        return nullcontext() if self._is_remote else dask.config.set(scheduler="threads")
+
+    @cached_property
+    def _loaded(self) -> list[Any]:
+        arrays = [np.empty(x.shape, x.dtype) for x in self._stored]
+        da.store(self._stored, arrays, lock=False, scheduler="threads")
+        return arrays
+
+    def _arguments(self, from_zarr: Callable[..., Any], **options: Any) -> list[Any]:
+        return [
+            from_zarr(url, **options) if held is None else held
+            for url, held in zip(self._urls, self._held, strict=True)
+        ]
+
+    def _call(self, contender: str, arguments: Any) -> list[Any]:
+        results = self._problem.ways[contender](*arguments)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def build(self, contender: str = "daskblas") -> list[da.Array]:
+        """The lazy results of daskblas or of dask.array, from the opening of the inputs on."""
+        library: Any = daskblas if contender == "daskblas" else da
+        options = {} if contender == "daskblas" else {"chunks": self._problem.dask_chunks}
+        arguments = self._arguments(library.from_zarr, storage_options=self.store.options, **options)
+        return self._call(contender, arguments)
+
+    def plan(self) -> daskblas.Plan:
+        return daskblas.explain(*self.build())
+
+    def run(self, contender: str) -> Figures:
+        """Raises `WrongResultError` rather than give the figures of a wrong result."""
+        with self.store.new_folder() as folder, warnings.catch_warnings():
+            if contender != "daskblas":
+                warnings.simplefilter("ignore")
+            measure = {"ram": self._in_ram, "cubed": self._with_cubed}.get(contender, self._with_dask)
+            figures, results = measure(contender, folder)
+            return figures | {"error": self._error(contender, results)}
+
+    def _error(self, contender: str, results: list[Any]) -> float:
+        """A result is an array, or the URL of one."""
+        if self._setting.store == "cluster":
+            results = list(dask.compute(*results))
+        arrays = [
+            da.from_zarr(x, storage_options=self.store.direct)
+            if isinstance(x, str)
+            else da.from_array(np.asarray(x), name=False)
+            for x in results
+        ]
+        checker = self._problem.checker_of.get(contender, self._problem.checker)
+        with self._untimed():
+            if checker not in self._checks:
+                self._checks[checker] = checker(*self._stored)
+            return self._checks[checker](*arrays)
+
+    @contextmanager
+    def _in_this_process(self, blas_threads: int) -> Iterator[None]:
+        with paused(self.client), threadpool_limits(blas_threads, user_api="blas"):
+            yield
+
+    def _in_ram(self, contender: str, folder: str) -> tuple[Figures, list[Any]]:
+        arguments, threads = self._problem.in_ram(*self._loaded), min(self.cores, CPU_COUNT)
+        if self._problem.compiles:
+            loops.use_threads(threads)
+        with self._in_this_process(threads):
+            seconds, results = timed(lambda: self._call(contender, arguments))
+        return {"seconds": seconds}, results
+
+    def _with_cubed(self, contender: str, folder: str) -> tuple[Figures, list[Any]]:
+        """On as many threads as the cluster has, each allowed the memory of one of those."""
+        import cubed
+
+        workers = self._setting.workers or Workers()
+        spec = cubed.Spec(
+            work_dir=folder,
+            allowed_mem=workers.memory // workers.threads,
+            executor_name="threads",
+            executor_options={"max_workers": self.cores},
+            zarr_compressor=None,
+        )
+
+        def work() -> list[str]:
+            results = self._call(contender, self._arguments(cubed.from_zarr, spec=spec))
+            cubed.store(results, urls := [f"{folder}/{i}.zarr" for i in range(len(results))])
+            return urls
+
+        with self._in_this_process(blas_threads=1):
+            seconds, results = timed(work)
+        return {"seconds": seconds}, results
+
+    def _with_dask(self, contender: str, folder: str) -> tuple[Figures, list[Any]]:
+        """Without a client, dask.array gets one BLAS thread a task, as it advises. daskblas sees to that."""
+        figures: Figures = {}
+
+        def work() -> tuple[list[da.Array], list[Any]]:
+            start = time.perf_counter()
+            lazy = self.build(contender)
+            figures["build_seconds"] = time.perf_counter() - start
+            return lazy, self._finish(contender, lazy, folder, figures)
+
+        before = self.store.counters()
+        threads = min(self.cores, CPU_COUNT) if contender == "daskblas" else 1
+        with threadpool_limits(threads, user_api="blas"), counting(self.client) as counts:
+            figures["seconds"], (lazy, results) = timed(work)
+        figures |= counts | {name: count - before[name] for name, count in self.store.counters().items()}
+        if self._setting.store == "slow":
+            figures |= self._transfer_times(figures)
+        if contender == "dask":
+            figures["tasks"] = len(set().union(*(x.dask for x in lazy)))
+        else:
+            plan = daskblas.explain(*lazy)
+            figures |= {"tasks": plan.tasks} | {f"planned_{name}": getattr(plan, name) for name in _COUNTS}
+        return figures, results
+
+    def _finish(self, contender: str, lazy: list[da.Array], folder: str, figures: Figures) -> list[Any]:
+        if self._setting.store == "memory" or not self._problem.is_stored:
+            return list(dask.compute(*lazy))
+        if self._setting.store == "cluster":
+            wait(held := list(dask.persist(*lazy)))
+            return held
+        outputs, options = {f"{folder}/{i}.zarr": x for i, x in enumerate(lazy)}, self.store.options
+        if contender == "daskblas":
+            report = daskblas.to_zarr_many(outputs, options)
+            figures |= {name: getattr(report, name) for name in _COUNTS}
+            figures |= {f"{name}_seconds": spent for name, spent in report.seconds_by_phase.items()}
+        else:
+            how = {"storage_options": options, "compressors": None, "compute": False}
+            dask.compute([x.to_zarr(url, **how) for url, x in outputs.items()])
+        return list(outputs)
+
+    def _transfer_times(self, figures: Figures) -> Figures:
+        """What the bytes through the proxy take, if all workers use their bandwidth all the time."""
+        rate = SLOW_BYTES_PER_SECOND * (self._setting.workers.count if self._setting.workers else 1)
+        down, up = figures["store_bytes_read"] / rate, figures["store_bytes_written"] / rate
+        return {"download_seconds": down, "upload_seconds": up, "transfer_seconds": down + up}

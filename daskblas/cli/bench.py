@@ -1,0 +1,135 @@
+"""Measure this machine or a cluster, and time daskblas beside NumPy, dask.array and Cubed."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from daskblas.bench.cases import CONTENDERS, DEFAULT, Case, describe_names, select
+from daskblas.bench.clusters import BLAS_OVERRIDES
+from daskblas.bench.rounds import Rounds
+from daskblas.bench.samples import Results, describe_process
+from daskblas.bench.table import table
+from daskblas.bench.trial import Trial
+from daskblas.bench.venue import Venue
+from daskblas.errors import DaskblasError, UsageError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"{describe_names()} (default: {' '.join(DEFAULT)})")
+    add("--repeats", type=int, default=3, metavar="N", help="runs of each contender (3)")
+    add(
+        "--patience",
+        type=float,
+        default=20,
+        metavar="SECONDS",
+        help="repeat no peer whose runs of a case have taken this long (20)",
+    )
+    add("--contenders", metavar="A,B", help=f"some of {','.join(CONTENDERS)} (default: the case's own)")
+    add("--shrink", type=float, default=1, metavar="FACTOR", help="divide every length by this (1)")
+    add("--data", metavar="PLACE", help="a folder or URL in which the inputs are kept for the next run")
+    add(
+        "--output",
+        default="daskblas-bench",
+        metavar="FOLDER",
+        help="each run makes a folder in this one for its samples and plots (daskblas-bench)",
+    )
+
+
+def run(args: argparse.Namespace) -> None:
+    contenders = _checked_contenders(args)
+    cases = select(args.names, args.shrink)
+    if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
+        clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
+        raise SystemExit(subprocess.call([sys.executable, "-m", "daskblas", *args.argv], env=clean))
+    with _ending_cleanly(), Venue(args.data, args.scheduler) as venue:
+        if args.explain:
+            return _explain(cases, venue, args.json)
+        started = datetime.now(UTC)
+        results = Results({"started": f"{started:%FT%TZ}", "shrink": args.shrink} | describe_process())
+        rounds = Rounds(venue, results, args.repeats, args.patience, contenders, _say)
+        folder = _new_folder(Path(args.output), f"{started:%Y%m%d-%H%M%S}")
+        try:
+            for case in cases:
+                rounds.measure(case)
+                results.save(folder)
+        except KeyboardInterrupt:
+            _say("daskblas: interrupted: the samples so far are kept")
+            raise SystemExit(130) from None
+        finally:
+            results.save(folder)
+            _present(results, folder, args.json)
+    if failed := [x.case for x in results.notes if (x.contender, x.outcome) == ("daskblas", "failed")]:
+        raise DaskblasError(f"daskblas failed in {', '.join(failed)}")
+
+
+def _checked_contenders(args: argparse.Namespace) -> list[str] | None:
+    if args.repeats < 1:
+        raise UsageError(f"--repeats must be at least 1, not {args.repeats}")
+    if not 0 < args.shrink < math.inf:
+        raise UsageError(f"--shrink must be a positive number, not {args.shrink}")
+    if not args.patience >= 0:
+        raise UsageError(f"--patience must be 0 or more seconds, not {args.patience}")
+    if args.contenders is None:
+        return None
+    names = list(dict.fromkeys(args.contenders.split(",")))
+    if unknown := [name for name in names if name not in CONTENDERS]:
+        raise UsageError(f"--contenders takes {', '.join(CONTENDERS)}, not {unknown[0]!r}")
+    return names
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _ending_cleanly() -> Iterator[None]:
+    """SIGTERM acts like Ctrl-C, so that the servers end too and the temporary data goes."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    usual = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    parent.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        with suppress(FileExistsError):
+            (folder := parent / (name if number == 1 else f"{name}-{number}")).mkdir()
+            break
+    return folder
+
+
+def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:
+    plans = {}
+    for case in cases:
+        if (reason := venue.obstacle(case)) is not None:
+            _say(f"skipped: {case.name}: {reason}")
+            continue
+        with Trial(case, venue, empty=True) as trial:
+            plans[case.name] = plan = trial.plan()
+        if not as_json:
+            print(f"{case.name}: {case.title}\n{plan}\n")
+    if as_json:
+        print(json.dumps({name: plan.to_dict() for name, plan in plans.items()}))
+
+
+def _present(results: Results, folder: Path, as_json: bool) -> None:
+    print(json.dumps(results.to_dict()) if as_json else f"\n{table(results)}\n", flush=True)
+    _say(f"The samples are in {folder}.")
