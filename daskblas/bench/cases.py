@@ -14,7 +14,7 @@ from daskblas.bench.problems import Axis, Problem
 from daskblas.errors import UsageError
 
 CONTENDERS = ("daskblas", "dask", "ram", "cubed")
-DEFAULT = ("disk", "s3-matmul", "memory-matmul")
+DEFAULT = ("rates", "disk", "s3-matmul", "memory-matmul")
 SLOW_LATENCY_SECONDS, SLOW_BYTES_PER_SECOND = 0.030, 100e6
 
 
@@ -58,7 +58,7 @@ def _square(n: int, chunk: int, cholesky: int, tall: Axis, columns: int = 128) -
     return _Sizes((side, side, side), tall, columns, (cholesky, chunk), side, (side, side))
 
 
-_DISK = Setting("zarr to zarr")
+DISK = Setting("zarr to zarr")
 _S3 = Setting("on MinIO", "s3")
 _SLOW = Setting("on MinIO behind 30 ms and 100 MB/s for each process", "slow")
 _ONE, _TWO = (5000, 5000), (10_000, 5000)
@@ -73,7 +73,7 @@ _ODD = _Sizes(
 )
 _IN_MEMORY = _square(2000, 500, 2000, (32_000, 8000))
 _SETTINGS = {
-    "disk": (_DISK, _Sizes()),
+    "disk": (DISK, _Sizes()),
     "s3": (_S3, _Sizes()),
     "slow": (_SLOW, _Sizes(matmul=((8192, 1024),) * 3)),
     "zstd": (Setting("zstd input", encoding="zstd"), _Sizes()),
@@ -128,7 +128,7 @@ def _workloads(shrink: _Shrink) -> list[Case]:
         return shrink((n, 1024))
 
     def case(name: str, problem: Problem, contenders: Sequence[str] = CONTENDERS) -> Case:
-        return Case(name, problem, _DISK, tuple(x for x in contenders if x in problem.ways))
+        return Case(name, problem, DISK, tuple(x for x in contenders if x in problem.ways))
 
     n, steps, alone = side(8192), shrink.steps(200), ["daskblas"]
     tall, taller = (shrink.tall((rows, 32768), 128) for rows in (2**21, 10 * 2**21))
@@ -167,14 +167,14 @@ def all_cases(shrink: float = 1) -> dict[str, Case]:
 def describe_names() -> str:
     workloads = ", ".join(case.name for case in _workloads(_Shrink(1)))
     return (
-        f"a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
+        f"rates, a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
         f"({', '.join(_routines(_Sizes(), _Shrink(1)))}), SETTING-ROUTINE, or a pattern such as 'W?'"
     )
 
 
 def select(names: Sequence[str], shrink: float = 1) -> list[Case]:
     cases, chosen = all_cases(shrink), set()
-    for name in names or DEFAULT:
+    for name in names:
         patterns = [name] if name in cases else [name, f"{name}-*", f"*-{name}"]
         if not (found := {x for x in cases if any(fnmatchcase(x, pattern) for pattern in patterns)}):
             raise UsageError(f"no case is named {name!r}: give {describe_names()}")

@@ -6,11 +6,15 @@ import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import dask
+from threadpoolctl import threadpool_limits
 
-from daskblas.bench.cases import Case
+from daskblas.bench.cases import Case, Setting
+from daskblas.bench.clusters import CORES, Workers
+from daskblas.bench.rates import measure_rates
 from daskblas.bench.samples import Note, Results, Sample, describe_process, unit_of
 from daskblas.bench.trial import Trial
 from daskblas.bench.venue import Venue
@@ -25,22 +29,27 @@ class Rounds:
 
     venue: Venue
     results: Results
+    folder: Path
     repeats: int = 3
     patience: float = 20
     contenders: Sequence[str] | None = None
+    with_rates: bool = True
     say: Callable[[str], None] = lambda text: None
 
     def measure(self, case: Case) -> None:
         """Add to the results. A contender that fails gets a note, and the others go on."""
         if not (running := self._able(case)):
             return
+        rates = self.rates(case.setting) if self.with_rates and "daskblas" in running else None
         self.say(f"{case.name}: {case.title}")
         spent: Counter[str] = Counter()
         repeats = range(self.repeats)
         if case.setting.store == "memory":
             repeats = range(-1, _IN_MEMORY_ROUNDS * self.repeats)  # the first is not counted
-        with Trial(case, self.venue) as trial:
-            metadata = {"title": case.title} | _describe(case, trial)
+        settings = {} if rates is None else {"daskblas.rates": str(rates)}
+        with dask.config.set(settings), Trial(case, self.venue) as trial:
+            metadata = {"title": case.title, "encoding": case.setting.encoding, "rates": rates and rates.name}
+            metadata |= self._describe(case.setting)
             for repeat, contender in itertools.product(repeats, list(running)):
                 is_slow = contender != "daskblas" and repeat > 0 and spent[contender] >= self.patience
                 if is_slow or contender not in running:
@@ -58,6 +67,24 @@ class Rounds:
                         Sample(case.name, contender, repeat, metric, value, unit_of(metric), metadata)
                         for metric, value in figures.items()
                     ]
+
+    def rates(self, setting: Setting) -> Path:
+        """The file with the rates of this setting's workers and store. They are measured once."""
+        name, workers = "rates", setting.workers
+        if workers is None:
+            name += "-noclient"
+        elif workers.threads != Workers.threads:
+            name += "-threads"
+        if setting.store in ("s3", "slow"):
+            name += f"-{setting.store}"
+        if not (path := self.folder / f"{name}.json").exists():
+            self.say(f"{name}: measuring the kernels, the store and the workers")
+            store, metadata = self.venue.store(setting), self._describe(setting)
+            with threadpool_limits(CORES, user_api="blas"):
+                rates = measure_rates(store.folder, store.options)
+            rates.save(path)
+            self.results.samples += [Sample(name, "machine", 0, *x, metadata) for x in rates.samples()]
+        return path
 
     def _able(self, case: Case) -> list[str]:
         if (reason := self.venue.obstacle(case)) is not None:
@@ -80,18 +107,16 @@ class Rounds:
         if outcome == "failed":
             self.say(f"  {contender} failed: {reason}")
 
-
-def _describe(case: Case, trial: Trial) -> dict[str, Any]:
-    found = {
-        "store": case.setting.store,
-        "encoding": case.setting.encoding,
-        "threads": trial.cores,
-        "task_memory": dask.config.get("daskblas.memory", None),
-        "workers": 0,
-    }
-    if trial.client is not None:
-        workers = trial.client.scheduler_info(n_workers=-1)["workers"]
-        [first] = trial.client.run(describe_process, workers=[min(workers)]).values()
-        found |= {"workers": len(workers), "worker_memory_bytes": workers[min(workers)]["memory_limit"]}
-        found |= {f"worker_{name}": first[name] for name in ("cpu", "blas", "blas_threads")}
-    return found
+    def _describe(self, setting: Setting) -> dict[str, Any]:
+        """Starts the setting's cluster."""
+        found = {"store": setting.store, "task_memory": dask.config.get("daskblas.memory", None)}
+        if (client := self.venue.client(setting.workers)) is None:
+            return found | {"workers": 0, "threads": CORES}
+        workers = client.scheduler_info(n_workers=-1)["workers"]
+        [first] = client.run(describe_process, workers=[min(workers)]).values()
+        return found | {
+            "workers": len(workers),
+            "threads": sum(worker["nthreads"] for worker in workers.values()),
+            "worker_memory_bytes": workers[min(workers)]["memory_limit"],
+            **{f"worker_{name}": first[name] for name in ("cpu", "blas", "blas_threads")},
+        }

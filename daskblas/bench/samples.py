@@ -51,10 +51,8 @@ class Ratio(NamedTuple):
 
 
 def unit_of(metric: str) -> str:
-    words = metric.split("_")
-    return next(
-        (unit for unit in ("seconds", "bytes") if unit in words), "1" if metric == "error" else "count"
-    )
+    units = {"seconds": "s", "bytes": "B", "error": "1"}
+    return next((units[word] for word in metric.split("_") if word in units), "count")
 
 
 def describe_process() -> dict[str, Any]:

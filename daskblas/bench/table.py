@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from statistics import median
 
-from daskblas.bench.samples import Ratio, Results
-from daskblas.plan.summary import format_bytes
+from daskblas.bench.samples import Ratio, Results, Sample
+from daskblas.plan.summary import format_bytes, with_prefix
 
+_RATES = {
+    "gemm_depth": "product",
+    "read_bandwidth": "read",
+    "write_bandwidth": "write",
+    "latency_time": "latency",
+    "link_bandwidth": "between workers",
+}
 _HEAD = ("", "runs", "seconds", "least-most", "against daskblas", "peak memory", "read", "requests", "tasks")
 
 
@@ -62,6 +70,21 @@ def _remarks(results: Results, case: str) -> Iterator[str]:
             yield f"{name} spilled {format_bytes(max(spilled))}; restarts of workers: {sum(restarts[name])}"
 
 
+def _rates(results: Results) -> Iterator[str]:
+    """The few that say most. Each is of one thread, while all do the same."""
+    measured: dict[str, dict[str, Sample]] = {}
+    for sample in results.samples:
+        if sample.contender == "machine":
+            measured.setdefault(sample.case, {})[re.sub(r"_\d+$", "", sample.metric)] = sample  # the largest
+    for name, samples in measured.items():
+        found = [(label, samples[metric]) for metric, label in _RATES.items() if metric in samples]
+        amounts = [
+            f"{label} {f'{1000 * x.value:.2f} ms' if x.unit == 's' else with_prefix(x.value, x.unit)}"
+            for label, x in found
+        ]
+        yield f"{name}, for each thread: {', '.join(amounts)}"
+
+
 def table(results: Results) -> str:
     rows = {case: list(_rows(results, case)) for case in results.titles()}
     widths = [max(map(len, column)) for column in zip(_HEAD, *sum(rows.values(), []), strict=True)]  # noqa: RUF017
@@ -70,7 +93,7 @@ def table(results: Results) -> str:
         cells = [cell.rjust(width) for cell, width in zip(row, widths, strict=True)]
         return "  ".join([row[0].ljust(widths[0]), *cells[1:]]).rstrip()
 
-    lines = [line(_HEAD)] if rows else []
+    lines = [*_rates(results), *([line(_HEAD)] if rows else [])]
     for case, title in results.titles().items():
         lines += [f"{case}: {title}", *map(line, rows[case]), *(f"    {x}" for x in _remarks(results, case))]
     cases: dict[tuple[str, ...], list[str]] = {}

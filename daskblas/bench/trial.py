@@ -185,6 +185,8 @@ class Trial:
         else:
             plan = daskblas.explain(*lazy)
             figures |= {"tasks": plan.tasks} | {f"planned_{name}": getattr(plan, name) for name in _COUNTS}
+            if (predicted := plan.to_dict().get("seconds")) is not None:
+                figures["predicted_seconds"] = predicted
         return figures, results
 
     def _finish(self, contender: str, lazy: list[da.Array], folder: str, figures: Figures) -> list[Any]:

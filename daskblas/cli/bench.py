@@ -7,6 +7,7 @@ import itertools
 import json
 import math
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from daskblas.bench.cases import CONTENDERS, DEFAULT, Case, describe_names, select
+from daskblas.bench.cases import CONTENDERS, DEFAULT, DISK, Case, describe_names, select
 from daskblas.bench.clusters import BLAS_OVERRIDES
 from daskblas.bench.rounds import Rounds
 from daskblas.bench.samples import Results, describe_process
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--contenders", metavar="A,B", help=f"some of {','.join(CONTENDERS)} (default: the case's own)")
     add("--shrink", type=float, default=1, metavar="FACTOR", help="divide every length by this (1)")
+    add("--no-rates", dest="rates", action="store_false", help="measure no rates, and plan without them")
     add("--data", metavar="PLACE", help="a folder or URL in which the inputs are kept for the next run")
     add(
         "--output",
@@ -50,7 +52,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     contenders = _checked_contenders(args)
-    cases = select(args.names, args.shrink)
+    names = args.names or DEFAULT
+    cases = select([name for name in names if name != "rates"], args.shrink)
     if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
         clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
         raise SystemExit(subprocess.call([sys.executable, "-m", "daskblas", *args.argv], env=clean))
@@ -59,9 +62,11 @@ def run(args: argparse.Namespace) -> None:
             return _explain(cases, venue, args.json)
         started = datetime.now(UTC)
         results = Results({"started": f"{started:%FT%TZ}", "shrink": args.shrink} | describe_process())
-        rounds = Rounds(venue, results, args.repeats, args.patience, contenders, _say)
         folder = _new_folder(Path(args.output), f"{started:%Y%m%d-%H%M%S}")
+        rounds = Rounds(venue, results, folder, args.repeats, args.patience, contenders, args.rates, _say)
         try:
+            if "rates" in names and args.rates:
+                rounds.rates(DISK)
             for case in cases:
                 rounds.measure(case)
                 results.save(folder)
@@ -133,3 +138,6 @@ def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:
 def _present(results: Results, folder: Path, as_json: bool) -> None:
     print(json.dumps(results.to_dict()) if as_json else f"\n{table(results)}\n", flush=True)
     _say(f"The samples are in {folder}.")
+    if (rates := folder.resolve() / "rates.json").exists():
+        _say("To plan with these rates, and have explain predict seconds:")
+        _say(f"  export DASK_DASKBLAS__RATES={shlex.quote(str(rates))}")
