@@ -97,7 +97,10 @@ def to_zarr_many(
 
 
 def explain(*arrays: Any, **create_array_options: Any) -> Plan:
-    """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing."""
+    """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing.
+
+    If the setting `daskblas.rates` names a file from `daskblas bench`, the plan also predicts the time.
+    """
     machine, jobs = current_machine(), []
     for number, value in enumerate(arrays):
         x = argument(value, "x", machine.memory)
@@ -105,7 +108,7 @@ def explain(*arrays: Any, **create_array_options: Any) -> Plan:
         document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), create_array_options)
         writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
         jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
-    return WriteGraph(jobs, machine).plan
+    return WriteGraph(jobs, machine).timed_plan()
 
 
 def _default_chunks(x: Argument, machine: Machine) -> Shape:

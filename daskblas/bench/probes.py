@@ -35,17 +35,24 @@ from daskblas.storage.reader import StoredArray
 Steps = Iterator[float]
 
 _DOUBLE, _SINGLE = np.dtype("f8"), np.dtype("f4")
+_BUSY_SIDE = 640  # of a product that seldom asks for the GIL
 _MOST_TILES = 4  # that a writer stores
 _FILLER = 0.1  # all its bytes differ from 0, so no store takes it for a hole
 
 
-def seconds_each(steps: Steps, seconds: float) -> float:
-    """The time of a unit of work, over at least one step and about `seconds`."""
+def _work_for(steps: Steps, seconds: float) -> float:
+    """The work of at least one step, and of as many more as begin within `seconds`."""
     start, done = time.perf_counter(), 0.0
     for amount in steps:
         done += amount
         if time.perf_counter() - start >= seconds:
             break
+    return done
+
+
+def seconds_each(steps: Steps, seconds: float) -> float:
+    """The time of a unit of work."""
+    start, done = time.perf_counter(), _work_for(steps, seconds)
     return (time.perf_counter() - start) / done
 
 
@@ -54,14 +61,15 @@ def cpu_seconds_each(steps: Steps, seconds: float) -> float:
 
     Unlike the process's CPU time, this sees a server on the same cores, and sees that spare cores are free.
     """
-    kernel = gemm(_DOUBLE, 256, 256)
+    side = _BUSY_SIDE if seconds else 16
+    kernel = gemm(_DOUBLE, side, side)
     with ThreadPoolExecutor(1) as pool:
         start, start_on_core = time.perf_counter(), time.thread_time()
-        beside = pool.submit(seconds_each, steps, seconds)
+        beside = pool.submit(_work_for, steps, seconds)
         while not beside.done():
             next(kernel)
         elapsed, on_core = time.perf_counter() - start, time.thread_time() - start_on_core
-    return max(0.0, 1 - on_core / elapsed) * beside.result()
+    return max(0.0, elapsed - on_core) / beside.result()
 
 
 def _again(amount: float, step: Any, *args: Any) -> Steps:

@@ -21,6 +21,7 @@ from daskblas.cluster.plugins import declare_devices
 from daskblas.errors import UsageError
 from daskblas.kernels.dispatch import local_gpu
 from daskblas.plan.machine import DEVICE_COPIES, Device, Machine
+from daskblas.plan.rates import Rates
 
 _MEMORY_TO_COME = 10**9
 _DEVICE_MEMORY_TO_COME = 2 * 10**9
@@ -58,6 +59,7 @@ class _Offer(NamedTuple):
 def current_machine(device: Device | None = None) -> Machine:
     """For `device`, or else the configured one. Also makes sure that the client's cluster honours tags."""
     memory, count, device = _memory_setting(), _workers_setting(), device or _device_setting()
+    rates = _rates_setting()
     if (client := active_client()) is None:
         offers, cores = [_local_offer(device)], CPU_COUNT
         slots = count
@@ -66,10 +68,12 @@ def current_machine(device: Device | None = None) -> Machine:
         cores, slots = sum(x.threads for x in offers), count and count * min(x.threads for x in offers)
     if memory is not None:
         offers = [x._replace(memory=memory * x.threads) for x in offers]
-    return _machine(offers, device, cores, slots)
+    return _machine(offers, device, cores, slots, rates)
 
 
-def _machine(offers: list[_Offer], device: Device, cores: int, slots: int | None) -> Machine:
+def _machine(
+    offers: list[_Offer], device: Device, cores: int, slots: int | None, rates: Rates | None
+) -> Machine:
     """With tasks that every thread can run; `larger` leads on to those that only some can."""
     on_host = {x.memory // x.threads for x in offers}
     on_gpus = {min(x.memory, x.device_budget) // x.threads for x in offers if x.device_memory}
@@ -83,6 +87,8 @@ def _machine(offers: list[_Offer], device: Device, cores: int, slots: int | None
         machine = Machine(
             budget, planned, cores, device=device, gpu_slots=gpus * planned // real, larger=machine
         )
+        if rates is not None:
+            machine = machine.with_rates(rates)
         if gpus == real:
             machine = replace(machine, flops_per_second=_GPU_FLOPS_PER_SECOND)
     assert machine is not None
@@ -154,6 +160,13 @@ def _workers_setting() -> int | None:
     if value is not None and not (str(value).isdecimal() and int(value) > 0):
         raise UsageError(f"daskblas.workers must be a positive whole number, not {value!r}")
     return None if value is None else int(value)
+
+
+def _rates_setting() -> Rates | None:
+    value = dask.config.get("daskblas.rates", None)
+    if value is not None and not (isinstance(value, str | os.PathLike) and os.fspath(value)):
+        raise UsageError(f"daskblas.rates must be the path of a file from daskblas bench, not {value!r:.60}")
+    return None if value is None else Rates.load(value)
 
 
 def _device_setting() -> Device:

@@ -21,6 +21,7 @@ from daskblas.kernels.buffers import drop_spare_buffers
 from daskblas.kernels.dispatch import run_on
 from daskblas.kernels.threads import blas_threads_at_most
 from daskblas.plan.machine import Device
+from daskblas.plan.predict import Work
 from daskblas.plan.summary import Cost
 
 EAGER = 0.5
@@ -45,6 +46,8 @@ class Tag:
     """A place from 0 to 1 along the threads of all workers. Tasks with one home run on one worker."""
     device: Device | None = None
     """Where its kernels run. A `Graph` fills in its own; otherwise None means the host."""
+    work: Work | None = None
+    """Without it, the time of a task that has flops cannot be predicted."""
 
 
 class TaggedTask(Task):

@@ -8,10 +8,10 @@ from typing import Any
 
 from daskblas.dashboard.ledger import CHARTED, HISTORY_SECONDS, Account, Ledger, Run
 from daskblas.meter import PHASES
-from daskblas.plan.summary import Cost
+from daskblas.plan.summary import METERED
 
 VERSION = 1
-_PLANNED = ("tasks", *Cost._fields)
+_PLANNED = ("tasks", *METERED)
 _COUNTED = (*_PLANNED, "gpu_flops", "retries")
 
 Figures = dict[str, Any]

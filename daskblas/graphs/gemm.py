@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, plan_gemm
+from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 
 
@@ -153,8 +155,11 @@ class _Builder:
         while len(steps) > 1:
             parts = [self.graph.add((name, number, level, i), *step) for i, step in enumerate(steps)]
             groups = g.spans(g.coarsen(tuple(range(len(parts) + 1)), self.plan.fan_in))
-            adding = replace(tag, priority=EAGER, cost=Cost())
-            steps = [(adding, add_up, *parts[group.start : group.stop]) for group in groups]
+            adding, nbytes = replace(tag, priority=EAGER), g.size_of(tile.box) * self.problem.items.tile
+            steps = [
+                (replace(adding, cost=Cost(bytes_received=len(x) * nbytes)), add_up, *parts[x.start : x.stop])
+                for x in groups
+            ]
             name, level = f"gemm-sum-{self.token}", level + 1
         [(last, function, *args)] = steps
         box = tuple(tile.box[axis] for axis in self.job.result_axes)
@@ -173,8 +178,15 @@ class _Builder:
             reads = [(job.a, tile.batch + tile.rows + segment), (job.b, tile.batch + tile.cols + segment)]
             inputs = self.graph.inputs([*reads, (job.c, tile.box)] if add_c and job.c else reads)
             cost = self._cost(tile, panels, g.size_of(segment), add_c)
-            step = (replace(tag, cost=cost), multiply, job, tile, panels, inputs, add_c, so_far)
+            timed = replace(tag, cost=cost, work=self._work(tile, panels))
+            step = (timed, multiply, job, tile, panels, inputs, add_c, so_far)
         return step
+
+    def _work(self, tile: TileSpec, panels: g.Grid) -> Work:
+        kernel = self.job.kernel
+        size = min(*(math.prod(g.largest(grid)) for grid in (panels, tile.strips)), g.size_of(tile.cols))
+        caveat = "products of integers are timed as those of floats" * kernel.exact
+        return Work("gemm", size, is_single(kernel.dtype), g.count(panels), self.plan.prefetch, caveat)
 
     def _cost(self, tile: TileSpec, panels: g.Grid, depth: int, add_c: bool) -> Cost:
         problem, kernel, batch = self.problem, self.job.kernel, g.outline(tile.batch)

@@ -136,7 +136,7 @@ class Graph:
         """The Dask graph, with these tasks as its layer `name`."""
         layer = ResultLayer(self.tasks)
         layer.recipe, layer.lower_bound_bytes = recipe, self.lower_bound_bytes
-        layer.witnesses = tuple(self.witnesses)
+        layer.witnesses, layer.uses_scratch = tuple(self.witnesses), self.uses_scratch
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return layered(name, layer, self._below)
 

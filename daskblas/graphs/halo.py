@@ -24,6 +24,7 @@ from daskblas.plan import grid as g
 from daskblas.plan.grid import Box
 from daskblas.plan.halo import HaloPlan, HaloProblem, pieces_of, plan_halo
 from daskblas.plan.layout import Layout, Target, bytes_once
+from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 
 _PARTS_PER_SLOT = 4
@@ -192,7 +193,9 @@ class Passes:
             self._costs[kind] = self._cost(i, tile, number == 0, count)
         # Pass by pass: no tile runs ahead of its neighbours, so halos do not pile up.
         priority = in_turn(number * len(self._tiles) + i, plan.passes * len(self._tiles))
-        return self._tag(i, priority, plan.task_memory, self._costs[kind]), Task(None, tasks.take_pass, *args)
+        tag = self._tag(i, priority, plan.task_memory, self._costs[kind])
+        work = Work("stencil", count, is_single(steps.dtype))
+        return replace(tag, work=work), Task(None, tasks.take_pass, *args)
 
     def _inputs(self, operands: tuple[Operand, ...], tile: Box) -> Task:
         parts = self._domain.parts(self._job.window(tile)) if operands else ()

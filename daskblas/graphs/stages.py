@@ -29,6 +29,7 @@ from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.copy import plan_copy
 from daskblas.plan.layout import Footprint, Layout, too_small
+from daskblas.plan.predict import Work, is_single
 from daskblas.plan.square import ROW_BYTES, Setting, TilePlan
 from daskblas.plan.summary import Cost
 from daskblas.storage.journal import NOTE_BYTES, Journal
@@ -86,6 +87,11 @@ class Steps:
             stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device
         )
         self._below = below
+        [side], caveat = (
+            g.largest((plan.rows,)),
+            f"the steps of {routine} are timed as products, which are quicker",
+        )
+        self._work = Work("gemm", side, is_single(stage.dtype), caveat=caveat)
         self._refs: list[TaskRef] = []
 
     def moved(self, shapes: Iterable[tuple[float, float]], written: bool = False) -> Cost:
@@ -114,7 +120,8 @@ class Steps:
             notes = self.desk.resumes
             cost += Cost(0, 0, notes * NOTE_BYTES, 1 + 2 * notes)
         alone = len(self.plan.rows) == len(self.plan.cols) == 2
-        tag = Tag(-EAGER * turn, self.plan.task_memory, cost, self.graph.machine.threads if alone else 1)
+        threads = self.graph.machine.threads if alone else 1
+        tag = Tag(-EAGER * turn, self.plan.task_memory, cost, threads, work=self._work)
         key = (f"{self.routine}-{label}-{self._token}", *index)
         name = f"{self._identity[:12]} {label} {index}"
         inputs, before = self.graph.inputs(reads), {ref.key: ref for ref in after}.values()

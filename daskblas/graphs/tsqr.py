@@ -26,9 +26,12 @@ from daskblas.operands.sources import Source, Stored
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target, bytes_once, too_small
 from daskblas.plan.machine import Device, Machine
+from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
+
+_WELL_CONDITIONED = "columns that are nearly dependent take up to twice as long"
 
 
 @dataclass(frozen=True)
@@ -186,9 +189,9 @@ class _Builder:
             inputs = self.graph.inputs((x.operand, (rows, range(x.operand.shape[1]))) for x in of.parts)
             cost = Cost(tasks.flops(of.dtype, len(rows), n, n))
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
-            leaves.append(
-                LeafSpec(addresses[first] >> plan.leaf_level, Task(None, Leaf.given, leaf, inputs), cost)
-            )
+            work = Work("tsqr_r", n, is_single(of.dtype), len(cuts) - 1, plan.prefetch, _WELL_CONDITIONED)
+            task = Task(None, Leaf.given, leaf, inputs)
+            leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work))
         return leaves
 
     def _signed(self) -> Any:
@@ -218,10 +221,12 @@ class _Builder:
             met = range(bisect_right(self.leaf_rows, rows.start) - 1, bisect_left(self.leaf_rows, rows.stop))
             cost = Cost(tasks.flops(self.of.dtype, len(rows), self.problem.columns, g.size_of(across)))
             cost = sum((self.leaves[i].cost for i in met), cost)
+            work = self.leaves[met[0]].work
+            work = work and work._replace(kernel="tsqr_q")
             sink.add(
                 self.graph,
                 Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes),
-                Tag(in_turn(number, len(spans)), tiles.task_memory, cost, recycles=True),
+                Tag(in_turn(number, len(spans)), tiles.task_memory, cost, recycles=True, work=work),
                 tasks.long_tile,
                 rows,
                 result.turned,

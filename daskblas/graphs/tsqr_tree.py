@@ -16,6 +16,7 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.graphs import tsqr_tasks as tasks
 from daskblas.graphs.graph import Graph
 from daskblas.kernels.finishes import Finish, Svd, settled
+from daskblas.plan.predict import Work
 from daskblas.plan.summary import Cost
 
 
@@ -25,6 +26,7 @@ class LeafSpec(NamedTuple):
     """Becomes the `Leaf`."""
     cost: Cost
     """Of reading and factoring it."""
+    work: Work | None = None
 
 
 class _Node(NamedTuple):
@@ -48,8 +50,8 @@ class TreeTasks:
         self._graph, self._token, self._leaves = graph, token, leaves
         self._joining = Tag(EAGER, join_memory, Cost())
         nodes = []
-        for i, (address, leaf, cost) in enumerate(leaves):
-            tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost, recycles=True)
+        for i, (address, leaf, cost, work) in enumerate(leaves):
+            tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost, recycles=True, work=work)
             nodes.append(_Node(address, graph.add((f"tsqr-leaf-{token}", i), tag, tasks.factor_leaf, leaf)))
         for level in itertools.count(1):
             if len(nodes) == 1:

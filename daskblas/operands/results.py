@@ -29,6 +29,7 @@ class ResultLayer(MaterializedLayer):
     recipe: Any = None
     algorithm: str | None = None
     lower_bound_bytes = 0
+    uses_scratch = False
     witnesses: tuple[Any, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -58,9 +58,9 @@ class Footprint:
 
     def cost(self, cuts: Grid) -> Cost:
         """The cost of reading each box of `cuts` on its own."""
-        if self.held:
-            return Cost()
         units, volume, _ = self.reach(range(len(cuts)), cuts)
+        if self.held:
+            return Cost(bytes_received=round(volume * self.item_bytes))
         return Cost(bytes_read=round(volume * self.item_bytes), requests=round(units))
 
     @property
@@ -96,7 +96,8 @@ class Layout:
         return copies + np.minimum(elements, SLAB) * self.temporary_item_bytes + lanes * self.buffer_bytes
 
     def cost(self, cuts: Grid) -> Cost:
-        return sum((f.cost(cuts) for f in self.footprints), Cost())
+        made = self.temporary_item_bytes * math.prod(edges[-1] - edges[0] for edges in cuts)
+        return sum((f.cost(cuts) for f in self.footprints), Cost(bytes_evaluated=made))
 
     def bytes_once(self) -> dict[str, int]:
         """By source, the stored bytes under the operand."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, TypeVar
 
 from daskblas.errors import BudgetError
+from daskblas.plan.rates import Rates
 
 T = TypeVar("T")
 Device = Literal["auto", "cpu", "gpu"]
@@ -22,7 +23,8 @@ _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is bette
 class Machine:
     """`slots` tasks run at once, each with `memory` bytes of arrays.
 
-    The rates are per slot. They only rank plans against each other, so typical values serve.
+    The rates are per slot. They only rank plans against each other, so typical values serve if none were
+    measured.
     """
 
     memory: int
@@ -40,6 +42,28 @@ class Machine:
     """How many of the slots have a GPU that tasks of this size fit."""
     larger: Machine | None = field(default=None, repr=False)
     """The slots that have more memory, for work that these are too small for."""
+    rates: Rates | None = field(default=None, repr=False)
+
+    def with_rates(self, rates: Rates) -> Machine:
+        return replace(
+            self,
+            rates=rates,
+            flops_per_second=rates.flops_per_second("gemm"),
+            store_bytes_per_second=1 / rates.read_byte.seconds,
+            link_bytes_per_second=rates.link_bytes_per_second or self.link_bytes_per_second,
+            request_seconds=rates.read_request.seconds,
+            task_seconds=rates.task_seconds,
+        )
+
+    def for_stores(self, kinds: set[str]) -> Machine:
+        """Typical values say more about a store than those that were measured on another kind."""
+        if self.rates is None or kinds <= {self.rates.store}:
+            return self
+        return replace(
+            self,
+            store_bytes_per_second=Machine.store_bytes_per_second,
+            request_seconds=Machine.request_seconds,
+        )
 
     @property
     def steady_device(self) -> Device:

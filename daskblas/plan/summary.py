@@ -5,6 +5,7 @@ from __future__ import annotations
 import html
 import json
 import math
+import operator
 import os
 from collections.abc import Mapping
 from copy import copy
@@ -25,9 +26,17 @@ class Cost(NamedTuple):
     bytes_read: int = 0
     bytes_written: int = 0
     requests: int = 0
+    bytes_evaluated: int = 0
+    """What element-wise work makes."""
+    bytes_received: int = 0
+    """From other tasks."""
 
     def __add__(self, other: Any) -> Cost:
-        return Cost(*(a + b for a, b in zip(self, other, strict=True)))
+        return Cost(*map(operator.add, self, other))
+
+
+METERED = ("flops", "bytes_read", "bytes_written", "requests")
+"""The parts of a `Cost` that a run measures. The others serve to predict its time."""
 
 
 def work_of(counts: Mapping[str, float]) -> float:
@@ -102,7 +111,26 @@ class Plan(_Figures):
     requests : requests to stores, or files opened
     lower_bound_bytes : the least that any algorithm with this much memory reads
     task_memory_bytes : the most array memory that one task takes
+    seconds : the predicted wall-clock time, if the setting `daskblas.rates` names measured rates that cover
+        the run, and else None. The outputs are taken to be on the kind of store that was measured.
+    caveat : what that prediction leaves out, or why the rates allow none
     """
+
+    seconds: float | None = None
+    caveat: str = ""
+    _store: str = field(default="", compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as plain values, fit for JSON. Without rates, `seconds` and `caveat` are left out."""
+        left_out = ("seconds", "caveat") if self.seconds is None and not self.caveat else ()
+        return {name: value for name, value in super().to_dict().items() if name not in left_out}
+
+    def _rows(self) -> dict[str, str]:
+        if self.seconds is None:
+            return super()._rows() | ({"seconds": f"unknown: {self.caveat}"} if self.caveat else {})
+        seconds = f"{self.seconds:,.{max(0, 2 - int(math.log10(max(self.seconds, 1))))}f}"
+        rows = {"seconds": f"{seconds} ({self._store} output)", "caveat": self.caveat}
+        return super()._rows() | {label: value for label, value in rows.items() if value}
 
 
 @dataclass(frozen=True, repr=False, kw_only=True)
@@ -151,16 +179,18 @@ def report_of(
         seconds_by_phase={name: spent for name, spent in phases.items() if spent or name != "device"},
         tiles_skipped=tiles_skipped,
         _attempts=attempts,
-        **{name: int(counts.get(name, 0)) for name in ("tasks", "retries", *Cost._fields)},
+        **{name: int(counts.get(name, 0)) for name in ("tasks", "retries", *METERED)},
     )
 
 
 def side_by_side(plan: Plan, report: Report) -> str:
     """A table of the plan against the measurement."""
     planned, measured = plan._rows(), report._rows()
+    if plan.seconds is None and plan.caveat:
+        planned["seconds"] = "unknown"
     lines = [f"{'algorithm':<15}{measured.pop('algorithm')}", f"{'':<15}{'planned':<26}measured"]
     lines += [
         f"{label:<15}{planned[label]:<26}{value}" if label in planned else f"{label:<41}{value}"
         for label, value in measured.items()
     ]
-    return "\n".join(lines)
+    return "\n".join(lines + [f"{'caveat':<15}{plan.caveat}"] * bool(plan.caveat))
