@@ -2,10 +2,12 @@ import importlib.util
 import logging
 import os
 import uuid
+from contextlib import contextmanager
 
 import dask
 import pytest
 from distributed import Client, LocalCluster
+from distributed.utils import get_mp_context
 from hypothesis import HealthCheck, settings
 
 from daskblas.bench.servers import BUCKET, s3_server
@@ -13,8 +15,11 @@ from daskblas.kernels.dispatch import local_gpu
 from tests import standin
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# For the processes of `pytest -n`: where they compete for the cores, BLAS's threads mostly spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("brief", max_examples=9, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=1500, **_common)
 settings.load_profile("quick")
@@ -58,16 +63,34 @@ def s3_folder(s3):
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
-def local_cluster(**options):
+@contextmanager
+def forking():
+    """Processes start as copies of one that has done the imports, which takes a tenth of the time."""
+    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
+        context = get_mp_context()
+        context.set_forkserver_preload(["daskblas.cli", "s3fs", "pytest", "hypothesis", "distributed.nanny"])
+        yield context
+
+
+def _cluster(**options):
     defaults = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": "1GB", "protocol": "tcp://"}
     return LocalCluster(
         host="127.0.0.1", dashboard_address="127.0.0.1:0", silence_logs=logging.CRITICAL, **defaults | options
     )
 
 
+@contextmanager
+def local_cluster(**options):
+    with forking(), _cluster(**options) as cluster:
+        yield cluster
+
+
 @pytest.fixture(scope="session")
 def shared_cluster():
-    with local_cluster() as cluster:
+    """Its workers start as a user's do, with nothing imported."""
+    with dask.config.set({"distributed.worker.multiprocessing-method": "spawn"}):
+        cluster = _cluster()
+    with cluster:
         yield cluster
 
 

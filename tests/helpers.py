@@ -96,7 +96,7 @@ def with_spectrum(shape, spectrum, dtype="f8", seed=0):
 
 def qr_errors(a, q, r):
     """‖QᴴQ − I‖ and ‖A − QR‖/‖A‖, found in double precision."""
-    a, q, r = (np.asarray(x).astype("c16") for x in (a, q, r))
+    a, q, r = (x.astype(np.result_type(x, "f8")) for x in map(np.asarray, (a, q, r)))
     if not a.size:
         return np.zeros(2)
     loss = np.linalg.norm(q.conj().T @ q - np.eye(q.shape[1]), 2)

@@ -13,7 +13,6 @@ from pathlib import Path
 import dask
 from dask.utils import key_split
 from distributed import Client, WorkerPlugin
-from distributed.utils import get_mp_context
 
 import daskblas
 from daskblas.meter import Meter
@@ -29,15 +28,6 @@ def until(condition, seconds=120):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
-
-
-@contextmanager
-def forking():
-    """Processes start as copies of one that has done the imports, which takes a tenth of the time."""
-    with dask.config.set({"distributed.worker.multiprocessing-method": "forkserver"}):
-        context = get_mp_context()
-        context.set_forkserver_preload(["daskblas.cli", "s3fs", "pytest", "hypothesis", "distributed.nanny"])
-        yield context
 
 
 class Saboteur(WorkerPlugin):
@@ -108,7 +98,6 @@ class Saboteur(WorkerPlugin):
 def sabotaged_cluster(folder, **options):
     (folder / "steps").mkdir()
     with (
-        forking(),
         # Else, 15 seconds after a death, the cluster closes that nanny if its worker is just dead again.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
         local_cluster(**options) as cluster,

@@ -15,7 +15,7 @@ from daskblas.cluster.paces import Paces
 from daskblas.errors import UsageError
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, budget, load, store, values
-from tests.saboteur import forking, routine, sabotaged_cluster, until
+from tests.saboteur import routine, sabotaged_cluster, until
 
 NAMES = ["gemm", "tsqr", "jacobi", "jacobi through scratch"]
 A = values((8, 8))
@@ -210,7 +210,7 @@ def test_a_worker_without_daskblas(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:worker .* has daskblas 9")
 def test_a_worker_with_another_version():
-    with forking(), local_cluster(n_workers=1) as cluster, Client(cluster) as client:
+    with local_cluster(n_workers=1) as cluster, Client(cluster) as client:
         client.run(lambda: setattr(daskblas, "__version__", "0.0.1"))
         with pytest.raises(UsageError, match=r"worker tcp://\S+ has daskblas 0\.0\.1: install daskblas"):
             daskblas.matmul(A, A)

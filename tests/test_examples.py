@@ -1,5 +1,6 @@
 import doctest
 import importlib
+import os
 import pkgutil
 import subprocess
 import sys
@@ -14,7 +15,10 @@ EXAMPLES = sorted((Path(__file__).parent.parent / "examples").glob("*.py"))
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_passes_its_own_checks(example, tmp_path):
-    run = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
+    threaded = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    run = subprocess.run(
+        [sys.executable, example], cwd=tmp_path, env=threaded, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
 
 

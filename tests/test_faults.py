@@ -17,9 +17,10 @@ import daskblas
 from daskblas.cli import main
 from daskblas.errors import StoreError, UnfinishedError
 from daskblas.storage import remote
+from tests.conftest import forking
 from tests.helpers import assert_same, budget, load, snapshot, store, values
 from tests.proxy import proxy_to, retrying_at_once
-from tests.saboteur import ROUTINES, forking, routine, sabotaged_cluster, until
+from tests.saboteur import ROUTINES, routine, sabotaged_cluster, until
 
 A = values((512, 512))
 
