@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -42,7 +43,7 @@ def count(grid: Grid) -> int:
 
 def largest(grid: Grid) -> Shape:
     """The longest part of each axis."""
-    return tuple(max(map(len, spans(edges)), default=0) for edges in grid)
+    return tuple(max(map(operator.sub, edges[1:], edges), default=0) for edges in grid)
 
 
 def whole(shape: Shape) -> Box:
