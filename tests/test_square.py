@@ -212,11 +212,14 @@ def hostile(n):
 
 @pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 @pytest.mark.parametrize("name", hostile(2))
-def test_pivoting_is_as_stable_as_lapacks(name):
+@pytest.mark.parametrize(("side", "by_columns", "tasks"), [(12, False, 40), (26, True, 5)])
+def test_pivoting_is_as_stable_as_lapacks(name, side, by_columns, tasks):
     a = hostile(70)[name]
     b = a @ values(len(a))
-    with tiles_of(12):
-        assert daskblas.explain(linalg.slogdet(a).sign).tasks > 40
+    with tiles_of(side):
+        plan = daskblas.explain(linalg.slogdet(a).sign)
+        assert plan.tasks > tasks
+        assert (f"tiles of {len(a)} x" in plan.algorithm) == by_columns
         *plu, solution = dask.compute(*linalg.lu(a), linalg.solve(a, b))
     assert_lu(a, *plu)
     assert_solves(a, solution, b)

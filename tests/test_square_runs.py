@@ -67,6 +67,36 @@ def test_the_plan_is_what_happens(name, memory, stored, tmp_path, scratch):
     assert ("scratch" in plan.algorithm) == (memory < A.nbytes)
 
 
+@pytest.mark.parametrize(("memory", "by_columns"), [(180_000, True), (70_000, False)])
+def test_either_form_of_lu_keeps_to_its_plan_and_resumes(memory, by_columns, tmp_path, scratch):
+    x = store(tmp_path / "a", A[:160, :160], (20, 20))
+    with budget(memory), dask.config.set(scheduler="sync"):
+        plan = daskblas.explain(packed := linalg.lu_factor(x)[0])
+        with mock.patch("os.replace", wraps=os.replace) as writes:
+            whole = daskblas.to_zarr(packed, tmp_path / "whole")
+        with killed_at(writes.call_count // 2):
+            daskblas.to_zarr(packed, tmp_path / "lu")
+        rest = daskblas.to_zarr(packed, tmp_path / "lu")
+    assert ("tiles of 160 x" in plan.algorithm) == by_columns
+    for figure in ("flops", "bytes_read", "bytes_written", "requests"):
+        assert getattr(plan, figure) == pytest.approx(getattr(whole, figure), rel=0.05)
+    assert whole.task_memory_bytes <= plan.task_memory_bytes <= memory
+    assert rest.flops < 0.7 * whole.flops
+    np.testing.assert_array_equal(load(tmp_path / "lu"), load(tmp_path / "whole"))
+
+
+def test_lu_by_columns_reads_its_input_once_and_rounds_alike_on_any_cluster(stored, tmp_path):
+    with budget("1MB", workers=1):
+        packed, pivots = linalg.lu_factor(stored[0])
+        wanted = packed.compute()
+    with budget("1GB", workers=7):
+        report = daskblas.to_zarr(packed, tmp_path / "lu")
+    assert "480 x 40, looking ahead" in report.algorithm
+    assert report.bytes_read == pytest.approx(A.nbytes, rel=0.01)
+    np.testing.assert_array_equal(load(tmp_path / "lu"), wanted)
+    np.testing.assert_array_equal(pivots.compute(), scipy.linalg.lu_factor(A)[1])
+
+
 @pytest.mark.parametrize("name", ["cholesky", "inv"])
 def test_python_sees_no_more_memory_than_the_budget(name, tmp_path):
     x, memory = store(tmp_path / "a", definite(1200), (100, 100)), 6_000_000

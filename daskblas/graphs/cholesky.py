@@ -22,7 +22,8 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
-from daskblas.plan.square import links, plan_cholesky
+from daskblas.plan.square import plan_cholesky
+from daskblas.plan.tiles import links
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target, bytes_once, too_small
-from daskblas.plan.square import TilePlan, reading_bytes
+from daskblas.plan.tiles import TilePlan, reading_bytes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
-"""The graph of Crout's LU with tournament pivoting.
+"""The graph of LU: by `lu_columns` if the plan has one band of rows, else Crout's with tournament pivoting.
 
-Rows never move while it runs: each stays in its band until it wins a pivot. For each column of tiles,
+There rows never move: each stays in its band until it wins a pivot. For each column of tiles,
 
 1. every band updates its remaining rows, and names the best of them;
 2. a tree of tournaments picks the winners among those, and factors them;
@@ -24,6 +24,7 @@ from daskblas.graphs import lu_steps
 from daskblas.graphs.board import SHEET
 from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph, machine_for
+from daskblas.graphs.lu_columns import add_columns
 from daskblas.graphs.lu_steps import LuJob
 from daskblas.graphs.sinks import Mirror
 from daskblas.graphs.stages import Sealed, Steps, setting_of
@@ -34,8 +35,9 @@ from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.machine import Device, Machine
-from daskblas.plan.square import TilePlan, links, plan_lu
+from daskblas.plan.square import plan_lu
 from daskblas.plan.summary import Cost
+from daskblas.plan.tiles import TilePlan, links
 from daskblas.storage.scratch import scratch_until_exit
 
 
@@ -74,9 +76,13 @@ class Lu:
         stage = replace(self, a=self.a.with_operand(operand))
         with graph.on(self.device or graph.machine.steady_device):
             steps = Steps(graph, "lu", stage, plan)
-            builder = _Builder(steps, LuJob(stage.a, plan.rows, plan.cols))
-            for j in range(len(plan.cols) - 1):
-                builder.add_column(j)
+            job = LuJob(stage.a, plan.rows, plan.cols)
+            if len(plan.rows) == 2:
+                add_columns(steps, job)
+            else:
+                builder = _Builder(steps, job)
+                for j in range(len(plan.cols) - 1):
+                    builder.add_column(j)
         words = 2 * operand.shape[0] ** 3 / (3 * math.sqrt(graph.machine.memory / self.dtype.itemsize))
         once = bytes_once(layout_of(operand, "a")) // (1 if self.a.shaped.lower is None else 2)
         bound = max(int(words * self.dtype.itemsize), once)
@@ -104,13 +110,9 @@ class _Builder:
 
     def add_column(self, j: int) -> None:
         updates = [self._add_update(i, j) for i in range(len(self.bands))]
-        if len(updates) == 1:
-            self.pivots.append(updates[0])
-            self.below[0, j] = updates[0]
-        else:
-            self.pivots.append(self._add_tournament(j, updates))
-            for i, update in enumerate(updates if j + 1 < len(self.cols) else ()):
-                self._add_division(i, j, update)
+        self.pivots.append(self._add_tournament(j, updates))
+        for i, update in enumerate(updates if j + 1 < len(self.cols) else ()):
+            self._add_division(i, j, update)
         left = [self._add_gather(j, k) for k in range(j)]
         for k in range(j + 1, len(self.cols)):
             self._add_row(j, k, left)
@@ -126,10 +128,6 @@ class _Builder:
             )
             if part.stop < j:
                 cost += self._written((rows, width))
-            elif len(self.bands) == 1:
-                cost += steps.work(lu_terms(rows, width)) + self._written(
-                    (width, width), (rows - width, width)
-                )
             else:
                 cost += steps.work(lu_terms(rows, width) * (rows > width))
                 cost += self._written((rows, width), (width * (rows > width), width))

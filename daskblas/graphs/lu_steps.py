@@ -1,4 +1,4 @@
-"""What the steps of an LU do on a worker.
+"""What the steps of an LU in several bands do on a worker.
 
 Sheet "factor" holds L and U, packed, in pivoted order. Tile ("below", i, j) is column j of L for the rows of
 band i that are left after it. Fact ("order", j) lists the winners of column j.
@@ -65,7 +65,7 @@ def _pick(board: Board, name: tuple[Any, ...], held: Rows, wanted: Rows, out: ND
             copy_rows(tile, rows, out, places)
 
 
-def _given_rows(board: Board, job: LuJob, rows: Rows, name: tuple[Any, ...]) -> Any:
+def given_rows(board: Board, job: LuJob, rows: Rows, name: tuple[Any, ...]) -> Any:
     def fill(box: g.Box, out: NDArray[Any]) -> None:
         gather(job.a.unchecked(board), job.bands, rows, box[1], out)
         if np.isnan(norm := triangles.frobenius(out)):
@@ -75,7 +75,7 @@ def _given_rows(board: Board, job: LuJob, rows: Rows, name: tuple[Any, ...]) -> 
     return fill
 
 
-def _finite(tile: NDArray[Any]) -> NDArray[Any]:
+def finite(tile: NDArray[Any]) -> NDArray[Any]:
     if np.isnan(triangles.frobenius(tile)):
         raise LinAlgError("the factors of a overflow: scale it down")
     return tile
@@ -94,15 +94,9 @@ def update(board: Board, job: LuJob, i: int, j: int, part: range) -> None:
         _pick(board, ("sum", i, j), band.left_at(part.start), rows, out)
 
     sides = board.operand(below, (len(rows), job.cols[-1])), _factor(board, job).transpose((1, 0))
-    start = so_far if part.start else _given_rows(board, job, rows, (0, i, j))
+    start = so_far if part.start else given_rows(board, job, rows, (0, i, j))
     panels = job.cols[part.start : part.stop + 1] if len(rows) else ()
     tile = board.subtract(start, *sides, (range(len(rows)), cols), panels)
-    if part.stop == j and len(job.bands) == 2:
-        with holding(tile.nbytes):
-            packed, order = triangles.lu(tile)
-        del tile
-        _keep_panel(board, j, rows, packed, order)
-        return
     with holding(tile.nbytes):
         if part.stop < j:
             board.put(("sum", i, j), tile)
@@ -115,26 +109,14 @@ def update(board: Board, job: LuJob, i: int, j: int, part: range) -> None:
             board.note(("entry", j, 0, i), rows)
 
 
-def _keep_panel(board: Board, j: int, rows: Rows, packed: NDArray[Any], order: Rows) -> None:
-    """With one band there is no tournament: its LU is that of the column."""
-    width = packed.shape[1]
-    losers, places = packed[width:], np.argsort(np.argsort(order[width:]))
-    below = np.empty(losers.shape, packed.dtype)
-    with holding(packed.nbytes + below.nbytes):
-        _crown(board, j, rows[order[:width]], packed[:width])
-        for start in range(0, len(below), 64):
-            below[places[start : start + 64]] = losers[start : start + 64]
-        board.put(("below", 0, j), below)
-
-
 def _enter(board: Board, j: int, node: Node, rows: Rows, tile: NDArray[Any]) -> None:
     best = tournament.play(tile)[0] if len(tile) > tile.shape[1] else slice(None)
     board.put(("entry", j, *node), tile[best])
     board.note(("entry", j, *node), rows[best])
 
 
-def _crown(board: Board, j: int, rows: Rows, factors: NDArray[Any]) -> None:
-    board.put((SHEET, j, j), _finite(factors))
+def crown(board: Board, j: int, rows: Rows, factors: NDArray[Any]) -> None:
+    board.put((SHEET, j, j), finite(factors))
     board.note(("order", j), rows)
     board.note(("diagonal", j), factors.diagonal())
 
@@ -148,7 +130,7 @@ def play(board: Board, job: LuJob, j: int, players: list[Node], node: Node | Non
             _enter(board, j, node, rows, tile)
         else:
             best, factors = tournament.play(tile)
-            _crown(board, j, rows[best], factors)
+            crown(board, j, rows[best], factors)
 
 
 def divide(board: Board, job: LuJob, i: int, j: int) -> None:
@@ -178,10 +160,10 @@ def gather_left(board: Board, job: LuJob, j: int, k: int) -> None:
 
 def row(board: Board, job: LuJob, j: int, k: int) -> None:
     """U[j, k] = L[j, j]⁻¹·(A[winners, k] − L[j, :j]·U[:j, k])."""
-    factor, start = _factor(board, job), _given_rows(board, job, board.facts["order", j], (1, j, k))
+    factor, start = _factor(board, job), given_rows(board, job, board.facts["order", j], (1, j, k))
     box = job.column(j), job.column(k)
     tile = board.subtract(start, factor, factor.transpose((1, 0)), box, job.cols[: j + 1])
     diagonal = board.get(SHEET, j, j)
     with holding(tile.nbytes + diagonal.nbytes):
         triangles.divide(tile, diagonal, left=True, lower=True, unit=True)
-        board.put((SHEET, j, k), _finite(tile))
+        board.put((SHEET, j, k), finite(tile))

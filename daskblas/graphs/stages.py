@@ -30,8 +30,9 @@ from daskblas.plan import grid as g
 from daskblas.plan.copy import plan_copy
 from daskblas.plan.layout import Footprint, Layout, too_small
 from daskblas.plan.predict import Work, is_single
-from daskblas.plan.square import ROW_BYTES, Setting, TilePlan
+from daskblas.plan.square import ROW_BYTES
 from daskblas.plan.summary import Cost
+from daskblas.plan.tiles import Setting, TilePlan
 from daskblas.storage.journal import NOTE_BYTES, Journal
 
 

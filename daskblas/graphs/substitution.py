@@ -22,8 +22,9 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
-from daskblas.plan.square import SweepProblem, TilePlan, links, plan_sweeps
+from daskblas.plan.square import SweepProblem, plan_sweeps
 from daskblas.plan.summary import Cost
+from daskblas.plan.tiles import TilePlan, links
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,15 @@ def _divide(x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
     blas.call(blas.PREFIXES[x.dtype] + "trsm", *options, b"U" if unit else b"N", *x.shape[::-1], *operands)
 
 
+def subtract(c: Matrix, a: Matrix, b: Matrix) -> None:
+    """c −= a·b, where the rows of `c` are contiguous."""
+    backend = current_backend()
+    with backend.resident(c) as total:
+        sides = backend.put(a), backend.put(b).T
+        with backend.working(flops(c.dtype, c.size * len(b))):
+            backend.gemm(total, *sides, alpha=-1)
+
+
 def lu(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:
     """L and U of a[order], packed into a new matrix, and that order: partial pivoting.
 

@@ -10,8 +10,8 @@ from daskblas.errors import BudgetError
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Layout, Target, too_small
 from daskblas.plan.machine import Machine
-from daskblas.plan.square import reading_bytes
 from daskblas.plan.summary import format_bytes
+from daskblas.plan.tiles import reading_bytes
 
 MOST_BLOCKS = 64
 """Along the short side. A sweep has a task for each pair of them, and the graph must stay quick to build."""

@@ -1,0 +1,142 @@
+"""What the planners of steps on tiles share: the prices of steps, the tilings, and the search among them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from daskblas.plan import grid as g
+from daskblas.plan.layout import Layout, Target, too_small
+from daskblas.plan.machine import Machine
+
+_WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
+_HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
+_LOCAL_BYTES_PER_SECOND = 2e9
+_PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) multiply-adds
+
+
+@dataclass(frozen=True)
+class Setting:
+    machine: Machine
+    item_bytes: int
+    flops_per_term: int
+    local_scratch: bool
+
+    def moving(self, elements: float) -> float:
+        """Seconds to read or write a tile."""
+        rate = _LOCAL_BYTES_PER_SECOND if self.local_scratch else self.machine.store_bytes_per_second
+        return elements * self.item_bytes / rate + self.machine.step_seconds
+
+    def product(self, m: float, n: float, k: float) -> float:
+        packing = 1 + _PACKING / 3 * (1 / m + 1 / n + 1 / k)
+        compute = m * n * k * self.flops_per_term * packing / self.machine.flops_per_second
+        return compute + self.moving(m * k) + self.moving(n * k)
+
+    def step(self, elements: float) -> float:
+        """Beside its products, a step allocates, reads, copies, hashes and writes its tile."""
+        return self.machine.task_seconds + 5 * self.moving(elements)
+
+    def reading(self, layout: Layout, cuts: g.Grid) -> float:
+        cost = layout.cost(cuts)
+        return (
+            cost.bytes_read / self.machine.store_bytes_per_second
+            + cost.requests * self.machine.request_seconds
+        )
+
+    def elapsed(self, work: float, critical_path: float, most_at_once: float = math.inf) -> float:
+        """A little more than the longer of the two, since no schedule is perfect."""
+        return ((work / min(self.machine.slots, most_at_once)) ** 4 + critical_path**4) ** 0.25
+
+
+@dataclass(frozen=True)
+class TilePlan:
+    rows: g.Edges
+    cols: g.Edges
+    lookahead: tuple[int, ...]
+    """A tile's sum is cut this many tiles before its end, so that the earlier parts can run ahead."""
+    held_bytes: int
+    """Of all tiles, if they stay in memory; else 0."""
+    lanes: int
+    task_memory: int
+
+    def describe(self, routine: str) -> str:
+        rows, cols = g.largest((self.rows, self.cols))
+        return f"{routine}: tiles of {rows} x {cols}" + ", looking ahead" * bool(self.lookahead)
+
+
+def links(depth: int, lookahead: Sequence[int]) -> list[range]:
+    """The parts of a sum over `depth` tiles.
+
+    >>> links(6, (1, 4))
+    [range(0, 2), range(2, 5), range(5, 6)]
+    """
+    cuts = sorted(depth - distance for distance in lookahead if distance < depth)
+    return g.spans((0, *cuts, depth))
+
+
+def tilings(n: int, *preferred: g.Edges) -> list[g.Edges]:
+    """Runs of whole chunks, parts of chunks, and even cuts, in geometric steps."""
+    sides = {g.ceil_div(n, round(2 ** (i / 3))) for i in range(3 * n.bit_length())}
+    chunks = {edges: max(g.largest((edges,))) for edges in map(tuple, map(dict.fromkeys, preferred))}
+    found = []
+    for side in sorted((x for x in sides if x <= _WIDEST), reverse=True):
+        for edges, longest in chunks.items():
+            found.append(
+                g.coarsen(edges, side // longest) if side >= longest else g.refine((edges,), side)[0]
+            )
+        found.append(g.coarsen(range(n + 1), side))  # type: ignore[arg-type]
+        if n // side > 512:
+            break
+    return list(dict.fromkeys(found))
+
+
+def reading_bytes(layout: Layout | None, cuts: g.Grid, lanes: int, reach: g.Grid | None = None) -> int:
+    """Memory, beside the tile, for reading a box of `cuts` in a task that meets a box of `reach`."""
+    if layout is None:
+        return 0
+    held = sum(f.reach(range(2), reach or cuts)[2] * f.item_bytes for f in layout.footprints if f.held)
+    return math.ceil(held + layout.reading_bytes(math.prod(g.largest(cuts)), lanes))
+
+
+class Search:
+    """For the quickest plan that fits. Scratch needs shared storage, so it is used only where it must be.
+
+    Memory is costly to work out, so it is asked only of plans that would win. No plan makes less than
+    `least_bytes` of tiles, and every step holds `reserved` bytes already.
+    """
+
+    def __init__(
+        self, setting: Setting, least_bytes: float, *layouts: Layout | None, reserved: int = 0
+    ) -> None:
+        self._setting, self._layouts, machine = setting, list(filter(None, layouts)), setting.machine
+        self._room = machine.memory // _HELD_SHARE - reserved
+        self._must_store = least_bytes > self._room
+        self._lanes = {machine.lanes(max((x.buffer_bytes for x in self._layouts), default=0)), 1}
+        self._best: TilePlan | None = None
+        self._rank: tuple[bool, float, int] = True, math.inf, 0
+        self._leanest = math.inf
+
+    def rules_out(self, steps: int, in_a_chain: int) -> bool:
+        """Whether merely starting this many steps takes longer than the best plan so far."""
+        each = self._setting.machine.task_seconds
+        return (self._must_store, self._setting.elapsed(steps * each, in_a_chain * each)) > self._rank[:2]
+
+    def choices(self, seconds: float, tile_bytes: float) -> Iterable[tuple[int, int]]:
+        """The `held_bytes` and `lanes` with which a plan of this length would be the best so far."""
+        places = [math.ceil(tile_bytes)] * (tile_bytes <= self._room) + [0]
+        for held, lanes in itertools.product(places, sorted(self._lanes, reverse=True)):
+            if (not held, seconds, -lanes) < self._rank:
+                yield held, lanes
+
+    def offer(self, seconds: float, plan: TilePlan) -> None:
+        """A plan with one of the `choices`."""
+        self._leanest = min(self._leanest, plan.task_memory)
+        if plan.task_memory <= self._setting.machine.memory:
+            self._best, self._rank = plan, (not plan.held_bytes, seconds, -plan.lanes)
+
+    def best(self) -> TilePlan:
+        if self._best is None:
+            raise too_small(self._leanest, self._setting.machine, Target(()), *self._layouts)
+        return self._best
