@@ -167,7 +167,7 @@ def all_cases(shrink: float = 1) -> dict[str, Case]:
 def describe_names() -> str:
     workloads = ", ".join(case.name for case in _workloads(_Shrink(1)))
     return (
-        f"rates, a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
+        f"rates, scaling, a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
         f"({', '.join(_routines(_Sizes(), _Shrink(1)))}), SETTING-ROUTINE, or a pattern such as 'W?'"
     )
 

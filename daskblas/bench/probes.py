@@ -140,7 +140,6 @@ def _box(number: int, shape: g.Shape) -> g.Box:
 
 def writing(folder: Folder, shape: g.Shape, chunks: g.Shape) -> Steps:
     """Tiles of `shape` into a new array. The amount is the objects."""
-    folder.remove()
     output, tile = Output(folder, None), _tile(shape)
     output.prepare((_MOST_TILES * shape[0], shape[1]), _DOUBLE, chunks, {}, overwrite=False, resume=False)
     output.begin()

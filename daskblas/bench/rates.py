@@ -36,7 +36,8 @@ _PROBE_SECONDS = 0.04
 _SIDE, _TINY_SIDE = 2048, 64  # of a probe's arrays; they outgrow a core's caches
 _ARRAYS = 3  # the most of those, in double precision, that a probe holds
 _DEPTHS, _COLUMNS, _STEPS = (4, 48, 512), (4, 16, 64, 192, 512), (1, 8, 64)
-_SMALL_CHUNKS, _SMALL_TILE = (16, 16), (64, 64)
+_FEW_SMALL = (32, 64), (16, 16)  # a tile and its chunks: as many of them as a large tile has
+_MANY_SMALL = (64, 64), (16, 16)
 _EMPTY_TASKS, _MOST_EMPTY_TASKS = 30, 3000
 
 Timer = Callable[[probes.Steps, float], float]
@@ -65,12 +66,12 @@ def measure_rates(
         start = time.perf_counter()
         for number in range(1, 2 if tiny else _MOST_ROUNDS + 1):
             survey.time_kernels()
-            survey.time_store()
             survey.time_tasks(client)
             survey.time_link(client)
             first = from_zarr(f"{url}/first", storage_options=storage_options)
             report = to_zarr(first, f"{url}/copy-{number}", storage_options=storage_options)
             survey.times["call"].append(report.seconds)
+            survey.time_store()
             if (time.perf_counter() - start) * (number + 0.5) / number > _SECONDS:
                 break
     return survey.rates(threads)
@@ -130,8 +131,7 @@ class _Survey:
         each = self.on_every_slot(partial(_timed, timer, self._seconds, probe, args))
         self.times[name].append(statistics.harmonic_mean(each) if all(each) else statistics.mean(each))
 
-    def _price(self, name: str, probe: Any, *args: Any) -> None:
-        self._time(name, probe, *args)
+    def _time_cpu(self, name: str, probe: Any, *args: Any) -> None:
         self._time((name, "cpu"), probe, *args, timer=probes.cpu_seconds_each)
 
     def time_kernels(self) -> None:
@@ -144,15 +144,22 @@ class _Survey:
             self._time(("tsqr_q", columns), probes.tsqr, side, columns, True)
         for steps in _STEPS:
             self._time(("stencil", steps), probes.stencil, side, steps)
-        self._price("elementwise", probes.elementwise, side)
+        self._time("elementwise", probes.elementwise, side)
+        self._time_cpu("elementwise", probes.elementwise, side)
         self._time("fresh", probes.fresh_memory, side)
 
     def time_store(self) -> None:
-        sizes = {"large": ((self._side,) * 2, self._chunks), "small": (_SMALL_TILE, _SMALL_CHUNKS)}
-        for size, shapes in sizes.items():
-            self._price(f"write {size}", probes.writing, self._folder.child(size), *shapes)
-            self._price(f"read {size}", probes.reading, self._folder.child(size), *shapes)
-        self._time("latency", probes.round_trips, self._folder.child("small"), "zarr.json")
+        """Nothing is deleted before the end, since a server may go on with that for a while."""
+        root, large = self._folder.child("store"), ((self._side,) * 2, self._chunks)
+        for size, shapes in {"few": _FEW_SMALL, "many": _MANY_SMALL, "large": large}.items():
+            folder = root.child(size)
+            self._time(f"write {size}", probes.writing, folder, *shapes)
+            self._time(f"read {size}", probes.reading, folder, *shapes)
+            if size != "few":
+                self._time_cpu(f"read {size}", probes.reading, folder, *shapes)
+                self._time_cpu(f"write {size}", probes.writing, root.child(f"{size}-again"), *shapes)
+        self._time("latency", probes.round_trips, root.child("few"), "zarr.json")
+        root.remove()
 
     def time_tasks(self, client: Client | None) -> None:
         def scheduler_time() -> float:
@@ -185,10 +192,11 @@ class _Survey:
         }
         object_bytes = 8 * math.prod(self._chunks)
         for action in ("read", "write"):
-            small, large = (Price(times[x], times[x, "cpu"]) for x in (f"{action} small", f"{action} large"))
+            many, large = (Price(times[x], times[x, "cpu"]) for x in (f"{action} many", f"{action} large"))
             # A large object takes a request too. Noise must not leave its bytes free of charge.
-            rest = (max(x - y, x / 2) / object_bytes for x, y in zip(large, small, strict=True))
-            entries |= {f"{action}_request": small, f"{action}_byte": Price(*rest)}
+            request = times[f"{action} few"], many.cpu_seconds
+            rest = (max(x - y, x / 4) / object_bytes for x, y in zip(large, request, strict=True))
+            entries |= {f"{action}_request": many, f"{action}_byte": Price(*rest)}
         return Rates(
             store=self._folder.kind,
             slots=self._slots,

@@ -19,11 +19,14 @@ from pathlib import Path
 
 from daskblas.bench.cases import CONTENDERS, DEFAULT, DISK, Case, describe_names, select
 from daskblas.bench.clusters import BLAS_OVERRIDES
+from daskblas.bench.rates import measure_rates
 from daskblas.bench.rounds import Rounds
 from daskblas.bench.samples import Results, describe_process
+from daskblas.bench.scaling import scaling, scaling_table
 from daskblas.bench.table import table
 from daskblas.bench.trial import Trial
 from daskblas.bench.venue import Venue
+from daskblas.cluster.machine import current_machine
 from daskblas.errors import DaskblasError, UsageError
 
 
@@ -53,11 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     contenders = _checked_contenders(args)
     names = args.names or DEFAULT
-    cases = select([name for name in names if name != "rates"], args.shrink)
+    cases = select([name for name in names if name not in ("rates", "scaling")], args.shrink)
+    if "scaling" in names and len(names) > 1:
+        raise UsageError("scaling is a model and no case: name it alone")
     if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
         clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
         raise SystemExit(subprocess.call([sys.executable, "-m", "daskblas", *args.argv], env=clean))
     with _ending_cleanly(), Venue(args.data, args.scheduler) as venue:
+        if "scaling" in names:
+            return _scaling(venue, args)
         if args.explain:
             return _explain(cases, venue, args.json)
         started = datetime.now(UTC)
@@ -119,6 +126,18 @@ def _new_folder(parent: Path, name: str) -> Path:
             (folder := parent / (name if number == 1 else f"{name}-{number}")).mkdir()
             break
     return folder
+
+
+def _scaling(venue: Venue, args: argparse.Namespace) -> None:
+    if (rates := current_machine().rates) is None:
+        if not args.rates:
+            raise UsageError("scaling needs rates: leave out --no-rates, or set daskblas.rates")
+        _say("rates: measuring the kernels, the store and the workers")
+        venue.client(DISK.workers)
+        rates = measure_rates((store := venue.store(DISK)).folder, store.options)
+    rows = scaling(rates, args.shrink)
+    document = {"rates": rates.to_dict(), "rows": [row._asdict() for row in rows]}
+    print(json.dumps(document) if args.json else scaling_table(rows, rates))
 
 
 def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:

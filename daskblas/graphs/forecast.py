@@ -35,7 +35,8 @@ def forecast(
         caveats.append(f"the rates of {rates.slots:,} slots are taken to hold for {machine.slots:,}")
 
     steps = _steps(graph.get_all_dependencies(), tags, rates, machine.slots)
-    seconds = max(makespan(steps, machine.slots), len(steps) * rates.scheduler_seconds)
+    first_round = min(len(steps), machine.slots) * rates.scheduler_seconds
+    seconds = max(first_round + makespan(steps, machine.slots), len(steps) * rates.scheduler_seconds)
     if rates.link_bytes_per_second is not None:  # to the scheduler, and on to a worker
         seconds += 2 * sent_bytes / rates.link_bytes_per_second
     return rates.call_seconds + seconds, caveats

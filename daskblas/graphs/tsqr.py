@@ -31,7 +31,7 @@ from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
 
-_WELL_CONDITIONED = "columns that are nearly dependent take up to twice as long"
+_WELL_CONDITIONED = "an ill-conditioned matrix takes longer"
 
 
 @dataclass(frozen=True)

@@ -196,7 +196,11 @@ def _candidates(
     def candidate(seconds: float, memory: float, waiting: float, resident: bool) -> _Candidate:
         task = math.ceil(memory)
         plan = HaloPlan(tiles, depth, passes, resident, max(1, piece // item), readers, writers, task)
-        return _Candidate(seconds * share, task + math.ceil(waiting), plan)
+        seconds *= share
+        if machine.rates is not None:  # on many slots the scheduler holds up the tasks that cut halos
+            tasks = count * (1 + (passes - 1) * (3 ** len(axes) if resident else 1))
+            seconds = math.hypot(seconds, tasks * machine.rates.scheduler_seconds)
+        return _Candidate(seconds, task + math.ceil(waiting), plan)
 
     extra = max(spare, reading, max(readers, writers) * piece if passes > 1 else 0)
     memory = moving + sum(held) + max(still + extra, delivering)
