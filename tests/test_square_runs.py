@@ -6,6 +6,7 @@ import tracemalloc
 from unittest import mock
 
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
@@ -118,6 +119,14 @@ def test_chunks_of_the_other_triangle_need_not_exist(lower, tmp_path):
     for memory in ("2MB", "1GB"):
         with budget(memory):
             assert_same(linalg.cholesky(x, lower).compute(), scipy.linalg.cholesky(S, lower))
+
+
+def test_a_brief_factorisation_is_one_step():
+    a = da.ones((2000, 2000), chunks=500)
+    with budget("500MB", workers=8):
+        for x in (linalg.cholesky(a), linalg.lu(a)[1], linalg.solve(a, a[0])):
+            assert "tiles of 2000 x 2000" in daskblas.explain(x).algorithm
+        assert "4000 x 4000" not in daskblas.explain(linalg.inv(da.ones((4000, 4000), chunks=500))).algorithm
 
 
 def test_results_share_their_factorisation(stored):

@@ -86,13 +86,13 @@ def _add_tile(steps: Steps, job: _Job, i: int, j: int, made: dict[tuple[int, int
 
 
 def _start(board: Board, job: _Job, i: int, j: int, part: range) -> Fill:
-    """The sum so far. A diagonal one is always in its lower triangle."""
+    """The sum so far. A diagonal one is in its lower triangle, unless nothing is subtracted from it."""
     if part.start:
         return board.tile("sum", i, j)
     given = job.a.fill(board)
 
     def fill(box: g.Box, out: Any) -> None:
-        given(box, out.T if i == j and not job.a.shaped.lower else out)
+        given(box, out.T if i == j > 0 and not job.a.shaped.lower else out)
         board.note(("norm", i, j), math.sqrt(2) * triangles.frobenius(out))
 
     return fill
@@ -112,10 +112,11 @@ def _step(board: Board, job: _Job, i: int, j: int, part: range) -> None:
         if part.stop < j:
             board.put(("sum", i, j), tile)
         elif i == j:
-            if minor := triangles.cholesky(tile):
+            block = tile if lower or j else tile.T
+            if minor := triangles.cholesky(block):
                 order = box[0].start + minor
                 raise LinAlgError(f"a is not positive definite: its leading minor of order {order} is not")
-            board.put((SHEET, j, j), tile if lower else tile.T)
+            board.put((SHEET, j, j), block if lower else block.T)
         else:
             diagonal = board.get(SHEET, j, j)
             with holding(diagonal.nbytes):

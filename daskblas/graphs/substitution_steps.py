@@ -18,7 +18,7 @@ from daskblas.graphs.views import fill_permutation
 from daskblas.kernels import triangles
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
-from daskblas.operands.reading import read
+from daskblas.operands.reading import borrow, read
 from daskblas.plan import grid as g
 
 SOLUTION = "solution"
@@ -126,14 +126,15 @@ def substitute(
 
 
 def _divide(board: Board, sweep: Sweep, stored: Fill, rows: range, tile: NDArray[Any]) -> None:
-    block = np.empty((len(rows), len(rows)), board.dtype)
-    with holding(block.nbytes):
+    box, conjugated = (rows, rows), sweep.conjugated and board.dtype.kind == "c"
+    with holding(len(rows) ** 2 * board.dtype.itemsize):
         with phase("read"):
-            stored((rows, rows), block)
+            if conjugated or (block := borrow(board.operand(stored, (rows.stop,) * 2), box)) is None:
+                stored(box, block := np.empty(g.shape_of(box), board.dtype))
         if not sweep.unit and not block.diagonal().all():
             place = rows[np.abs(block.diagonal()).argmin()]
             raise LinAlgError(f"a is singular: entry {place} on the diagonal of its triangle is zero")
-        if sweep.conjugated:
+        if conjugated:
             np.conjugate(block, out=block)
         triangles.divide(
             tile, block.T if sweep.turned else block, left=True, lower=sweep.forward, unit=sweep.unit

@@ -56,7 +56,7 @@ def _half(n: int) -> int:
 
 
 def cholesky(a: Matrix) -> int:
-    """Overwrite the lower triangle of `a`, whose rows are contiguous, with L, and clear the rest.
+    """Overwrite the lower triangle of `a`, whose rows or columns are contiguous, with L, and clear the rest.
 
     Returns 0, or the order of the first leading minor that is not positive definite.
     """
@@ -65,7 +65,8 @@ def cholesky(a: Matrix) -> int:
         if isinstance(backend, Cuda) and (factor := backend.cholesky(a)) is not None:
             a[...] = factor
         else:
-            blas.call(blas.PREFIXES[a.dtype] + "potrf", b"U", len(a), a, _leading(a), info)
+            triangle, stored = (b"U", a) if a.strides[0] >= a.strides[1] else (b"L", a.T)
+            blas.call(blas.PREFIXES[a.dtype] + "potrf", triangle, len(a), stored, _leading(stored), info)
             clear_upper(a)
     finite = np.isfinite(a.diagonal())  # OpenBLAS takes NaN for positive
     return int(info) or (0 if finite.all() else int(finite.argmin()) + 1)

@@ -42,6 +42,8 @@ def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
                 tiles = 0 if held and count == 1 else _TILES_IN_A_STEP
                 memory = held + tiles * side**2 * item + reading_bytes(a, cuts, lanes)
                 search.offer(seconds, TilePlan(edges, edges, lookahead, held, lanes, memory))
+        if search.settles_for_one_tile(n**3 / 6):
+            break
     return search.best()
 
 
@@ -65,6 +67,8 @@ def plan_lu(a: Layout, setting: Setting, mirrored: bool, pinned: g.Grid | None) 
         if not search.rules_out(math.comb(len(cols) - 1, 2), len(cols) - 1):
             for [rows] in [pinned[:1]] if pinned else g.groupings((cols,), 6):
                 consider(rows, cols)
+        if search.settles_for_one_tile(n**3 / 3):
+            break
     return search.best()
 
 

@@ -14,6 +14,7 @@ from daskblas.plan.machine import Machine
 _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
 _LOCAL_BYTES_PER_SECOND = 2e9
+_BRIEF_SECONDS = 0.25  # about what Dask takes to pass a few tiles among workers and to find the idle ones
 _PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) multiply-adds
 
 
@@ -77,10 +78,10 @@ def links(depth: int, lookahead: Sequence[int]) -> list[range]:
 
 
 def tilings(n: int, *preferred: g.Edges) -> list[g.Edges]:
-    """Runs of whole chunks, parts of chunks, and even cuts, in geometric steps."""
+    """One tile, and then runs of whole chunks, parts of chunks, and even cuts, in geometric steps."""
     sides = {g.ceil_div(n, round(2 ** (i / 3))) for i in range(3 * n.bit_length())}
     chunks = {edges: max(g.largest((edges,))) for edges in map(tuple, map(dict.fromkeys, preferred))}
-    found = []
+    found: list[g.Edges] = [(0, n)] if n <= _WIDEST else []
     for side in sorted((x for x in sides if x <= _WIDEST), reverse=True):
         for edges, longest in chunks.items():
             found.append(
@@ -135,6 +136,12 @@ class Search:
         self._leanest = min(self._leanest, plan.task_memory)
         if plan.task_memory <= self._setting.machine.memory:
             self._best, self._rank = plan, (not plan.held_bytes, seconds, -plan.lanes)
+
+    def settles_for_one_tile(self, terms: float) -> bool:
+        """Whether the best plan holds the matrix whole, and has too few multiply-adds to share them out."""
+        best, setting = self._best, self._setting
+        whole = best is not None and bool(best.held_bytes) and len(best.rows) == len(best.cols) == 2
+        return whole and terms * setting.flops_per_term < _BRIEF_SECONDS * setting.machine.flops_per_second
 
     def best(self) -> TilePlan:
         if self._best is None:
