@@ -12,6 +12,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from daskblas.storage import remote
 
 
+def _flipped(data):
+    return data and data[:-1] + bytes([data[-1] ^ 1])
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -32,6 +36,8 @@ class _Handler(BaseHTTPRequestHandler):
             while not (fault.wait(0.05) or proxy.closing.is_set()):
                 pass
         status, headers, content = fault, [], b""
+        if fault == "flip":
+            body = _flipped(body)
         if not isinstance(fault, int):
             upstream = http.client.HTTPConnection("127.0.0.1", proxy.target)
             sent = {name: value for name, value in self.headers.items() if name.lower() != "expect"}
@@ -39,6 +45,8 @@ class _Handler(BaseHTTPRequestHandler):
             reply = upstream.getresponse()
             status, headers, content = reply.status, reply.getheaders(), reply.read()
             upstream.close()
+        if fault == "flip" and self.command == "GET":
+            content = _flipped(content)
         with proxy.lock:
             proxy.bytes_in += len(body)
             room = proxy.cut_every and proxy.cut_every - proxy.bytes_out % proxy.cut_every
@@ -80,7 +88,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 class Proxy(ThreadingHTTPServer):
     """`fault(method, path)` gives None, an HTTP status to answer with, an event until which to hold the
-    request, "reset", "truncate", "stall" or "stall in the body". `cut_every` is a number of bytes read.
+    request, "reset", "truncate", "flip" (a bit of the body), "stall" or "stall in the body".
+    `cut_every` is a number of bytes read.
     """
 
     request_queue_size = 128

@@ -27,6 +27,8 @@ class Folder(ABC):
     """Its text form is its address and never holds a secret: Dask prints the arguments of a failed task."""
 
     is_local = False
+    copies_bodies = True
+    """Whether a write holds a second copy of its data."""
 
     @property
     @abstractmethod

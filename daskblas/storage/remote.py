@@ -16,6 +16,7 @@ from daskblas.meter import current_meter
 from daskblas.storage import s3
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.halting import halt_if_unwanted
+from daskblas.storage.wire import WireError
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ class RemoteFolder(Folder):
         self._options = {k: v for k, v in options.items() if k not in ("asynchronous", "loop")}
         protocol = kind.protocol  # type: ignore[attr-defined]
         self._protocol = protocol if isinstance(protocol, str) else protocol[0]
+        self.copies_bodies = self._protocol != "s3"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return RemoteFolder, (self._kind, self._args, self._options, self.path)
@@ -108,15 +110,16 @@ class RemoteFolder(Folder):
             return
         if posixpath.normpath(self.path) != self.path:  # some servers tidy such a path, and others do not
             raise StoreError(f"cannot write to {self}: a part of its path is empty, '.' or '..'")
-        if guard is None or not self._created(key, data):
-            self._request("write", key, lambda path: s3.put_object(self._fs, path, data), guard=guard)
+        upload = s3.Upload(data)
+        if guard is None or not self._created(key, upload):
+            self._request("write", key, lambda path: upload.attempt(self._fs, path), guard=guard)
 
-    def _created(self, key: str, data: Bytes) -> bool:
+    def _created(self, key: str, upload: s3.Upload) -> bool:
         """One attempt to write an object only if there is none. However late it arrives, it replaces none."""
         if self.token in _without_conditions:
             return False
         try:
-            s3.put_object(self._fs, f"{self.path}/{key}", data, only_new=True)
+            upload.attempt(self._fs, f"{self.path}/{key}", only_new=True)
         except Exception as error:
             if _code_of(error) in ("NotImplemented", "501"):
                 _without_conditions.add(self.token)
@@ -179,6 +182,8 @@ class RemoteFolder(Folder):
 
 
 def _code_of(error: Exception) -> str | None:
+    if isinstance(error, WireError):
+        return str(error.status)
     response = getattr(error.__cause__, "response", None)
     return response.get("Error", {}).get("Code") if isinstance(response, dict) else None
 

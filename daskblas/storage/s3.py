@@ -1,4 +1,4 @@
-"""Moving the bodies of S3 requests through s3fs without large temporary copies.
+"""Moving the bodies of S3 requests without large temporary copies: by `wire` if it can, else through s3fs.
 
 A nanny makes its worker's allocator return each large block to the system at once. Whole-body `bytes`
 objects then cost more in page faults than the transfer itself, and take that time from BLAS.
@@ -16,10 +16,13 @@ from typing import Any
 import numpy as np
 from fsspec.asyn import sync
 
+from daskblas.kernels.buffers import recycled
 from daskblas.storage.folder import Bytes
+from daskblas.storage.wire import Wire, crc32_of, learning, wire_to
 
 _PACKET = 120_000  # just below the size from which glibc maps fresh pages for a block
 _TIMEOUTS_FOR_AN_UPLOAD = 4  # the last megabytes wait in buffers, and a server takes time to join parts
+_LARGEST_IN_ONE_PART = 100 * 2**20  # as in s3fs
 
 
 class Download:
@@ -32,19 +35,44 @@ class Download:
             self._options["Range"] = f"bytes={start}" if start < 0 else f"bytes={start}-{last}"
         self._data, self._done = memoryview(b""), 0
         self._offset, self._version = 0, None
+        self._has_tried = False
 
     def progress(self) -> int:
         return self._done
 
     def go_on(self, fs: Any, path: str) -> Bytes:
         bucket, key, _ = fs.split_path(path)
-        options = self._options
+        options, is_first, self._has_tried = self._options, not self._has_tried, True
+        if is_first and (wire := wire_to(fs, bucket)) is not None:
+            return self._receive(wire, key)
         if self._version and 0 < self._done < len(self._data):
             first, last = self._offset + self._done, self._offset + len(self._data) - 1
             options = {"Range": f"bytes={first}-{last}", "IfMatch": self._version}
         else:
             self._done = 0
-        return sync(fs.loop, self._drain, fs.call_s3("get_object", Bucket=bucket, Key=key, **options))
+        with learning(fs, bucket, key):
+            return sync(fs.loop, self._drain, fs.call_s3("get_object", Bucket=bucket, Key=key, **options))
+
+    def _begin(self, length: int, version: Any, content_range: str | None) -> None:
+        self._data, self._version = recycled((length,), np.dtype(np.uint8)).data, version
+        self._offset = int((content_range or "0-").split()[-1].split("-")[0])
+
+    def _receive(self, wire: Wire, key: str) -> Bytes:
+        with wire.get(key, self._options) as response:
+            headers = response.headers
+            if response.length is None or headers["Content-Encoding"]:
+                wire.is_usable = False
+                raise OSError("the server sent an encoded body")
+            self._begin(response.length, headers["ETag"], headers["Content-Range"])
+            while self._done < len(self._data):
+                # A smaller step would cost calls, and a larger one lose more to a broken connection.
+                if not (count := response.readinto(self._data[self._done : self._done + 2**20])):
+                    raise OSError("the server did not send the rest of the object")
+                self._done += count
+        checksum = headers["x-amz-checksum-crc32"]  # that of an upload in parts ends in -N
+        if checksum and "-" not in checksum and response.status == 200 and checksum != crc32_of(self._data):
+            raise OSError("the object does not match its checksum")
+        return self._data
 
     async def _drain(self, response: dict[str, Any]) -> Bytes:
         body, length = response["Body"], response.get("ContentLength")
@@ -52,8 +80,7 @@ class Download:
             if not self._done:
                 if length is None or length <= _PACKET or response.get("ContentEncoding"):
                     return await body.read()
-                self._data, self._version = np.empty(length, np.uint8).data, response.get("ETag")
-                self._offset = int(response.get("ContentRange", "0-").split()[-1].split("-")[0])
+                self._begin(length, response.get("ETag"), response.get("ContentRange"))
             elif (response.get("ETag"), length) != (self._version, len(self._data) - self._done):
                 self._version = None
                 raise OSError("the server did not send the rest of the object")
@@ -67,18 +94,29 @@ class Download:
             body.close()
 
 
-def put_object(fs: Any, path: str, data: Bytes, only_new: bool = False) -> None:
-    """With `only_new`, raises `FileExistsError` if there is an object."""
-    mode = "create" if only_new else "overwrite"
-    if len(data) <= _PACKET:
-        fs.pipe_file(path, bytes(data), mode=mode)
-    else:
-        sync(fs.loop, _upload, fs, path, data, mode)
+class Upload:
+    """The attempts at writing one object."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data, self._has_tried = data, False
+
+    def attempt(self, fs: Any, path: str, only_new: bool = False) -> None:
+        """With `only_new`, raises `FileExistsError` if there is an object."""
+        data, mode = self._data, "create" if only_new else "overwrite"
+        bucket, key, _ = fs.split_path(path)
+        timeout = fs.config_kwargs.get("read_timeout") or fs.read_timeout
+        patience = timeout * (1 if len(data) <= _PACKET else _TIMEOUTS_FOR_AN_UPLOAD)
+        is_first, self._has_tried = not self._has_tried, True
+        if is_first and len(data) < _LARGEST_IN_ONE_PART and (wire := wire_to(fs, bucket)) is not None:
+            wire.put(key, data, only_new, patience)
+        elif len(data) <= _PACKET:
+            fs.pipe_file(path, bytes(data), mode=mode)
+        else:
+            sync(fs.loop, _upload, fs, path, data, mode, patience)
 
 
-async def _upload(fs: Any, path: str, data: Bytes, mode: str) -> None:
+async def _upload(fs: Any, path: str, data: Bytes, mode: str, patience: float) -> None:
     """The client's own timeout starts when the body is sent, which a server that stops reading prevents."""
-    patience = _TIMEOUTS_FOR_AN_UPLOAD * (fs.config_kwargs.get("read_timeout") or fs.read_timeout)
     moved = time.monotonic()
 
     def on_read() -> None:
