@@ -23,6 +23,9 @@ ENCODINGS = {
     "plain": {},
     "zstd": {"compressors": ZstdCodec()},
     "blosc and checksum": {"compressors": [BloscCodec(), Crc32cCodec()]},
+    "blosc": {"compressors": BloscCodec()},
+    "big-endian zstd": {"serializer": BytesCodec(endian="big"), "compressors": ZstdCodec(checksum=True)},
+    "v2 Fortran blosc": {"zarr_format": 2, "order": "F", "compressors": numcodecs.Blosc()},
     "big-endian": {"serializer": BytesCodec(endian="big")},
     "transposed": {"filters": TransposeCodec(order=(1, 0))},
     "dotted keys": {"chunk_key_encoding": {"name": "v2", "separator": "."}},
@@ -131,7 +134,7 @@ def test_a_store_that_is_gone_does_not_read_as_fill_values(tmp_path):
         c.compute()
 
 
-@pytest.mark.parametrize("name", ["plain", "zstd", "sharded", "v2 Fortran zlib"])
+@pytest.mark.parametrize("name", ["plain", "zstd", "blosc", "sharded", "v2 Fortran zlib"])
 @pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b"", lambda b: b"junk" + b])
 def test_a_corrupt_chunk_is_named(tmp_path, name, damage):
     x = store(tmp_path, values((28, 30)), (7, 5), **ENCODINGS[name])
@@ -142,6 +145,19 @@ def test_a_corrupt_chunk_is_named(tmp_path, name, damage):
     (tmp_path / key).write_bytes(damage(data))
     with pytest.raises(CorruptChunkError, match=key):
         daskblas.gram(x).compute()
+
+
+@pytest.mark.parametrize("name", ["zstd", "blosc"])
+@pytest.mark.parametrize("rows", [1, 5, 700, 2000])  # zstd has four ways to state a size
+def test_a_compressed_chunk_of_another_size_is_corrupt(tmp_path, name, rows):
+    a = values((rows, 16))
+    x = store(tmp_path / "a", a, a.shape, **ENCODINGS[name])
+    assert_same(x, a)
+    for columns in (15, 17):
+        store(tmp_path / str(columns), values((rows, columns)), (rows, columns), **ENCODINGS[name])
+        shutil.copy(tmp_path / str(columns) / "c/0/0", tmp_path / "a/c/0/0")
+        with pytest.raises(CorruptChunkError):
+            x.compute()
 
 
 def test_a_zip_store_that_is_not_open_yet(tmp_path):

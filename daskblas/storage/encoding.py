@@ -1,4 +1,4 @@
-"""How a zarr array lies in its objects. Plain chunks are only viewed; zarr's own codecs do the rest."""
+"""How a zarr array lies in its objects. zarr's own codecs do all but the commonest cases."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from zarr.storage import MemoryStore, StorePath
 
 from daskblas.kernels.buffers import recycled
 from daskblas.plan.grid import Shape
+from daskblas.storage.compression import COMPRESSORS, decompress_into
 from daskblas.storage.folder import Bytes
 
 Document = dict[str, Any]
@@ -65,15 +66,20 @@ class Codec:
             self.stages = len(document.get("filters") or ()) + bool(document.get("compressor"))
             self.axes = self.axes[::-1] if document["order"] == "F" else self.axes
             stored = np.dtype(array.dtype)
+            compressor = (document.get("compressor") or {}).get("id")
         else:
             codecs = document["codecs"]
             self.stages = sum(codec["name"] != "bytes" for codec in codecs)
             big = codecs[0].get("configuration", {}).get("endian") == "big"
             stored = self.dtype.newbyteorder(">" if big else "<")
+            compressor = codecs[-1]["name"].removeprefix("numcodecs.")
+        self._places = tuple(np.argsort(self.axes).tolist())
         # A filter that takes differences would carry a NaN from the padding into the values.
         self._pads_with_zero = bool(document.get("filters")) or "delta" in json.dumps(document.get("codecs"))
         if self.stages == 0 and self.dtype.kind in "biufc":
             self.plain = stored
+        is_common = self.stages == 1 and compressor in COMPRESSORS and self.dtype.kind in "biufc"
+        self._compressor, self._stored = compressor if is_common else None, stored
 
     def _array(self, objects: dict[str, Any]) -> zarr.Array[Any]:
         config: Any = {"write_empty_chunks": True}
@@ -84,8 +90,9 @@ class Codec:
         if self.plain is not None:
             if len(data) != self.nbytes:
                 raise ValueError(f"it has {len(data)} bytes, not {self.nbytes}")
-            stored = np.frombuffer(data, self.plain).reshape([self.shape[axis] for axis in self.axes])
-            np.copyto(out, stored.transpose(np.argsort(self.axes))[index], casting="unsafe")
+            self._pick(data, index, out)
+            return
+        if self._compressor is not None and self._decompressed(self._compressor, data, index, out):
             return
         prototype = default_buffer_prototype()
         array = self._array({self._key: prototype.buffer.from_array_like(np.frombuffer(data, "B"))})
@@ -94,6 +101,18 @@ class Codec:
         else:
             out[...] = array[()]
 
+    def _pick(self, elements: Any, index: tuple[slice, ...], out: NDArray[Any]) -> None:
+        stored = np.frombuffer(elements, self._stored).reshape([self.shape[axis] for axis in self.axes])
+        np.copyto(out, stored.transpose(self._places)[index], casting="unsafe")
+
+    def _decompressed(self, name: str, data: Bytes, index: tuple[slice, ...], out: NDArray[Any]) -> bool:
+        ordered = out.transpose(self.axes)
+        if (out.shape, out.dtype) == (self.shape, self._stored) and ordered.flags.c_contiguous:
+            return decompress_into(name, data, ordered.reshape(-1).view(np.uint8))
+        if is_done := decompress_into(name, data, elements := recycled((self.nbytes,), np.dtype(np.uint8))):
+            self._pick(elements, index, out)
+        return is_done
+
     def encode(self, values: NDArray[Any], fill_value: Any) -> Bytes:
         """The bytes of a chunk that begins with `values`; a chunk at the array's end is padded."""
         ordered = values.transpose(self.axes)
@@ -101,7 +120,7 @@ class Codec:
         if is_stored_form and ordered.flags.c_contiguous:
             return ordered.reshape(-1).view(np.uint8).data
         stored = recycled(tuple(self.shape[axis] for axis in self.axes), self.plain or self.dtype)
-        chunk = stored.transpose(np.argsort(self.axes))
+        chunk = stored.transpose(self._places)
         if values.shape != self.shape:
             chunk[...] = np.zeros((), self.dtype) if self._pads_with_zero else fill_value
         chunk[tuple(map(slice, values.shape))] = values
