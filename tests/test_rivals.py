@@ -208,19 +208,19 @@ def test_a_server_without_conditional_writes(s3, s3_folder):
 
 def test_ctrl_c_without_a_client_ends_the_other_threads(tmp_path):
     x, calls, ended = store(tmp_path / "a", values((64, 64)), (8, 8)), iter(range(99)), threading.Event()
-    write_tile, outcome = Writer.write, []
+    write_object, outcome = Writer._put, []
 
     def interrupted(*args):
         if next(calls):
             raise KeyboardInterrupt
         ended.wait()
         try:
-            outcome.append(write_tile(*args))
+            outcome.append(write_object(*args))
         except Exception as error:
             outcome.append(error)
 
     with (
-        mock.patch.object(Writer, "write", interrupted),
+        mock.patch.object(Writer, "_put", interrupted),
         budget("30kB"),
         dask.config.set(scheduler="threads"),
     ):

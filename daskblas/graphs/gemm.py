@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import Task
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
-from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, add_up, finish, multiply
+from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, add_up, finish, multiply, multiply_in_parts
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.sinks import Mirror, Sink, Tile
 from daskblas.kernels.gemm import GemmKernel
@@ -118,6 +118,7 @@ class _Builder:
             product.result_axes,
             plan.prefetch,
             plan.read_lanes,
+            plan.strips_ahead,
         )
         described = product.describe(by_token)
         self.token = token_of(described, repr(plan), sink.token, graph.salt)
@@ -164,7 +165,17 @@ class _Builder:
         [(last, function, *args)] = steps
         box = tuple(tile.box[axis] for axis in self.job.result_axes)
         made = Tile((name, number), box, Mirror.NONE if tile.diagonal else self.mirror, self.plan.write_lanes)
-        self.sink.add(self.graph, made, last, finish, self.job, tile, Task(None, function, *args))
+        if self._is_written_early(tile) and function is multiply:
+            cuts = g.clip((self.sink.target.grid[self.job.result_axes.index(0)],), tile.rows)[0]
+            made = made._replace(early_lanes=self.plan.early_lanes)
+            self.sink.add(self.graph, made, last, multiply_in_parts, cuts, *args)
+        else:
+            self.sink.add(self.graph, made, last, finish, self.job, tile, Task(None, function, *args))
+
+    def _is_written_early(self, tile: TileSpec) -> bool:
+        """Whether its first strips can go to the store while the last are still being summed."""
+        is_plain = self.mirror is Mirror.NONE and self.problem.ndims[:2] == (0, 1)
+        return is_plain and self.sink.takes_parts and self.plan.early_lanes > 0 and g.count(tile.strips) > 1
 
     def _add_chain(
         self, number: tuple[int, int], tile: TileSpec, chain: list[g.Box], tag: Tag

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from bisect import bisect_right
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +21,8 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.reading import borrow, memory_order, read
 from daskblas.operands.sources import Inputs
 from daskblas.plan import grid as g
-from daskblas.plan.gemm import padding
-from daskblas.plan.grid import Box, Grid
+from daskblas.plan.gemm import order_of_steps, padding
+from daskblas.plan.grid import Box, Edges, Grid
 from daskblas.storage.lanes import prefetched
 
 
@@ -37,6 +39,7 @@ class GemmJob:
     result_axes: g.Shape
     prefetch: bool
     lanes: int
+    strips_ahead: int = 1
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,27 @@ def multiply(
     job: GemmJob, tile: TileSpec, panels: Grid, inputs: Inputs, add_c: bool, so_far: NDArray[Any] | None
 ) -> NDArray[Any]:
     """The sum over `panels`, added to `so_far`, as a stack of matrices."""
+    *_, (total, _) = _summing(job, tile, panels, inputs, add_c, so_far)
+    return total
+
+
+def multiply_in_parts(
+    cuts: Edges, job: GemmJob, tile: TileSpec, *args: Any
+) -> Iterator[tuple[Box, NDArray[Any]]]:
+    """The finished tile of `multiply`, a matrix, as its rows become final. Parts end only on `cuts`."""
+    [rows], given = tile.rows, 0
+    with closing(_summing(job, tile, *args)) as progress:
+        for total, final in progress:
+            if (stop := cuts[bisect_right(cuts, rows.start + final) - 1] - rows.start) > given:
+                part = replace(tile, rows=(rows[given:stop],))
+                yield tuple(part.box[i] for i in job.result_axes), finish(job, part, total[:, given:stop])
+                given = stop
+
+
+def _summing(
+    job: GemmJob, tile: TileSpec, panels: Grid, inputs: Inputs, add_c: bool, so_far: NDArray[Any] | None
+) -> Generator[tuple[NDArray[Any], int], None, None]:
+    """Gives the tile again and again, with the number of its rows that are final."""
     (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
     backend, add_c = job.kernel.backend(), add_c and job.c is not None
     gap = 0 if backend.is_device else padding(cols * dtype.itemsize) // dtype.itemsize
@@ -70,42 +94,57 @@ def multiply(
                 read(job.c, tile.box, total.reshape(g.shape_of(tile.box)), inputs, job.lanes)
             if job.beta != 1:
                 total *= job.beta
-        accumulate = _accumulate_lower if tile.diagonal else _accumulate
         with backend.resident(total, is_zero=so_far is None and not add_c) as sums:
-            accumulate(job, backend, tile, list(g.boxes(panels)), inputs, sums)
-    if tile.diagonal and job.hermitian and dtype.kind == "c":
-        np.fill_diagonal(total[0].imag, 0)  # as herk leaves it, which a GPU lacks
-    return total
+            args = job, backend, tile, list(g.boxes(panels)), inputs, sums
+            if tile.diagonal:
+                _accumulate_lower(*args)
+            else:
+                with closing(_accumulate(*args)) as progress:
+                    yield from ((total, final) for final in progress if not backend.is_device)
+        if tile.diagonal and job.hermitian and dtype.kind == "c":
+            np.fill_diagonal(total[0].imag, 0)  # as herk leaves it, which a GPU lacks
+        yield total, rows
 
 
 def _accumulate(
     job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
-) -> None:
+) -> Generator[int, None, None]:
+    """Gives the number of rows that are final, whenever it grows."""
     strips = list(g.boxes(tile.strips))
     places = g.spans((0, *itertools.accumulate(map(g.size_of, strips))))
-    a = _Panels(job, backend, job.a, tile.batch, strips, inner, inputs)
-    b = _Panels(job, backend, job.b, tile.batch, [tile.cols], inner, inputs)
+    steps = order_of_steps(len(inner), len(strips), holds_two=job.prefetch)
+    pieces = [(inner[panel], strips[strip]) for panel, strip in steps]
+    a = _Panels(job, backend, job.a, tile.batch, pieces, inputs, job.strips_ahead)
+    b = _Panels(job, backend, job.b, tile.batch, [(box, tile.cols) for box in inner], inputs)
     with (
         holding(a.nbytes + b.nbytes),
-        prefetched(iter(a), job.prefetch) as a_strips,
-        prefetched(iter(b), job.prefetch) as b_panels,
+        prefetched(iter(a), a.ahead) as a_strips,
+        prefetched(iter(b), b.ahead) as b_panels,
     ):
-        for b_panel in b_panels:
-            for place in places:
-                job.kernel.accumulate(total[:, place.start : place.stop], next(a_strips), b_panel, backend)
+        held: dict[int, Array] = {}
+        for panel, strip in steps:
+            if panel not in held:
+                held.pop(panel - 2, None)
+                held[panel] = next(b_panels)
+            rows = places[strip]
+            job.kernel.accumulate(total[:, rows.start : rows.stop], next(a_strips), held[panel], backend)
+            if panel == len(inner) - 1:
+                yield rows.stop
 
 
 def _accumulate_lower(
     job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
 ) -> None:
-    a = _Panels(job, backend, job.a, tile.batch, [tile.rows], inner, inputs, by_rows=job.hermitian)
-    with holding(a.nbytes), prefetched(iter(a), job.prefetch) as panels:
+    a = _Panels(
+        job, backend, job.a, tile.batch, [(x, tile.rows) for x in inner], inputs, by_rows=job.hermitian
+    )
+    with holding(a.nbytes), prefetched(iter(a), a.ahead) as panels:
         for panel in panels:
             job.kernel.accumulate_lower(total[0], panel[0], job.hermitian, backend)
 
 
 class _Panels:
-    """The pieces of an operand, as stacks of matrices on the back end, read in turn into one buffer or two.
+    """The (inner, outer) pieces of an operand, as stacks of matrices on the back end, in a ring of buffers.
 
     A buffer has the source's own order of rows and depth, so chunks land in it without being transposed.
     """
@@ -116,29 +155,31 @@ class _Panels:
         backend: Backend,
         operand: Operand,
         batch: Box,
-        outer: Sequence[Box],
-        inner: Sequence[Box],
+        pieces: Sequence[tuple[Box, Box]],
         inputs: Inputs,
+        ahead: int = 1,
         by_rows: bool = False,
     ) -> None:
         self._operand, self._inputs, self._lanes = operand, inputs, job.lanes
-        self._batch, self._outer, self._inner = batch, outer, inner
-        self._on_host = not backend.is_device and not batch and len(operand.shape) == 2
+        self._batch, self._pieces, self.ahead = batch, pieces, ahead * job.prefetch
+        inner, outer = zip(*pieces, strict=True)
+        dtype = job.kernel.panel_dtype(operand.dtype)
+        is_matrix = not batch and len(operand.shape) == 2 and len(outer[0]) == 1
+        self._may_borrow = is_matrix and not backend.is_device and operand.dtype == dtype
         self._is_there = backend.is_device and operand.is_view_on_device
         order, first_inner = memory_order(operand), len(batch) + len(outer[0])
         self._by_rows = by_rows or not order or order[-1] >= first_inner
         size = g.size_of(batch) * max(map(g.size_of, outer)) * max(map(g.size_of, inner))
-        count = min(1 + job.prefetch, len(outer) * len(inner))
-        self._buffers = [backend.buffer(size, job.kernel.panel_dtype(operand.dtype)) for _ in range(count)]
+        count = min(1 + self.ahead, len(pieces))
+        self._buffers = [backend.buffer(size, dtype) for _ in range(count)]
         self.nbytes = sum(buffer.host.nbytes for buffer in self._buffers)
 
     def __iter__(self) -> Iterator[Array]:
-        pieces = itertools.product(self._inner, self._outer)
-        for (inner, outer), buffer in zip(pieces, itertools.cycle(self._buffers)):
+        for (inner, outer), buffer in zip(self._pieces, itertools.cycle(self._buffers)):
             slow, fast = (outer, inner) if self._by_rows else (inner, outer)
             sizes = [g.size_of(box) for box in (self._batch, slow, fast)]
             size, box = math.prod(sizes), self._batch + outer + inner
-            if self._on_host and (lent := borrow(self._operand, box)) is not None:
+            if self._may_borrow and (lent := borrow(self._operand, box, self._inputs)) is not None:
                 yield lent[None]
                 continue
             if self._is_there:
@@ -160,8 +201,8 @@ class _Panels:
 def add_up(*parts: NDArray[Any]) -> NDArray[Any]:
     """A new array: the parts belong to Dask, and a retry needs them unchanged."""
     with holding(parts[0].nbytes * (len(parts) + 1)), phase("kernel"):
-        total = np.array(parts[0], order="C")
-        for part in parts[1:]:
+        total = np.add(*parts[:2], order="C") if len(parts) > 1 else np.array(parts[0], order="C")
+        for part in parts[2:]:
             total += part
     return total
 

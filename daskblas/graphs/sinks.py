@@ -6,6 +6,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from enum import Enum
 from functools import partial
@@ -40,25 +41,29 @@ class Tile(NamedTuple):
     box: Box
     mirror: Mirror = Mirror.NONE
     write_lanes: int = 1
+    early_lanes: int = 0
+    """If there are any, the tile comes as a generator of (box, values), and is stored while it is made."""
 
 
 class Sink(ABC):
     target: Target
     token: str
+    takes_parts = False
+    """Whether a tile may have `early_lanes`."""
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         """The part of a tile that has to be computed."""
         return box
 
     @abstractmethod
-    def add(
-        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
-    ) -> None:
+    def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         """Add the task that makes `tile` as function(*args), a new array."""
 
 
 class StoreSink(Sink):
     """The task that makes a tile writes it. `missing` marks the objects that are not stored yet."""
+
+    takes_parts = True
 
     def __init__(self, writer: Writer, missing: NDArray[np.bool_]) -> None:
         self._writer, self._missing = writer, missing
@@ -89,9 +94,7 @@ class StoreSink(Sink):
             span[p.min() * n : (p.max() + 1) * n] for span, p, n in zip(box, places, unit, strict=True)
         )
 
-    def add(
-        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
-    ) -> None:
+    def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         cost = (tag.cost or Cost()) + self._writer.cost(tile.box)
         if tile.mirror is not Mirror.NONE:
             cost += self._writer.cost(tile.box[::-1])
@@ -116,7 +119,11 @@ def _witness(writer: Writer, *digests: str) -> None:
     writer.witness(token_of(sorted(set(digests))))
 
 
-def _write(writer: Writer, tile: Tile, values: NDArray[Any], *_: None) -> None:
+def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> None:
+    if tile.early_lanes:
+        with closing(values):
+            writer.write_parts(values, tile.early_lanes, tile.write_lanes)
+        return
     with holding(values.nbytes):
         writer.write(tile.box, values, tile.write_lanes)
         if tile.mirror is Mirror.CONJUGATE:
@@ -144,9 +151,7 @@ class ChunkSink(Sink):
         self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
         self.tile_name = ""
 
-    def add(
-        self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., NDArray[Any]], *args: Any
-    ) -> None:
+    def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         graph.add(tile.key, tag, function, *args)
         self.tile_name = tile.key[0]
         nbytes = g.size_of(tile.box) * self._dtype.itemsize

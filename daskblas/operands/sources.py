@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -81,6 +82,16 @@ class Blocks:
         if self.staged_as is not None:
             return [self.staged_as]
         return [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
+
+    def part_of_a_block(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
+        """A view of the box, if it lies within one plain block that the task holds."""
+        parts = list(islice(overlaps(self.grid, box), 2))
+        if self.staged_as is not None or len(parts) != 1:
+            return None
+        [(index, inside, _)] = parts
+        block = _checked(inputs[key := (self.token, *index)], key, self.dtype, self.block_shape(index))
+        is_plain = isinstance(block, np.ndarray) and block.dtype == self.dtype and block.flags.forc
+        return block[as_view(inside)] if is_plain else None
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         if self.staged_as is None:

@@ -8,9 +8,10 @@ dimension for each decision, and takes the cheapest that fits.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,23 @@ def padding(row_bytes: Any) -> Any:
     return 64 * (row_bytes % 2048 == 0)
 
 
+def order_of_steps(panels: int, strips: int, holds_two: bool) -> list[tuple[int, int]]:
+    """The (panel, strip) products of a tile. Every strip meets the panels in order.
+
+    If two panels of B are held, the last two take turns. Strips are then final over twice the time, in
+    which they can be written. The last panel starts a few strips late, so that it has time to arrive.
+
+    >>> order_of_steps(2, 5, True)
+    [(0, 0), (0, 1), (0, 2), (1, 0), (0, 3), (1, 1), (0, 4), (1, 2), (1, 3), (1, 4)]
+    """
+    steps = list(itertools.product(range(panels), range(strips)))
+    if holds_two and panels > 1:
+        lag, last = max(1, strips // 3), panels - 1
+        steps[-2 * strips :] = sorted(steps[-2 * strips :], key=lambda x: x[1] + (lag + 1) * (x[0] == last))
+    return steps
+
+
+_MOST_AHEAD = 4
 _LONGEST_SIDE = 2**31 - 1  # BLAS takes 32-bit sizes
 _MOST_FAN_IN = 8
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
@@ -89,6 +107,10 @@ class GemmPlan:
     read_lanes: int
     write_lanes: int
     task_memory: int
+    early_lanes: int = field(default=0, repr=False)
+    """Writes that fit beside the last panel, in the memory with which B was read."""
+    strips_ahead: int = field(default=1, repr=False)
+    """Strips of A wait their turn on a link with B's next panel, so spare memory goes to a longer queue."""
 
     def describe(self) -> str:
         rows, cols, depth = (math.prod(g.largest(grid)) for grid in (self.rows, self.cols, self.panels))
@@ -230,6 +252,7 @@ class _Search:
         b_reading = problem.b.reading_bytes(panel, self.read_lanes)
         if self.triangular:  # a diagonal tile takes its one panel from A
             b_reading = np.maximum(b_reading, problem.a.reading_bytes(panel, self.read_lanes))
+        self.b_reading, self.strip_bytes = b_reading, strip * items.a
         buffers = strip * items.a + panel * items.b
         kernel = (strip + panel) * items.panel_temporary
         kernel = kernel + tile / items.tile * items.tile_temporary * np.minimum(
@@ -311,6 +334,10 @@ class _Search:
             value(self.tile_bytes),
             value(self.memory),
         )
+        spare = value(self.b_reading) if self.prefetch else 0
+        is_streamed = self.prefetch and not all(f.held for f in self.problem.a.footprints)
+        most = min(_MOST_AHEAD, value(self.rows.size / self.strip_rows)) if is_streamed else 1
+        more = min(most - 1, (self.machine.memory - memory) // (strip := value(self.strip_bytes)))
         return GemmPlan(
             batch=grid(self.batch),
             rows=grid(self.rows),
@@ -324,5 +351,7 @@ class _Search:
             prefetch=self.prefetch,
             read_lanes=self.read_lanes,
             write_lanes=self.write_lanes,
-            task_memory=memory,
+            task_memory=memory + more * strip,
+            strips_ahead=1 + more,
+            early_lanes=min(self.write_lanes, spare // max(1, self.target.buffer_bytes)),
         )

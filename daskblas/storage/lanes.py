@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from typing import TypeVar
 
@@ -22,40 +23,75 @@ def for_each(action: Callable[[T], object], items: Iterable[T], lanes: int) -> N
         for item in items:
             action(item)
         return
-    waiting = deque(items)
-
-    def drain() -> None:
-        while True:
-            try:
-                item = waiting.popleft()
-            except IndexError:
-                return
-            try:
-                action(item)
-            except BaseException:
-                waiting.clear()
-                raise
-
+    drain = partial(_drain, action, deque(items))
     with ThreadPoolExecutor(lanes, thread_name_prefix="daskblas-io") as pool:
         for lane in [pool.submit(task_context().run, drain) for _ in islice(items, lanes)]:
             lane.result()
 
 
+def _drain(action: Callable[[T], object], waiting: deque[T]) -> None:
+    while True:
+        try:
+            item = waiting.popleft()
+        except IndexError:
+            return
+        try:
+            action(item)
+        except BaseException:
+            waiting.clear()
+            raise
+
+
+def as_they_come(
+    action: Callable[[T], object], batches: Iterable[Iterable[T]], early: int, lanes: int
+) -> None:
+    """`for_each` over all batches, of which `early` threads begin on one while the next is being made."""
+    waiting: deque[T] = deque()
+    begun: list[Future[None]] = []
+    drain = partial(_drain, action, waiting)
+    with ThreadPoolExecutor(max(early, lanes), thread_name_prefix="daskblas-io") as pool:
+
+        def open_lanes(count: int) -> None:
+            for lane in [lane for lane in begun if lane.done()]:
+                begun.remove(lane)
+                lane.result()
+            begun.extend(pool.submit(task_context().run, drain) for _ in range(count - len(begun)))
+
+        try:
+            for batch in batches:
+                waiting.extend(batch)
+                open_lanes(early)
+            with phase("write"):
+                open_lanes(lanes)
+                for lane in begun:
+                    lane.result()
+                drain()  # a lane may have been on its way out when the last batch came
+        finally:
+            waiting.clear()
+
+
 @contextmanager
-def prefetched(items: Iterator[T], enabled: bool = True) -> Iterator[Iterator[T]]:
-    """Iterate over `items`, none of them None, while a thread makes the next one."""
+def prefetched(items: Iterator[T], ahead: int = 1) -> Iterator[Iterator[T]]:
+    """Iterate over `items`, none of them None, while a thread makes up to `ahead` of the next ones."""
+    coming: deque[Future[T | None]] = deque()
     with ThreadPoolExecutor(1, thread_name_prefix="daskblas-prefetch") as pool:
 
-        def fetch() -> Future[T | None]:
-            return pool.submit(task_context().run, lambda: next(items, None))
+        def fetch() -> None:
+            coming.append(pool.submit(task_context().run, lambda: next(items, None)))
 
-        def stream(ahead: Future[T | None] | None) -> Iterator[T]:
+        def stream() -> Iterator[T]:
             while True:
                 with phase("read"):
-                    item = next(items, None) if ahead is None else ahead.result()
+                    item = coming.popleft().result() if ahead else next(items, None)
                 if item is None:
                     return
-                ahead = ahead and fetch()
+                if ahead:
+                    fetch()
                 yield item
 
-        yield stream(fetch() if enabled else None)
+        for _ in range(ahead):
+            fetch()
+        try:
+            yield stream()
+        finally:
+            pool.shutdown(cancel_futures=True)

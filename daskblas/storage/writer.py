@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
 
 from daskblas.errors import StoreError
 from daskblas.meter import holding, phase
-from daskblas.plan.grid import Box, Grid, Overlap, as_view, ceil_div, overlaps, regular_grid
+from daskblas.plan.grid import Box, Grid, Shape, as_view, ceil_div, overlaps, regular_grid
 from daskblas.plan.summary import Cost
 from daskblas.storage.encoding import Document, Encoding, encoding_of
 from daskblas.storage.folder import Folder, Guard
-from daskblas.storage.lanes import for_each
+from daskblas.storage.lanes import as_they_come, for_each
 from daskblas.storage.metadata import read_node
 from daskblas.storage.record import Record, metadata_bytes, record_in
 
@@ -87,18 +89,35 @@ class Writer:
 
     def write(self, box: Box, tile: NDArray[Any], lanes: int = 1) -> None:
         """Store `tile`, which covers whole objects: a part of one would race with its other writer."""
+        objects = self._objects(box, tile)
+        with phase("write"):
+            for_each(partial(self._put, self._guard()), objects, self._useful(lanes))
+
+    def write_parts(self, parts: Iterable[tuple[Box, NDArray[Any]]], early: int, lanes: int) -> None:
+        """`write` each part, with `early` lanes while the next one is being computed."""
+        with phase("write"):
+            put = partial(self._put, self._guard())
+        batches = (self._objects(box, values) for box, values in parts)
+        as_they_come(put, batches, self._useful(early), self._useful(lanes))
+
+    @property
+    def _bytes_in_flight(self) -> int:
+        return self.buffer_bytes - (0 if self.folder.copies_bodies else self.encoding.object.nbytes)
+
+    def _useful(self, lanes: int) -> int:
+        """The writes to keep in flight with the memory of `lanes`, which was planned for any store."""
+        if self.folder.is_local and self.encoding.object.plain is not None:
+            return 1
+        return lanes * self.buffer_bytes // self._bytes_in_flight
+
+    def _objects(self, box: Box, tile: NDArray[Any]) -> list[tuple[Shape, NDArray[Any]]]:
         encoding = self.encoding
         for span, unit, length in zip(box, encoding.object.shape, encoding.shape, strict=True):
             if span.start % unit or (span.stop % unit and span.stop != length):
                 raise ValueError(f"{box} does not cover whole objects of shape {encoding.object.shape}")
+        return [(index, tile[as_view(place)]) for index, _, place in overlaps(self.grid, box)]
 
-        def put(part: Overlap) -> None:
-            index, _, place = part
-            with holding(self.buffer_bytes):
-                data = encoding.object.encode(tile[as_view(place)], encoding.fill_value)
-                self.folder.put(encoding.key(index), data, guard)
-
-        plain_files = self.folder.is_local and encoding.object.plain is not None
-        with phase("write"):
-            guard = self._guard()
-            for_each(put, overlaps(self.grid, box), 1 if plain_files else lanes)
+    def _put(self, guard: Guard, part: tuple[Shape, NDArray[Any]]) -> None:
+        (index, values), encoding = part, self.encoding
+        with holding(self._bytes_in_flight):
+            self.folder.put(encoding.key(index), encoding.object.encode(values, encoding.fill_value), guard)
