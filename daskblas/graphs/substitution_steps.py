@@ -129,7 +129,7 @@ def _divide(board: Board, sweep: Sweep, stored: Fill, rows: range, tile: NDArray
     box, conjugated = (rows, rows), sweep.conjugated and board.dtype.kind == "c"
     with holding(len(rows) ** 2 * board.dtype.itemsize):
         with phase("read"):
-            if conjugated or (block := borrow(board.operand(stored, (rows.stop,) * 2), box)) is None:
+            if conjugated or (block := borrow(board.operand(stored, (rows.stop,) * 2), box, {})) is None:
                 stored(box, block := np.empty(g.shape_of(box), board.dtype))
         if not sweep.unit and not block.diagonal().all():
             place = rows[np.abs(block.diagonal()).argmin()]
