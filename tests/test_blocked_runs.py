@@ -12,7 +12,7 @@ from distributed import Client
 
 import daskblas
 from daskblas import linalg
-from daskblas.graphs import block_jacobi, tiled
+from daskblas.graphs import block_jacobi, tiled_work
 from daskblas.plan import blocked
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, budget, load, store, values
@@ -48,7 +48,7 @@ def test_the_plan_of_a_qr_is_what_happens(shape, tmp_path, scratch):
 @pytest.mark.parametrize("routine", [linalg.qr, linalg.svd, linalg.eigh])
 def test_the_plan_bounds_the_work_and_the_memory(routine, tmp_path, scratch):
     a, peaks, memory = hermitian(0.7 ** np.arange(400)), [], 4_000_000
-    perform = tiled._perform
+    perform = tiled_work._perform
 
     def watched(*args):
         tracemalloc.start()
@@ -57,7 +57,7 @@ def test_the_plan_bounds_the_work_and_the_memory(routine, tmp_path, scratch):
         tracemalloc.stop()
         return done
 
-    with budget(memory), mock.patch.object(tiled, "_perform", watched):
+    with budget(memory), mock.patch.object(tiled_work, "_perform", watched):
         results = routine(store(tmp_path / "a", a, (100, 100)))
         plan, (report, _) = daskblas.explain(*results), written(tmp_path, results)
     assert report.flops <= 1.01 * plan.flops and report.bytes_read <= 1.05 * plan.bytes_read

@@ -19,7 +19,8 @@ import numpy as np
 from dask.task_spec import TaskRef
 
 from daskblas.errors import LinAlgError
-from daskblas.graphs.tiled import Bench, Place, Tiled, Work
+from daskblas.graphs.tiled import Bench, Place, Tiled
+from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import rotations
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import Matrix

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.errors import LinAlgError
+from daskblas.errors import LinAlgError, NotFoundError
 from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, multiply
 from daskblas.graphs.graph import held_bytes, token_of
 from daskblas.kernels.gemm import GemmKernel
@@ -97,6 +97,8 @@ class Board:
         self.facts = {name: fact for step in steps for name, fact in step.facts.items()}
         self.new_tiles: dict[Name, Kept] = {}
         self.new_facts: Facts = {}
+        self.spent: set[str] = set()
+        """Objects in scratch to delete once the step is noted."""
         self.nbytes = held_bytes(inputs) + sum(step.nbytes for step in steps)
 
     def get(self, *name: Any) -> NDArray[Any]:
@@ -160,27 +162,40 @@ def _agreed(steps: Sequence[Done]) -> dict[str, str]:
     return {step.name: step.digest for step in steps}
 
 
-def _digest(tiles: dict[Name, Kept], facts: Facts) -> str:
-    return token_of([tile.digest for tile in tiles.values()], [digest_of(fact) for fact in facts.values()])
+def digest_of_all(tiles: dict[Name, Kept], facts: Facts, *salt: str) -> str:
+    return token_of(*salt, [tile.digest for tile in tiles.values()], list(map(digest_of, facts.values())))
+
+
+def outcome_of(
+    board: Board, note: str, step: Callable[..., None], args: tuple[Any, ...]
+) -> tuple[dict[Name, Kept], Facts]:
+    """What step(board, *args) leaves. If the desk resumes, later attempts take that from the `note`."""
+    scratch = board.desk.scratch
+    journal = scratch if board.desk.resumes else None
+    if journal and (found := read_note(journal, note)):
+        return found
+    if scratch:
+        scratch.check_visible()
+    try:
+        with holding(board.nbytes):
+            step(board, *args)
+    except NotFoundError:  # another attempt may have finished meanwhile, and deleted what it read
+        if journal and (found := read_note(journal, note)):
+            return found
+        raise
+    if journal:
+        write_note(journal, note, board.new_tiles, board.new_facts)
+    if scratch and board.spent:
+        scratch.discard(board.spent)
+    return board.new_tiles, board.new_facts
 
 
 def perform(
     desk: Desk, name: str, step: Callable[..., None], args: tuple[Any, ...], inputs: Inputs, *before: Done
 ) -> Done:
-    """step(board, *args), unless a run that resumes has noted its outcome."""
-    rests_on, scratch = _agreed(before), desk.scratch
-    note = token_of(name, rests_on)
-    found = read_note(scratch, note) if scratch and desk.resumes else None
-    if found is None:
-        if scratch:
-            scratch.check_visible()
-        board = Board(desk, inputs, before)
-        with holding(board.nbytes):
-            step(board, *args)
-        found = board.new_tiles, board.new_facts
-        if scratch and desk.resumes:
-            write_note(scratch, note, *found)
-    return Done(name, _digest(*found), rests_on, *found)
+    rests_on = _agreed(before)
+    found = outcome_of(Board(desk, inputs, before), token_of(name, rests_on), step, args)
+    return Done(name, digest_of_all(*found), rests_on, *found)
 
 
 def seal(
@@ -192,4 +207,4 @@ def seal(
     if judge is not None:
         judge(board)
     tiles = {name: tile for name, tile in board.tiles.items() if name[0] in sheets}
-    return Done(name, _digest(tiles, board.facts), {}, tiles, board.facts)
+    return Done(name, digest_of_all(tiles, board.facts), {}, tiles, board.facts)

@@ -16,9 +16,10 @@ from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.shortest import Cutoff, Shortest
 from daskblas.graphs.stages import Sealed
-from daskblas.graphs.tiled import RESULT, Bench, Tiled, Work
+from daskblas.graphs.tiled import RESULT, Bench, Tiled
 from daskblas.graphs.tiled_algebra import SCALE, column_lengths, column_turns, either, load, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr
+from daskblas.graphs.tiled_work import Work
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source

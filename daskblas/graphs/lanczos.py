@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskblas.errors import LinAlgError
-from daskblas.graphs.tiled import Bench, Place, Tiled, Work
+from daskblas.graphs.tiled import Bench, Place, Tiled
 from daskblas.graphs.tiled_algebra import SCALE
+from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import rotations
 from daskblas.kernels.reflectors import add_product
 from daskblas.kernels.triangles import flops

@@ -15,9 +15,10 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.block_jacobi import diagonalised
-from daskblas.graphs.tiled import Bench, Place, Tiled, Work
+from daskblas.graphs.tiled import Bench, Place, Tiled
 from daskblas.graphs.tiled_algebra import SCALE, column_lengths, divided, either, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr
+from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import triangles
 from daskblas.kernels.householder import Matrix
 from daskblas.kernels.reflectors import add_product

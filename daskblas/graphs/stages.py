@@ -71,6 +71,18 @@ def setting_of(graph: Graph, dtype: np.dtype[Any]) -> Setting:
     return Setting(graph.machine, dtype.itemsize, flops(dtype, 1), graph.scratch.folder.is_local)
 
 
+def cost_of_reading(reads: Iterable[tuple[Operand, g.Box]]) -> Cost:
+    return sum((layout_of(x, "").cost(g.outline(box)) for x, box in reads), Cost())
+
+
+def add_seal(graph: Graph, routine: str, token: str, held: int, *call: Any) -> TaskRef:
+    """Add the task that makes a seal of `held` bytes by this call, and the witness of its digest."""
+    ref = graph.add(f"{routine}-seal-{token}", Tag(EAGER, held), *call)
+    witness = graph.add(f"{routine}-digest-{token}", Tag(EAGER, held), operator.attrgetter("digest"), ref)
+    graph.witnesses.append(witness.key)
+    return ref
+
+
 class Steps:
     """The steps of one stage, under construction. `identity` tells the stage and its plan from any other."""
 
@@ -116,7 +128,7 @@ class Steps:
         reads: Sequence[tuple[Operand, g.Box]] = (),
     ) -> TaskRef:
         """step(board, *args), with the tiles of `after` on its board. Steps go by `turn`, from 0 to 1."""
-        cost = sum((layout_of(x, "").cost(g.outline(box)) for x, box in reads), cost)
+        cost += cost_of_reading(reads)
         if self.desk.scratch is not None:
             notes = self.desk.resumes
             cost += Cost(0, 0, notes * NOTE_BYTES, 1 + 2 * notes)
@@ -139,12 +151,8 @@ class Steps:
             graph.lower_bound_bytes += bound
         steps = [*([self._below.ref] if self._below else []), *self._refs]
         held = self.plan.held_bytes + (self._below.held_bytes if self._below else 0)
-        ref = graph.add(
-            key, Tag(EAGER, held), seal, self.desk, f"{self._identity[:12]} seal", sheets, judge, *steps
-        )
-        witness = f"{self.routine}-digest-{self._token}"
-        graph.add(witness, Tag(EAGER, self.plan.held_bytes), operator.attrgetter("digest"), ref)
-        graph.witnesses.append(witness)
+        name = f"{self._identity[:12]} seal"
+        ref = add_seal(graph, self.routine, self._token, held, seal, self.desk, name, sheets, judge, *steps)
         return Sealed(ref, self.desk, grid, self.plan.held_bytes)
 
 

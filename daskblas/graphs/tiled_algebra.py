@@ -11,7 +11,8 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.given import Given
-from daskblas.graphs.tiled import ZERO, Bench, Place, Tiled, Work
+from daskblas.graphs.tiled import ZERO, Bench, Place, Tiled
+from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import triangles
 from daskblas.kernels.finishes import joined_peaks, peaks
 from daskblas.kernels.householder import Matrix, phases

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from daskblas.graphs.tiled import ZERO, Bench, Place, Tiled, Work
+from daskblas.graphs.tiled import ZERO, Bench, Place, Tiled
+from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import reflectors
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import phases
