@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import fnmatch
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
 from typing import Literal
 
 from daskblas.bench import problems
@@ -175,8 +175,8 @@ def describe_names() -> str:
 def select(names: Sequence[str], shrink: float = 1) -> list[Case]:
     cases, chosen = all_cases(shrink), set()
     for name in names:
-        patterns = [name] if name in cases else [name, f"{name}-*", f"*-{name}"]
-        if not (found := {x for x in cases if any(fnmatchcase(x, pattern) for pattern in patterns)}):
+        matches = (fnmatch.filter(cases, pattern) for pattern in (name, f"{name}-*", f"*-{name}"))
+        if not (found := set(next(filter(None, matches), []))):
             raise UsageError(f"no case is named {name!r}: give {describe_names()}")
         chosen |= found
     return [case for name, case in cases.items() if name in chosen]

@@ -118,9 +118,7 @@ def process_counters(dask_worker: Any = None) -> dict[str, float]:
 def counting(client: Client | None) -> Iterator[dict[str, float]]:
     """Gives, once it is left, the sums over the workers (or this process) and the largest peak."""
     totals: dict[str, float] = {}
-    before = {"": start_counting()}
-    if client is not None:
-        before = client.run(start_counting)
+    before = {"": start_counting()} if client is None else client.run(start_counting)
     yield totals
     after = {"": process_counters()} if client is None else client.run(process_counters)
     for worker, counts in after.items():

@@ -23,7 +23,8 @@ import psutil
 
 _PIECE = 2**19
 _BURST_SECONDS = 0.004  # makes up for a sleep that ends late
-_GO_ON = b"HTTP/1.1 100"
+_GO_ON = b"HTTP/1.1 100 Continue\r\n\r\n"  # it is no answer yet
+_Watcher = Callable[[bytes, int], None]
 
 
 @dataclass(frozen=True)
@@ -95,16 +96,16 @@ class _Owners:
         return False
 
 
-def _splice(source: socket.socket, sink: socket.socket, link: _Link, before: Callable[[], None]) -> None:
+def _splice(source: socket.socket, sink: socket.socket, link: _Link, before: _Watcher) -> None:
     import fcntl  # where there is splice
 
     out, into = os.pipe()
     try:
         with suppress(OSError):
             fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, _PIECE)
-        while source.recv(1, socket.MSG_PEEK):
-            before()
-            link.carry(left := os.splice(source.fileno(), into, _PIECE))
+        while head := source.recv(len(_GO_ON), socket.MSG_PEEK):
+            before(head, left := os.splice(source.fileno(), into, _PIECE))
+            link.carry(left)
             while left:
                 left -= os.splice(out, sink.fileno(), left)
     finally:
@@ -112,16 +113,16 @@ def _splice(source: socket.socket, sink: socket.socket, link: _Link, before: Cal
         os.close(into)
 
 
-def _copy(source: socket.socket, sink: socket.socket, link: _Link, before: Callable[[], None]) -> None:
+def _copy(source: socket.socket, sink: socket.socket, link: _Link, before: _Watcher) -> None:
     piece = memoryview(bytearray(_PIECE))
-    while source.recv(1, socket.MSG_PEEK):
-        before()
-        link.carry(size := source.recv_into(piece))
+    while size := source.recv_into(piece):
+        before(bytes(piece[: len(_GO_ON)]), size)
+        link.carry(size)
         sink.sendall(piece[:size])
 
 
-def _pump(source: socket.socket, sink: socket.socket, link: _Link, before: Callable[[], None]) -> None:
-    """Calls `before` whenever there is a piece to pass on."""
+def _pump(source: socket.socket, sink: socket.socket, link: _Link, before: _Watcher) -> None:
+    """Calls `before` with the first bytes and the size of each piece that it is about to pass on."""
     with suppress(OSError):
         (_splice if hasattr(os, "splice") else _copy)(source, sink, link, before)
     for end in (sink, source):
@@ -155,7 +156,7 @@ class _Server:
         with self._lock:
             up, down = self._links[owner, "up"], self._links[owner, "down"]
 
-        def asking() -> None:
+        def asking(head: bytes, size: int) -> None:
             """What a client sends first, or after an answer, is a new request."""
             nonlocal waited, answered
             if answered:
@@ -164,9 +165,10 @@ class _Server:
                 time.sleep(max(0, self._latency - waited))
                 waited, answered = 0, False
 
-        def answering() -> None:
+        def answering(head: bytes, size: int) -> None:
             nonlocal answered
-            answered = answered or server.recv(len(_GO_ON), socket.MSG_PEEK) != _GO_ON
+            if (head, size) != (_GO_ON, len(_GO_ON)):
+                answered = True
 
         with client, socket.create_connection(self._target) as server:
             for end in (client, server):

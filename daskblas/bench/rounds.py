@@ -44,7 +44,7 @@ class Rounds:
         self.say(f"{case.name}: {case.title}")
         spent: Counter[str] = Counter()
         repeats = range(self.repeats)
-        if case.setting.store == "memory":
+        if case.setting.store == "memory" and self.repeats > 1:
             repeats = range(-1, _IN_MEMORY_ROUNDS * self.repeats)  # the first is not counted
         settings = {} if rates is None else {"daskblas.rates": str(rates)}
         with dask.config.set(settings), Trial(case, self.venue) as trial:

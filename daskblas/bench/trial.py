@@ -21,7 +21,7 @@ import daskblas
 from daskblas.bench import loops
 from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, Case
 from daskblas.bench.checks import Check
-from daskblas.bench.clusters import CORES, Workers, counting, paused
+from daskblas.bench.clusters import CORES, Workers, counting, paused, warm_up
 from daskblas.bench.venue import Venue
 
 Figures = dict[str, float]
@@ -60,10 +60,7 @@ class Trial:
         elif case.setting.store == "cluster":
             wait(held := list(dask.persist(*self._stored)))
             self._held = held
-        if case.problem.compiles and not empty:
-            loops.load_kernels()
-            if self.client is not None:
-                self.client.run(loops.load_kernels)
+        self._warm: set[str] | None = None
 
     def __enter__(self) -> Trial:
         return self
@@ -72,6 +69,21 @@ class Trial:
         self._held = []
         vars(self).pop("_loaded", None)
         self._folders.close()
+
+    def _warm_up(self) -> None:
+        """Before the first run, and again if one has cost a worker its life."""
+        workers = set() if self.client is None else set(self.client.nthreads())
+        if workers == self._warm:
+            return
+        if self.client is not None and self._warm is not None and not self._is_remote:
+            self.client.wait_for_workers(len(self._warm), timeout=60)
+            workers = set(self.client.nthreads())
+            warm_up(self.client)
+        if self._problem.compiles:
+            loops.load_kernels()
+            if self.client is not None:
+                self.client.run(loops.load_kernels)
+        self._warm = workers
 
     def _untimed(self) -> AbstractContextManager[Any]:
         """Threads are quicker than a local cluster, and leave its workers' memory as it is."""
@@ -105,6 +117,7 @@ class Trial:
 
     def run(self, contender: str) -> Figures:
         """Raises `WrongResultError` rather than give the figures of a wrong result."""
+        self._warm_up()
         with self.store.new_folder() as folder, warnings.catch_warnings():
             if contender != "daskblas":
                 warnings.simplefilter("ignore")
@@ -185,8 +198,8 @@ class Trial:
         else:
             plan = daskblas.explain(*lazy)
             figures |= {"tasks": plan.tasks} | {f"planned_{name}": getattr(plan, name) for name in _COUNTS}
-            if (predicted := plan.to_dict().get("seconds")) is not None:
-                figures["predicted_seconds"] = predicted
+            if plan.seconds is not None:
+                figures["predicted_seconds"] = plan.seconds
         return figures, results
 
     def _finish(self, contender: str, lazy: list[da.Array], folder: str, figures: Figures) -> list[Any]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import importlib.util
 import itertools
 import json
 import math
 import os
 import shlex
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Iterator
@@ -56,12 +56,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     contenders = _checked_contenders(args)
     names = args.names or DEFAULT
+    current_machine()  # refuses bad settings
     cases = select([name for name in names if name not in ("rates", "scaling")], args.shrink)
     if "scaling" in names and len(names) > 1:
         raise UsageError("scaling is a model and no case: name it alone")
     if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
         clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
-        raise SystemExit(subprocess.call([sys.executable, "-m", "daskblas", *args.argv], env=clean))
+        os.execve(sys.executable, [sys.executable, "-P", "-m", "daskblas", *args.argv], clean)
     with _ending_cleanly(), Venue(args.data, args.scheduler) as venue:
         if "scaling" in names:
             return _scaling(venue, args)
@@ -156,7 +157,13 @@ def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:
 
 def _present(results: Results, folder: Path, as_json: bool) -> None:
     print(json.dumps(results.to_dict()) if as_json else f"\n{table(results)}\n", flush=True)
-    _say(f"The samples are in {folder}.")
+    if importlib.util.find_spec("matplotlib") is None:
+        _say(f"The samples are in {folder}. Plots need matplotlib: pip install 'daskblas[bench]'")
+    else:
+        from daskblas.bench.plots import draw
+
+        draw(results, folder)
+        _say(f"The samples{' and plots' * bool(results.titles())} are in {folder}.")
     if (rates := folder.resolve() / "rates.json").exists():
         _say("To plan with these rates, and have explain predict seconds:")
         _say(f"  export DASK_DASKBLAS__RATES={shlex.quote(str(rates))}")

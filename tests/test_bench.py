@@ -1,0 +1,236 @@
+"""`daskblas bench`: its checks, its slow proxy, its files, and its care for other people's data."""
+
+import csv
+import json
+import os
+import sys
+import threading
+import time
+from dataclasses import replace
+from functools import partial
+from http.client import HTTPConnection
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import dask.array as da
+import fsspec
+import numpy as np
+import pytest
+import zarr
+
+from daskblas.bench import plots, rounds
+from daskblas.bench.cases import all_cases, select
+from daskblas.bench.checks import WrongResultError
+from daskblas.bench.clusters import BLAS_OVERRIDES
+from daskblas.bench.inputs import gaussian
+from daskblas.bench.proxy import slow_proxy
+from daskblas.bench.samples import Results, Sample, describe_process
+from daskblas.bench.servers import SECRET
+from daskblas.bench.trial import Trial
+from daskblas.bench.venue import Venue
+from daskblas.cli import main
+from daskblas.errors import OutputExistsError
+from daskblas.plan.rates import Rates
+
+TINY = 128
+
+
+@pytest.fixture
+def bench(tmp_path, capsys, monkeypatch):
+    """Runs the command at a tiny size, and gives its status and what it printed."""
+    for name in BLAS_OVERRIDES:  # it would start again without them
+        monkeypatch.delenv(name, raising=False)
+
+    def run(*arguments):
+        status = main(["bench", f"--shrink={TINY}", f"--output={tmp_path / 'out'}", *map(str, arguments)])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def saved(tmp_path, name="samples.json"):
+    [path] = tmp_path.glob(f"out/*/{name}")
+    return path
+
+
+def runs(document):
+    return [(x["case"], x["contender"]) for x in document["samples"] if x["metric"] == "seconds"]
+
+
+def test_a_run_leaves_samples_rates_and_plots(bench, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "measure_rates", partial(rounds.measure_rates, tiny=True))
+    status, out, _ = bench("noclient-matmul", "--repeats=2", "--contenders=daskblas,dask,ram")
+    document = json.loads(saved(tmp_path).read_text())
+    assert status == 0 and document["format"] == 1 and document["metadata"]["numpy"] == np.__version__
+    assert [name for _, name in runs(document)] == ["daskblas", "dask", "ram"] * 2
+    ours = {x["metric"]: x for x in document["samples"] if x["contender"] == "daskblas"}
+    assert (ours["bytes_written"]["value"], ours["bytes_written"]["unit"]) == (
+        pytest.approx(8 * 64**2, 0.2),
+        "B",
+    )
+    assert ours["predicted_seconds"]["value"] > 0 and "predicted" in out and "against daskblas" in out
+    rows = list(csv.DictReader(saved(tmp_path, "samples.csv").read_text().splitlines()))
+    assert [float(x["value"]) for x in rows] == [x["value"] for x in document["samples"]]
+    assert {(x["format"], x["blas"]) for x in rows} == {("1", document["metadata"]["blas"])}
+    assert Rates.load(saved(tmp_path, "rates-noclient.json")).store == "local"
+    assert saved(tmp_path, "times.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_given_cluster_and_bucket(bench, shared_cluster, s3, s3_folder, monkeypatch):
+    monkeypatch.setitem(fsspec.config.conf, "s3", s3.options)
+    (fs := s3.filesystem()).pipe(f"{s3_folder}/mine", b"precious")
+    where = "--scheduler", shared_cluster.scheduler_address, "--data", s3_folder
+    status, out, _ = bench("disk-matmul", "W2", "--no-rates", "--repeats=1", "--json", *where)
+    document = json.loads(out)
+    assert status == 0 and len(runs(document)) == 3 and SECRET not in out
+    assert [(x["case"], x["outcome"]) for x in document["notes"]] == [
+        ("W2", "skipped"),
+        ("disk-matmul", "skipped"),
+    ]
+    assert fs.cat(f"{s3_folder}/mine") == b"precious"
+    assert all(name.endswith(".zarr") for name in fs.ls(f"{s3_folder}/daskblas-bench-1"))
+
+
+@pytest.mark.parametrize("name", ["matmul", "qr", "lstsq", "cholesky", "solve", "jacobi"])
+def test_a_check_passes_lapack_and_catches_one_wrong_entry(name):
+    problem = all_cases(TINY)[f"disk-{name}"].problem
+    arrays = [x.values() for x in problem.inputs]
+    check, found = problem.checker(*arrays), problem.ways["ram"](*problem.in_ram(*da.compute(*arrays)))
+    first, *others = map(np.array, found if isinstance(found, tuple) else [found])
+    assert check(*map(da.asarray, [first, *others])) < 1e-13
+    for fault in (1e-6, np.nan):
+        first.flat[-1 if first.ndim == 1 else first.shape[1] + 1] += fault
+        with pytest.raises(WrongResultError):
+            check(*map(da.asarray, [first, *others]))
+
+
+def test_a_wrong_result_gives_no_time_and_fails_the_command(bench, monkeypatch):
+    monkeypatch.setattr("daskblas.matmul", lambda a, b: a @ b.T)
+    status, out, err = bench("noclient-matmul", "--no-rates", "--repeats=1", "--json")
+    assert status == 1 and "daskblas failed in noclient-matmul" in err and "wrong by" in err
+    assert runs(json.loads(out)) == [("noclient-matmul", "dask")]
+
+
+def test_an_interrupted_run_keeps_its_samples_and_a_slow_peer_runs_once(bench, tmp_path, monkeypatch):
+    def interrupt(a):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("daskblas.linalg.qr", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        bench("noclient-matmul", "noclient-qr", "--no-rates", "--repeats=2", "--patience=0")
+    assert [name for _, name in runs(json.loads(saved(tmp_path).read_text()))] == [
+        "daskblas",
+        "dask",
+        "daskblas",
+    ]
+
+
+def test_what_needs_minio_or_matplotlib_says_so(bench, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    status, out, err = bench("W2", "slow-qr")
+    assert status == 0 and "skipped: W2, slow-qr: it needs minio" in out and "daskblas[bench]" in err
+
+
+@pytest.mark.parametrize(
+    ("argument", "words"),
+    [
+        ("W9", "no case is named 'W9'"),
+        ("--repeats=0", "--repeats must be"),
+        ("--shrink=nan", "--shrink must be"),
+        ("--contenders=dask,julia", "not 'julia'"),
+        ("--memory=much", "--memory must be"),
+        (f"--data=s3://key:{SECRET}@bucket", "credentials"),
+    ],
+)
+def test_bad_input_is_refused_before_any_work(bench, tmp_path, argument, words):
+    status, _, err = bench(argument)
+    assert status == 1 and words in err and SECRET not in err and not (tmp_path / "out").exists()
+
+
+def test_names_select_cases():
+    assert [x.name for x in select(["W?"])] == [f"W{i}" for i in range(1, 9)]
+    assert [x.name for x in select(["W1"])] == ["W1"]
+    assert len(select(["zstd"])) == 6 and all(x.name.endswith("-qr") for x in select(["qr"]))
+    for setting, nbytes in (("100kB", 1e5), ("200MB", 2e8)):
+        for case in select([setting]):
+            assert 8 * np.prod(case.problem.inputs[0].values().chunksize) == pytest.approx(nbytes, 0.01)
+
+
+def test_explain_writes_nothing(bench, tmp_path):
+    status, out, _ = bench(
+        "noclient-matmul", "--explain", "--json", "--shrink=1", "--data", tmp_path / "data"
+    )
+    assert status == 0 and json.loads(out)["noclient-matmul"]["flops"] == 2 * 4096**3
+    assert [path for path in tmp_path.rglob("*") if path.is_file()] == []
+
+
+def test_inputs_are_kept_and_foreign_arrays_left_alone(tmp_path):
+    source = gaussian((8, 8), (2, 2))
+    url = source.write(str(tmp_path), None, "sharded")
+    array, written = zarr.open_array(url), os.stat(f"{url}/c/0/0").st_mtime_ns
+    assert (array.chunks, array.shards) == ((2, 2), (8, 8))
+    assert source.write(str(tmp_path), None, "sharded") == url
+    zarr.open_array(url).attrs.put({})
+    with pytest.raises(OutputExistsError, match="not made by daskblas bench"):
+        source.write(str(tmp_path), None, "sharded")
+    assert os.stat(f"{url}/c/0/0").st_mtime_ns == written
+
+
+def test_a_plot_states_the_ratio_and_its_spread():
+    times = {"daskblas": [1, 2, 4], "dask": [5, 6, 8], "ram": [1]}
+    samples = [Sample("W", who, 0, "seconds", x, "s", {"title": ""}) for who in times for x in times[who]]
+    [axes] = plots.figure(Results(describe_process(), samples), ["W"]).axes
+    labels = [text.get_text().strip() for text in axes.texts]
+    assert labels == ["2.00 s", "6.00 s  3.00x (1.25-8.00) slower", "1.00 s  2.00x (1.00-4.00) faster"]
+
+
+def test_the_proxy_counts_what_the_plan_says_behind_it(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(Venue, "_server", s3)
+    case = all_cases(8)["slow-matmul"]
+    case = replace(
+        case, setting=replace(case.setting, workers=None), problem=all_cases(32)["200MB-matmul"].problem
+    )
+    with Venue(str(tmp_path)) as venue, Trial(case, venue) as trial:
+        figures = trial.run("daskblas")
+    assert figures["store_bytes_read"] == pytest.approx(figures["planned_bytes_read"], 0.05)
+    assert figures["transfer_seconds"] == pytest.approx(
+        (figures["store_bytes_read"] + figures["store_bytes_written"]) / 100e6
+    )
+
+
+class _Echo(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_PUT(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        self.send_response_only(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+def test_the_proxy_delays_each_request_and_shares_a_bandwidth_between_connections():
+    """Only lower bounds, which no busy machine can break."""
+    body, echoes = os.urandom(10**6), []
+
+    def put(content, times=1):
+        connection = HTTPConnection("127.0.0.1", proxy.port)
+        for _ in range(times):
+            connection.request("PUT", "/", content, {"Expect": "100-continue"})
+            echoes.append(connection.getresponse().read())
+        connection.close()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Echo) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        with slow_proxy(server.server_port, 0.05, 10e6) as proxy:
+            start = time.monotonic()
+            put(b"x", times=3)
+            middle = time.monotonic()
+            threads = [threading.Thread(target=put, args=(body,)) for _ in range(4)]
+            for step in (threading.Thread.start, threading.Thread.join):
+                list(map(step, threads))
+            end, counts = time.monotonic(), proxy.counters()
+        server.shutdown()
+    assert echoes == [b"x"] * 3 + [body] * 4
+    assert middle - start >= 0.15 and end - middle >= 0.4
+    assert counts == {"requests": 7, "down": pytest.approx(4e6, 0.001), "up": pytest.approx(4e6, 0.001)}
