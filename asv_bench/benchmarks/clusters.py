@@ -9,15 +9,18 @@ import os
 import signal
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import dask
 import dask.array as da
-import numpy as np
+from distributed import Client
 
 import daskblas
+from daskblas.bench import checks
+from daskblas.bench.clusters import warm_up
 
 from ._harness import REPEATS, SHRINK, Sample, Workload, check_product, cluster, interleaved, write_gaussian
 
@@ -45,17 +48,21 @@ def throttled(pid: int) -> Iterator[None]:
         thread.join()
 
 
-def run(write: Callable[[], daskblas.Report], with_slow_worker: bool) -> Sample:
+def run(client: Client, write: Callable[[], daskblas.Report], with_slow_worker: bool) -> Sample:
     os.sync()
-    with cluster() as client:
-        if not with_slow_worker:
+    if not with_slow_worker:
+        report = write()
+    else:
+        usual = set(client.nthreads())
+        client.cluster.scale(3)
+        client.wait_for_workers(3)
+        warm_up(client)
+        [third] = client.run(os.getpid, workers=list(client.nthreads().keys() - usual)).values()
+        with throttled(third):
             report = write()
-        else:
-            client.cluster.scale(3)
-            client.wait_for_workers(3)
-            client.run(lambda: __import__("daskblas") and None)
-            with throttled(max(client.run(os.getpid).values())):
-                report = write()
+        client.cluster.scale(2)  # it closes the newest
+        while len(client.nthreads()) > 2:
+            time.sleep(0.05)
     tile_seconds = sum(report.seconds_by_phase.values()) / report.tasks
     return {"seconds": report.seconds, "tile_seconds": tile_seconds, "retries": report.retries}
 
@@ -81,7 +88,7 @@ class SlowWorker(Workload):
 
     def prepare(self, folder: str) -> None:
         for seed, name in enumerate("ab"):
-            write_gaussian(f"{folder}/{name}", (8192 // SHRINK,) * 2, 1024 // SHRINK, seed)
+            write_gaussian(f"{folder}/{name}", (8192 // SHRINK,) * 2, max(32, 1024 // SHRINK), seed)
 
     def results(self, folder: str) -> list[da.Array]:
         return [daskblas.matmul(*(daskblas.from_zarr(f"{folder}/{name}") for name in "ab"))]
@@ -90,7 +97,7 @@ class SlowWorker(Workload):
         check_product(*(da.from_zarr(f"{folder}/{name}") for name in ("a", "b", "out-0")))
 
     def measure(self, repeats: int = REPEATS) -> dict[str, Sample]:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, cluster() as client:
             self.prepare(folder)
 
             def write() -> daskblas.Report:
@@ -99,7 +106,8 @@ class SlowWorker(Workload):
                     return daskblas.to_zarr_many(outputs, overwrite=True)
 
             found = interleaved(
-                {"two": partial(run, write, False), "three": partial(run, write, True)}, repeats
+                {"two": partial(run, client, write, False), "three": partial(run, client, write, True)},
+                repeats,
             )
             self.check(folder)
         two, three = found["two"], found["three"]
@@ -131,7 +139,4 @@ class SlowWorkerQR(SlowWorker):
 
     def check(self, folder: str) -> None:
         a, q, r = (da.from_zarr(f"{folder}/{name}") for name in ("a", "out-0", "out-1"))
-        x = np.random.default_rng(0).standard_normal(a.shape[1])
-        got, wanted = dask.compute(q @ (r @ x).compute(), a @ x)
-        if not np.linalg.norm(got - wanted) < 1e-13 * np.linalg.norm(wanted):
-            raise AssertionError("Q·R is not A")
+        checks.qr(a)(q, r)

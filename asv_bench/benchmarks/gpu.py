@@ -19,6 +19,7 @@ import numpy as np
 from distributed import Client, wait
 
 import daskblas
+from daskblas.bench.loops import array_step, stepwise
 from daskblas.kernels.dispatch import local_gpu
 
 from ._harness import SHRINK, Sample, Workload, check_product, interleaved, timed, write_gaussian
@@ -38,8 +39,6 @@ def cuda_cluster(**options: Any) -> Any:
 
 @contextmanager
 def _one_gpu() -> Iterator[Client]:
-    if isinstance(reason := local_gpu(), str):
-        raise NotImplementedError(reason)  # asv skips the benchmark
     with (
         cuda_cluster(n_workers=1) as workers,
         Client(workers) as client,
@@ -100,6 +99,8 @@ class G1(Workload):
     targets = (0.8, 1.0, 0)
 
     def setup_cache(self) -> dict[str, Sample]:
+        if isinstance(local_gpu(), str):
+            return {}
         with _one_gpu() as client:
             a, b = (da.random.default_rng(i).standard_normal((N, N), chunks=CHUNK).persist() for i in (0, 1))
             wait([a, b])
@@ -127,6 +128,8 @@ class G2(Workload):
     targets = (1.0, 0)
 
     def setup_cache(self) -> dict[str, Sample]:
+        if isinstance(local_gpu(), str):
+            return {}
         with _one_gpu() as client:
             write_gaussian("tall.zarr", TALL, TALL_CHUNKS, 0)
             a = da.from_zarr("tall.zarr")
@@ -142,12 +145,6 @@ class G2(Workload):
             return _compared(client, {"daskblas": ours, "dask": _stored(with_dask, check)})
 
 
-def _step(wide: Any) -> Any:
-    new = wide.copy()
-    new[1:-1, 1:-1] = (wide[:-2, 1:-1] + wide[2:, 1:-1] + wide[1:-1, :-2] + wide[1:-1, 2:]) * 0.25
-    return new
-
-
 class G3(Workload):
     """200 Jacobi steps on 16384², zarr to zarr."""
 
@@ -155,27 +152,28 @@ class G3(Workload):
     targets = (1.0, 0)
 
     def setup_cache(self) -> dict[str, Sample]:
+        if isinstance(local_gpu(), str):
+            return {}
         with _one_gpu() as client:
             write_gaussian("u.zarr", (GRID, GRID), CHUNK, 0)
             u = da.from_zarr("u.zarr")
             corner = u[: 3 * STEPS, : 3 * STEPS].compute()
             for _ in range(STEPS):
-                corner = _step(corner)
+                corner = array_step(corner)
 
             def check(x: da.Array) -> None:
                 np.testing.assert_allclose(x[:STEPS, :STEPS].compute(), corner[:STEPS, :STEPS], atol=1e-13)
 
             def with_dask() -> None:
-                x = _on_cupy(u)
-                for _ in range(STEPS):
-                    x = x.map_overlap(_step, depth=1, boundary="none", meta=x._meta)
-                _on_host(x).to_zarr("out.zarr", compressors=None)
+                _on_host(stepwise(_on_cupy(u), STEPS)).to_zarr("out.zarr", compressors=None)
 
             ours = _stored(lambda: daskblas.to_zarr(daskblas.jacobi(u, STEPS), "out.zarr"), check)
             return _compared(client, {"daskblas": ours, "dask": _stored(with_dask, check)})
 
 
 def main() -> int:
+    if isinstance(reason := local_gpu(), str):
+        sys.exit(f"these benchmarks need a GPU ({reason})")
     missed = 0
     for workload in (G1(), G2(), G3()):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):

@@ -24,10 +24,10 @@ from daskblas.cluster.tags import Tag, TaggedTask
 from daskblas.meter import Meter, current_meter, holding, phase
 from daskblas.plan.summary import Cost
 
-from ._harness import REPEATS, Sample, Workload, check_product, cluster, timed, write_gaussian
-from .gemm import CHUNK, N
+from ._harness import REPEATS, SHRINK, Sample, Workload, check_product, cluster, timed, write_gaussian
 
-_ROUNDS = 200
+N, CHUNK = 8192 // SHRINK, max(32, 1024 // SHRINK)
+_ROUNDS = max(2, 200 // SHRINK)
 _APART = 0.006  # seconds; Dask sends events that are closer together in one batch, which is cheaper
 _calls = [0]
 

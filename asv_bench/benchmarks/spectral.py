@@ -13,12 +13,17 @@ import zarr
 
 import daskblas
 
-from ._harness import SHRINK, Sample, Workload, figures, interleaved, on_cluster, timed, write_gaussian
+from ._harness import SHRINK, Sample, Workload, interleaved, on_cluster, timed, write_gaussian
 
-N, CHUNK = 4096 // SHRINK, 512 // SHRINK
+N, CHUNK = max(48, 4096 // SHRINK), max(12, 512 // SHRINK)
 MEMORY = 3 * 8 * N * N
 """Three copies of the matrix: too little for LAPACK on one worker, at any size."""
-FIGURES = ["seconds: daskblas / lapack", "lapack.seconds", "lapack.error", *figures("daskblas", "error")]
+FIGURES = [
+    "seconds: daskblas / lapack",
+    "lapack.seconds",
+    "lapack.error",
+    *(f"daskblas.{name}" for name in ("seconds", "peak_bytes", "spilled_bytes", "restarts", "error")),
+]
 
 
 def _error(a: Any, left: Any, values: Any, right: Any) -> float:

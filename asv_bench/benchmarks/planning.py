@@ -1,0 +1,64 @@
+"""Building graphs and plans, for arrays of which only the metadata exists."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+import dask
+import zarr
+
+import daskblas
+from daskblas.bench.trial import Trial
+from daskblas.bench.venue import Venue
+
+from ._harness import CASES, SHRINK, Sample, Workload
+
+
+class Building:
+    """With no client, for two workers with 600 MB a task. `time_plan` builds the graph of `to_zarr` too."""
+
+    param_names = ("case",)
+    params = (["W1", "W3", "W4", "W5", "W6", "W7", "W8"],)
+
+    def setup(self, name: str) -> None:
+        case = replace(CASES[name], setting=CASES["noclient-matmul"].setting)
+        with ExitStack() as stack:
+            self.trial = stack.enter_context(Trial(case, stack.enter_context(Venue()), empty=True))
+            stack.enter_context(dask.config.set({"daskblas.memory": "600MB", "daskblas.workers": 2}))
+            self.stack = stack.pop_all()
+
+    def teardown(self, name: str) -> None:
+        self.stack.close()
+
+    def time_build(self, name: str) -> None:
+        self.trial.build()
+
+    def time_plan(self, name: str) -> None:
+        self.trial.plan()
+
+
+class Planning(Workload):
+    """A 1,048,576³ product, of which only the metadata exists, for 1000 workers with 16 GB a task."""
+
+    params = (["build.seconds", "bytes: plan / bound", "plan.tasks", "plan.task_memory_bytes"],)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        for path in (paths := ("huge-a.zarr", "huge-b.zarr")):
+            zarr.create_array(
+                path, shape=(2**20 // SHRINK,) * 2, chunks=(4096,) * 2, dtype="f8", compressors=None
+            )
+        with dask.config.set({"daskblas.memory": "16GB", "daskblas.workers": 1000}):
+            start = time.perf_counter()
+            plan = daskblas.explain(daskblas.matmul(*map(daskblas.from_zarr, paths)))
+            seconds = time.perf_counter() - start
+        return {
+            "build": {"seconds": seconds},
+            "plan": {
+                "bytes": plan.bytes_read,
+                "tasks": plan.tasks,
+                "task_memory_bytes": plan.task_memory_bytes,
+            },
+            "bound": {"bytes": plan.lower_bound_bytes},
+        }
