@@ -87,7 +87,8 @@ def gemm(dtype: np.dtype[Any], side: int, depth: int) -> Steps:
 
 def tsqr(side: int, columns: int, with_q: bool) -> Steps:
     """A well-conditioned block of at most side² elements, and its join with the blocks before."""
-    rows = min(next(trees((0, 1), columns)).block_rows, max(2 * columns, side * side // columns))
+    usual = next(trees((0, 1), columns)).block_rows * 3 // 4  # halving leaves from half the most to the most
+    rows = max(2 * columns, min(usual, side * side // columns))
     a = np.random.default_rng(0).random((rows, columns)) - 0.5
     space, out = np.ones(space_for(rows, columns, _DOUBLE)), np.ones_like(a)
     identity = np.eye(columns, order="F")
