@@ -87,9 +87,11 @@ def test_reads_hide_behind_the_kernel_unless_they_take_its_core(tmp_path, rates)
 
 
 def test_a_slow_store_decides_the_time(tmp_path, rates):
-    with budget("20MB", 1), rates(gemm=GIGA, read_byte=Price(1e-5, 0), write_byte=Price(1e-5, 0)):
-        plan = daskblas.explain(product(tmp_path))
-    assert plan.seconds == pytest.approx((plan.bytes_read + plan.bytes_written) * 1e-5, rel=0.01)
+    c = product(tmp_path)
+    for price, nbytes in (("read_byte", "bytes_read"), ("write_byte", "bytes_written")):
+        with budget("20MB", 1), rates(gemm=GIGA, **{price: Price(1e-4, 0)}):
+            plan = daskblas.explain(c)
+        assert plan.seconds == pytest.approx(getattr(plan, nbytes) * 1e-4, rel=0.01)
 
 
 def test_each_routine_goes_by_its_own_kernel(tmp_path, rates):
@@ -136,6 +138,7 @@ def test_what_the_rates_do_not_cover_is_said(tmp_path, rates):
         assert daskblas.explain(daskblas.matmul(a, np.ones(600))).caveat == ""
         assert "compressed" in daskblas.explain(a, compressors="auto").caveat
         assert "compressed" in daskblas.explain(empty(tmp_path / "z", (9,), (3,), compressors="auto")).caveat
+        assert "few rows" in daskblas.explain(daskblas.linalg.svdvals(a[:, :20])).caveat
         assert "timed as products" in daskblas.explain(daskblas.linalg.cholesky(a)).caveat
         plan = daskblas.explain(daskblas.linalg.svdvals(a))
         assert plan.seconds is None and "unknown: the work of svd" in repr(plan)

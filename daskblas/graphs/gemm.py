@@ -20,7 +20,7 @@ from daskblas.operands.expression import Operand, Scalar
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source
 from daskblas.plan import grid as g
-from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, plan_gemm
+from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, order_of_steps, plan_gemm
 from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 
@@ -194,10 +194,16 @@ class _Builder:
         return step
 
     def _work(self, tile: TileSpec, panels: g.Grid) -> Work:
-        kernel = self.job.kernel
-        size = min(*(math.prod(g.largest(grid)) for grid in (panels, tile.strips)), g.size_of(tile.cols))
+        kernel, count, rows, cols = self.job.kernel, g.count(panels), *map(g.size_of, (tile.rows, tile.cols))
+        depth, strip = (math.prod(g.largest(grid)) for grid in (panels, tile.strips))
+        first_read = 1 / count if tile.diagonal else (strip + cols) / (rows + cols) / count
+        writing, strips = 0.0, g.count(tile.strips)
+        if self._is_written_early(tile):  # from the step after the one that makes the first strip final
+            last = order_of_steps(min(count, 2), strips, self.plan.prefetch)
+            writing = last[::-1].index((last[-1][0], 0)) / (count * strips)
         caveat = "products of integers are timed as those of floats" * kernel.exact
-        return Work("gemm", size, is_single(kernel.dtype), g.count(panels), self.plan.prefetch, caveat)
+        overlaps = self.plan.prefetch * (1 - first_read), writing
+        return Work("gemm", min(depth, strip, cols), is_single(kernel.dtype), count, *overlaps, caveat)
 
     def _cost(self, tile: TileSpec, panels: g.Grid, depth: int, add_c: bool) -> Cost:
         problem, kernel, batch = self.problem, self.job.kernel, g.outline(tile.batch)

@@ -100,10 +100,8 @@ class Steps:
             stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device
         )
         self._below = below
-        [side], caveat = (
-            g.largest((plan.rows,)),
-            f"the steps of {routine} are timed as products, which are quicker",
-        )
+        [side] = g.largest((plan.rows,))
+        caveat = "a factorisation's steps are timed as products, which are quicker"
         self._work = Work("gemm", side, is_single(stage.dtype), caveat=caveat)
         self._refs: list[TaskRef] = []
 

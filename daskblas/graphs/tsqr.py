@@ -31,8 +31,6 @@ from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
 
-_WELL_CONDITIONED = "an ill-conditioned matrix takes longer"
-
 
 @dataclass(frozen=True)
 class Factorisation:
@@ -180,6 +178,8 @@ class _Builder:
             of.tree.addresses.tolist(),
             of.tree.rows(plan.panel_level),
         )
+        is_short = 4 * edges[-1] < len(addresses) * next(trees((0, 1), n)).block_rows and len(addresses) > 1
+        caveat = f"{'blocks of so few rows take' if is_short else 'an ill-conditioned matrix takes'} longer"
         leaves = []
         for first, stop in itertools.pairwise(of.tree.nodes(plan.leaf_level).tolist()):
             rows = range(edges[first], edges[stop])
@@ -189,7 +189,8 @@ class _Builder:
             inputs = self.graph.inputs((x.operand, (rows, range(x.operand.shape[1]))) for x in of.parts)
             cost = Cost(tasks.flops(of.dtype, len(rows), n, n))
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
-            work = Work("tsqr_r", n, is_single(of.dtype), len(cuts) - 1, plan.prefetch, _WELL_CONDITIONED)
+            ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
+            work = Work("tsqr_r", n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
             task = Task(None, Leaf.given, leaf, inputs)
             leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work))
         return leaves

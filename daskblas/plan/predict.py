@@ -24,8 +24,10 @@ class Work(NamedTuple):
     """Whether it computes in single precision."""
     reads: int = 1
     """It reads in this many turns, one after the other."""
-    prefetch: bool = False
-    """All turns but the first go on beside the kernel."""
+    read_ahead: float = 0.0
+    """The share of its reading that goes on beside the kernel."""
+    write_behind: float = 0.0
+    """The share of the kernel's time in which its writing goes on."""
     caveat: str = ""
     """What the kernel's rate does not cover."""
 
@@ -36,25 +38,25 @@ def is_single(dtype: np.dtype[Any]) -> bool:
 
 def task_seconds(rates: Rates, cost: Cost, work: Work | None, threads: int, fresh_bytes: int) -> float:
     """`fresh_bytes` is the memory that the task touches for the first time."""
-    kernel, turns, hidden = 0.0, 1, 0.0
-    if work is not None:
-        kernel = cost.flops / rates.flops_per_second(work.kernel, work.size, work.single)
-        kernel /= min(threads, rates.blas_threads)
-        turns, hidden = work.reads, work.prefetch * (1 - 1 / work.reads)
+    work = work or Work("gemm", 1, False)  # it has no flops
+    kernel = cost.flops / rates.flops_per_second(work.kernel, work.size, work.single)
+    kernel /= min(threads, rates.blas_threads)
 
     # A cost does not tell the two kinds of request apart, so they are taken to go by the bytes.
     puts = cost.requests * cost.bytes_written / max(cost.bytes_read + cost.bytes_written, 1)
     gets = cost.requests - puts
-    fetching = _moving(rates, cost.bytes_read, rates.read_byte, gets, rates.read_request, turns)
+    fetching = _moving(rates, cost.bytes_read, rates.read_byte, gets, rates.read_request, work.reads)
     writing = _moving(rates, cost.bytes_written, rates.write_byte, puts, rates.write_request, 1)
     evaluated = cost.bytes_evaluated + cost.bytes_received  # what arrives is copied into place
     reading = Price(*(x + evaluated * y for x, y in zip(fetching, rates.elementwise_byte, strict=True)))
 
-    alone = rates.task_seconds + fresh_bytes / rates.fresh_bytes_per_second + writing.seconds
+    alone = rates.task_seconds + fresh_bytes / rates.fresh_bytes_per_second
     if rates.link_bytes_per_second is not None:  # Dask brings all dependencies before the task starts
         alone += cost.bytes_received * (1 - 1 / rates.slots) / rates.link_bytes_per_second
-    together = max(kernel + hidden * reading.cpu_seconds, hidden * reading.seconds)
-    return alone + (1 - hidden) * reading.seconds + together
+    before = (1 - work.read_ahead) * reading.seconds
+    during = max(kernel + work.read_ahead * reading.cpu_seconds, work.read_ahead * reading.seconds)
+    after = max(writing.seconds - work.write_behind * during, min(writing))
+    return alone + before + during + after
 
 
 def _moving(rates: Rates, nbytes: int, byte: Price, requests: float, request: Price, turns: int) -> Price:
