@@ -15,6 +15,8 @@ from daskblas.operands.results import Described, recipe_in
 from daskblas.operands.sources import Blocks, Inputs, Source, Stored
 from daskblas.operands.tracing import literal_blocks
 from daskblas.plan.grid import boxes, halve, regular_grid, shape_of
+from daskblas.plan.machine import MOST_LANES
+from daskblas.storage.lanes import for_each
 from daskblas.storage.reader import StoredArray
 
 _HASHED_AT_ONCE = 2**20  # elements; part of the stored format
@@ -53,7 +55,7 @@ class Fingerprints:
     def __init__(self, recipes: Sequence[Described], small_bytes: int, compute: Compute) -> None:
         found = [pair for recipe in recipes for pair in sources_of(recipe)]
         self._stored = {source.token: source.array for source, _ in found if isinstance(source, Stored)}
-        self._stamps = {token: _stamp(array) for token, array in self._stored.items()}
+        self._stamps = self._look(_stamp)
         self._names: dict[str, str | None] = dict(self._stamps)
         self.computed: dict[Any, Any] = {}
 
@@ -90,10 +92,16 @@ class Fingerprints:
 
     def changed_input(self) -> StoredArray | None:
         """A stored input that is no longer as it was."""
-        for token, array in self._stored.items():
-            if _listed(array) != self._stamps[token]:
-                return array
-        return None
+        now = self._look(_listed)
+        return next(
+            (array for token, array in self._stored.items() if now[token] != self._stamps[token]), None
+        )
+
+    def _look(self, stamp: Callable[[StoredArray], str | None]) -> dict[str, str | None]:
+        found: dict[str, str | None] = {}
+        lanes = 1 if all(array.folder.is_local for array in self._stored.values()) else MOST_LANES
+        for_each(lambda token: found.update({token: stamp(self._stored[token])}), self._stored, lanes)
+        return found
 
 
 def _stamp(array: StoredArray) -> str | None:

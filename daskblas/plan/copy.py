@@ -10,6 +10,7 @@ from daskblas.plan.layout import Layout, Target, too_small
 from daskblas.plan.machine import Machine
 
 _LARGEST_USEFUL_TILE = 64 * 2**20  # beyond this a tile saves no overhead worth its memory
+_ROUND_TRIPS_SECONDS = 0.03  # a task's link idles while it waits for its first byte and for its last answer
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def _seconds(source: Layout, item_bytes: int, tiles: g.Grid, machine: Machine) -
     moved = float(math.prod(source.shape) * item_bytes)
     moved += sum(f.reach(range(len(tiles)), tiles)[1] * f.item_bytes for f in source.footprints)
     count = g.count(tiles)
-    seconds = moved / machine.store_bytes_per_second / count + machine.task_seconds
+    seconds = moved / machine.store_bytes_per_second / count + machine.task_seconds + _ROUND_TRIPS_SECONDS
     oversize = math.prod(g.largest(tiles)) * item_bytes > _LARGEST_USEFUL_TILE
     # Half a tile more stands for the slots that idle at the end, and favours small tiles among equals.
     return (g.ceil_div(count, machine.slots) + 0.5) * seconds * (1.1 if oversize else 1)
