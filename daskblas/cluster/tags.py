@@ -48,6 +48,8 @@ class Tag:
     """Where its kernels run. A `Graph` fills in its own; otherwise None means the host."""
     work: Work | None = None
     """Without it, the time of a task that has flops cannot be predicted."""
+    alone: bool = False
+    """No other task may lower its `threads`, which would change its rounding or halve its speed."""
 
 
 class TaggedTask(Task):
@@ -86,7 +88,7 @@ class TaggedTask(Task):
         if self.tag.cost is None:
             return task()
         threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)
-        with reporting(self.key, worker), blas_threads_at_most(threads):
+        with reporting(self.key, worker), blas_threads_at_most(threads, self.tag.alone):
             return task()
 
 

@@ -19,7 +19,7 @@ from daskblas.graphs.graph import Graph, by_token, machine_for, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
-from daskblas.kernels.finishes import Finish, Qr
+from daskblas.kernels.finishes import Finish, Qr, Svd
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source, Stored
@@ -30,6 +30,9 @@ from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
+
+_WIDE = 512
+"""From this many columns on, work on R is worth all cores, and reflectors are worth keeping."""
 
 
 @dataclass(frozen=True)
@@ -159,6 +162,7 @@ class _Builder:
         described = of.describe(by_token)
         self.token = token_of(described, repr(plan), of.device, graph.salt)
         self.leaf_rows = of.tree.rows(plan.leaf_level)
+        self.kept_bytes, self.factor = self._first_pass()
         self.leaves = self._leaves()
         if f"tsqr-finish-{self.token}" not in graph.tasks:
             graph.algorithms.append(plan.describe())
@@ -169,7 +173,20 @@ class _Builder:
         reads = [(part, (part.operand, g.whole(part.operand.shape))) for part in of.small]
         small = [Task(None, tasks.read_small, part, graph.inputs([read])) for part, read in reads]
         cost = sum((layout_of(x, "").cost(g.outline(box)) for _, (x, box) in reads), Cost())
-        self.parts = self.tree.finish(of.finish, self.problem.finish_bytes, cost, *small)
+        is_costly = self.problem.columns >= _WIDE and not isinstance(of.finish, Qr)
+        memory, threads = self.problem.finish_bytes + self.kept_bytes, graph.machine.threads
+        self.parts = self.tree.finish(of.finish, memory, cost, *small, threads=threads if is_costly else 1)
+
+    def _first_pass(self) -> tuple[int, Callable[..., tasks.Factor]]:
+        """The bytes of Q that it keeps, and its function. One wide block gains nothing from two passes."""
+        of, machine, m, n = self.of, self.graph.machine, self.of.tree.bands[-1], self.problem.columns
+        if of.device == "cpu" and of.long_columns is not None and n >= _WIDE and len(of.tree.addresses) == 1:
+            if isinstance(of.finish, Svd) and m == n and len(of.parts) == 1:
+                return 0, tasks.as_its_own_factor
+            nbytes = m * n * of.dtype.itemsize
+            if m <= 2 * n and self.problem.finish_bytes + nbytes <= machine.memory:
+                return nbytes, tasks.factor_and_keep
+        return 0, tasks.factor_leaf
 
     def _leaves(self) -> list[LeafSpec]:
         of, plan, n = self.of, self.plan, self.problem.columns
@@ -187,13 +204,17 @@ class _Builder:
             blocks = tuple(edges[first : stop + 1]), tuple(addresses[first:stop])
             leaf = Leaf(of.parts, of.dtype, *blocks, cuts, plan.prefetch, plan.lanes)
             inputs = self.graph.inputs((x.operand, (rows, range(x.operand.shape[1]))) for x in of.parts)
-            cost = Cost(tasks.flops(of.dtype, len(rows), n, n))
+            cost = Cost(self._flops(len(rows), n))
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
             ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
             work = Work("tsqr_r", n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
             task = Task(None, Leaf.given, leaf, inputs)
-            leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work))
+            leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work, self.factor))
         return leaves
+
+    def _flops(self, rows: int, times: int) -> int:
+        has_q = self.factor is not tasks.as_its_own_factor
+        return has_q * tasks.flops(self.of.dtype, rows, self.problem.columns, times)
 
     def _signed(self) -> Any:
         memory = self.plan.second_memory + self.plan.held_bytes
@@ -220,14 +241,17 @@ class _Builder:
                 continue
             rows = needed[::order][0]
             met = range(bisect_right(self.leaf_rows, rows.start) - 1, bisect_left(self.leaf_rows, rows.stop))
-            cost = Cost(tasks.flops(self.of.dtype, len(rows), self.problem.columns, g.size_of(across)))
-            cost = sum((self.leaves[i].cost for i in met), cost)
-            work = self.leaves[met[0]].work
-            work = work and work._replace(kernel="tsqr_q")
+            cost, work, threads = Cost(self._flops(len(rows), g.size_of(across))), None, 1
+            if self.factor is tasks.factor_leaf:
+                cost, work = sum((self.leaves[i].cost for i in met), cost), self.leaves[met[0]].work
+                work = work and work._replace(kernel="tsqr_q")
+            else:
+                threads = self.graph.machine.blas_threads(len(spans))
+            tag = Tag(in_turn(number, len(spans)), tiles.task_memory, cost, threads, recycles=True, work=work)
             sink.add(
                 self.graph,
                 Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes),
-                Tag(in_turn(number, len(spans)), tiles.task_memory, cost, recycles=True, work=work),
+                replace(tag, alone=len(spans) == 1),
                 tasks.long_tile,
                 rows,
                 result.turned,

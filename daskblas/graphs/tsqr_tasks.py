@@ -20,7 +20,7 @@ from daskblas.kernels.cuda import Cuda
 from daskblas.kernels.cuda_blocks import DeviceBlock, factor_on_device
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
-from daskblas.kernels.householder import Block, Matrix, Node, descend, fold, reconciled
+from daskblas.kernels.householder import Block, Matrix, Node, Reflectors, descend, fold, reconciled
 from daskblas.meter import current_meter, holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, read
@@ -80,6 +80,7 @@ class Leaf:
 class Factor(NamedTuple):
     r: Matrix
     rows: int
+    q: Reflectors | None = None
 
 
 class Share(NamedTuple):
@@ -87,6 +88,8 @@ class Share(NamedTuple):
 
     r: Matrix
     c: Matrix
+    q: Reflectors | None = None
+    """If it was kept, there is nothing to read or to factor again."""
 
 
 def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
@@ -150,6 +153,27 @@ def factor_leaf(leaf: Leaf) -> Factor:
         return Factor(_factored(leaf, keep=False).r, len(leaf.rows))
 
 
+def factor_and_keep(leaf: Leaf) -> Factor:
+    """For a leaf of one block that is not tall, and so gets Householder reflections."""
+    with holding(held_bytes(leaf.inputs or {})):
+        block = _factored(leaf, keep=True)
+    assert isinstance(block, Block)
+    return Factor(block.r, len(leaf.rows), block.reflectors)
+
+
+def as_its_own_factor(leaf: Leaf) -> Factor:
+    """A square leaf as I·A, for a finish that needs no triangle."""
+    [part], n = leaf.parts, leaf.columns
+    with holding(held_bytes(leaf.inputs or {}) + n * n * leaf.dtype.itemsize), phase("read"):
+        a = np.empty((n, n), leaf.dtype)
+        read(part.operand, g.whole(a.shape), a, leaf.inputs or {}, leaf.lanes)
+    part.check_finite(a, 0)
+    if max(a.view(a.real.dtype).max(), -a.view(a.real.dtype).min()) > np.finfo(a.dtype).max / (2 * n):
+        del a  # its norms may overflow, which only a QR tells
+        return factor_and_keep(leaf)
+    return Factor(a, n, Reflectors(*[np.empty((n, 0), leaf.dtype)] * 2))
+
+
 def join(addresses: tuple[int, ...], *children: Factor) -> Factor:
     with phase("kernel"):
         node = fold(zip(addresses, (Node(child.r.copy("F")) for child in children), strict=True), keep=False)
@@ -179,11 +203,11 @@ def pick(parts: Parts, index: int, shape: tuple[Any, ...], dtype: np.dtype[Any])
 
 def root_share(root: Factor, parts: Parts, unsigned_only: bool) -> list[Share]:
     c = parts[0][:, parts[3]] if unsigned_only else parts[0]
-    return [Share(root.r, c.astype(root.r.dtype))]
+    return [Share(root.r, c.astype(root.r.dtype, copy=False), root.q)]
 
 
 def witness(shares: list[Share]) -> str:
-    return hashlib.sha256(b"".join(x.tobytes() for x in shares[0])).hexdigest()
+    return hashlib.sha256(b"".join(x.tobytes() for x in (shares[0].r, shares[0].c))).hexdigest()
 
 
 def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> list[Share]:
@@ -198,7 +222,11 @@ def hand_down(addresses: tuple[int, ...], share: Share, *children: Factor) -> li
 
 def _blocks_of(
     leaf: Leaf, share: Share, whole: bool = True
-) -> Iterator[tuple[range, Block | GramBlock | DeviceBlock, Matrix]]:
+) -> Iterator[tuple[range, Block | GramBlock | DeviceBlock | Reflectors, Matrix]]:
+    if share.q is not None:
+        with phase("kernel"):
+            yield leaf.rows, share.q, share.c
+        return
     node = _factored(leaf, keep=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize), phase("kernel"):
         below = descend(node, reconciled(node.r, share.r, share.c, whole))
@@ -222,7 +250,8 @@ def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, 
                 elif wanted:
                     block.times(c, product := np.empty((len(span), columns), tile.dtype))
                     tile[g.within((wanted,), (rows,))] = product[g.within((wanted,), (span,))]
-    work = flops(first.dtype, len(rows), first.columns, columns)
+    q = leaves[0][1].q
+    work = 0 if q is not None and not q.v.size else flops(first.dtype, len(rows), first.columns, columns)
     current_meter().add(flops=work, **{"gpu_flops": work} if current_backend().is_device else {})
     return tile[:, 0] if ndim == 1 else tile.T if turned else tile
 

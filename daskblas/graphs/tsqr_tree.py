@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ class LeafSpec(NamedTuple):
     cost: Cost
     """Of reading and factoring it."""
     work: Work | None = None
+    factor: Callable[..., tasks.Factor] = tasks.factor_leaf
 
 
 class _Node(NamedTuple):
@@ -50,9 +51,9 @@ class TreeTasks:
         self._graph, self._token, self._leaves = graph, token, leaves
         self._joining = Tag(EAGER, join_memory, Cost())
         nodes = []
-        for i, (address, leaf, cost, work) in enumerate(leaves):
+        for i, (address, leaf, cost, work, factor) in enumerate(leaves):
             tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost, recycles=True, work=work)
-            nodes.append(_Node(address, graph.add((f"tsqr-leaf-{token}", i), tag, tasks.factor_leaf, leaf)))
+            nodes.append(_Node(address, graph.add((f"tsqr-leaf-{token}", i), tag, factor, leaf)))
         for level in itertools.count(1):
             if len(nodes) == 1:
                 break
@@ -69,11 +70,9 @@ class TreeTasks:
         factor = self._graph.add(key, self._joining, tasks.join, addresses, *(c.factor for c in children))
         return _Node(addresses[0], factor, children)
 
-    def finish(self, finish: Finish, memory: int, cost: Cost, *small: Task) -> TaskRef:
-        key = f"tsqr-finish-{self._token}"
-        return self._graph.add(
-            key, Tag(EAGER, memory, cost), tasks.finished, finish, self._root.factor, *small
-        )
+    def finish(self, finish: Finish, memory: int, cost: Cost, *small: Task, threads: int = 1) -> TaskRef:
+        key, tag = f"tsqr-finish-{self._token}", Tag(EAGER, memory, cost, threads, alone=True)
+        return self._graph.add(key, tag, tasks.finished, finish, self._root.factor, *small)
 
     def signed(self, finish: Finish, parts: TaskRef, dtype: np.dtype[Any], leaf_memory: int) -> TaskRef:
         """`parts`, once the long vectors of an SVD have been searched for the entries that decide signs."""

@@ -56,7 +56,7 @@ class Qr(Finish):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         turn = phases(r.diagonal())
-        turned = np.triu(turn.conj()[:, None] * r)
+        turned = np.tril(r.T * turn.conj()).T  # along the columns, which are contiguous
         np.fill_diagonal(turned, np.abs(r.diagonal()))
         return np.diag(turn), turned
 
@@ -165,8 +165,12 @@ class LeastSquares(Finish):
             # Units must not decide the rank; but scaling would blow a column of noise up into a predictor.
             scale = np.hypot.reduce(np.abs(a), axis=0)
             used = scale > 50 * eps * scale.max()
+        least = cutoff(self.rcond, r.dtype, rows, r.shape[1])
+        # Scaling worsens the condition by no more than the scales differ, so the rank is often plain.
+        if len(s) == n and used.all() and s[-1] * (scale.min() / scale.max()) > 2 * max(least, eps) * s[0]:
+            return scipy.linalg.solve_triangular(a, b), _squares(r[n:, n:]), np.intp(n), s
         u, scaled, vh = _svd(a[:, used] / scale[used])
-        rank = np.sum(scaled > cutoff(self.rcond, r.dtype, rows, r.shape[1]) * scaled.max(initial=0))
+        rank = np.sum(scaled > least * scaled.max(initial=0))
         x = np.zeros((n, b.shape[1]), a.dtype)
         if rank == n:
             x = scipy.linalg.solve_triangular(a, b)

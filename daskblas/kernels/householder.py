@@ -7,7 +7,7 @@ multiplies its own Q by them: together the blocks give Q·C.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -30,6 +30,28 @@ class Node:
         self.r = r
 
 
+class Reflectors(NamedTuple):
+    """A Q as `geqrt` leaves it, for any number of tasks to apply. With no reflectors it is the identity."""
+
+    v: Matrix
+    t: Matrix
+
+    def times(self, c: Matrix, out: Matrix) -> None:
+        """out[...] = Q·c."""
+        (m, k), columns, width = self.v.shape, c.shape[1], len(self.t)
+        out[: len(c)], out[len(c) :] = c, 0
+        if not (k and columns):
+            return
+        v, t, work = np.asfortranarray(self.v), np.asfortranarray(self.t), np.empty(width * columns, c.dtype)
+        name = PREFIXES[c.dtype] + "gemqrt"
+        if out.flags.c_contiguous and c.dtype.kind == "f":  # Fortran sees the transpose
+            call(name, b"R", b"T", columns, m, k, width, v, m, t, width, out, columns, work, 0)
+        else:
+            product = np.asfortranarray(out)
+            call(name, b"L", b"N", m, columns, k, width, v, m, t, width, product, m, work, 0)
+            out[...] = product
+
+
 class Block(Node):
     """The QR of `a`, which has contiguous columns and is overwritten with the reflectors."""
 
@@ -45,6 +67,10 @@ class Block(Node):
     @property
     def rows(self) -> int:
         return len(self._v)
+
+    @property
+    def reflectors(self) -> Reflectors:
+        return Reflectors(self._v, self._t)
 
     def times(self, c: Matrix, out: Matrix) -> None:
         """out[...] = Q·c, as [c; 0] − V·W. That is a third of the work of `gemqrt`, which sees no zeros."""

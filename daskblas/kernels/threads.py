@@ -23,18 +23,25 @@ def _set(library: Any, threads: int) -> None:
 
 
 class _SharedLimit:
-    """The limit is one per process: tasks can only lower it, and the last to leave puts it back."""
+    """The limit is one per process: tasks can only lower it, and the last to leave puts it back.
+
+    A task that asks to be `alone` with several threads waits for the others, and they for it.
+    """
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()
         self._users = 0
+        self._is_taken = False
         self._original: list[int] = []
 
     @contextmanager
-    def __call__(self, threads: int) -> Iterator[None]:
+    def __call__(self, threads: int, alone: bool = False) -> Iterator[None]:
         with self._lock:
             if self._users == 0:
                 self._original = [library.num_threads for library in _libraries()]
+            alone = alone and min(threads, max(self._original, default=1)) > 1
+            self._lock.wait_for(lambda: self._users == 0 if alone else not self._is_taken)
+            self._is_taken = alone
             self._users += 1
             for library in _libraries():
                 if library.num_threads > threads:
@@ -48,6 +55,8 @@ class _SharedLimit:
                     for library, original in zip(_libraries(), self._original, strict=True):
                         if library.num_threads != original:
                             _set(library, original)
+                    self._is_taken = False
+                    self._lock.notify_all()
 
 
 blas_threads_at_most = _SharedLimit()
