@@ -35,7 +35,7 @@ def plan_copy(source: Layout, item_bytes: int, target: Target, machine: Machine)
     for lanes in ((machine.lanes(source.buffer_bytes), machine.lanes(target.buffer_bytes)), (1, 1)):
         plans = [CopyPlan(x, *lanes, _memory(source, item_bytes, target, x, *lanes)) for x in tilings]
         if fitting := [plan for plan in plans if plan.task_memory <= machine.memory]:
-            return min(fitting, key=lambda plan: _seconds(source, item_bytes, plan.tiles, machine))
+            return min(fitting, key=lambda plan: _seconds(source, item_bytes, target, plan.tiles, machine))
     raise too_small(min(plan.task_memory for plan in plans), machine, target, source)
 
 
@@ -48,11 +48,13 @@ def _memory(
     return math.ceil(elements * item_bytes + held + moving)
 
 
-def _seconds(source: Layout, item_bytes: int, tiles: g.Grid, machine: Machine) -> float:
+def _seconds(source: Layout, item_bytes: int, target: Target, tiles: g.Grid, machine: Machine) -> float:
     moved = float(math.prod(source.shape) * item_bytes)
     moved += sum(f.reach(range(len(tiles)), tiles)[1] * f.item_bytes for f in source.footprints)
     count = g.count(tiles)
-    seconds = moved / machine.store_bytes_per_second / count + machine.task_seconds + _ROUND_TRIPS_SECONDS
+    seconds = moved / machine.store_bytes_per_second / count + machine.task_seconds
+    if target.buffer_bytes:  # a store
+        seconds += _ROUND_TRIPS_SECONDS
     oversize = math.prod(g.largest(tiles)) * item_bytes > _LARGEST_USEFUL_TILE
     # Half a tile more stands for the slots that idle at the end, and favours small tiles among equals.
     return (g.ceil_div(count, machine.slots) + 0.5) * seconds * (1.1 if oversize else 1)
