@@ -14,6 +14,7 @@ import numpy as np
 from daskblas.errors import LinAlgError
 from daskblas.graphs.graph import held_bytes
 from daskblas.kernels.backend import HOST
+from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.blocks import GramBlock, factor_block, space_for
 from daskblas.kernels.buffers import recycled
 from daskblas.kernels.cuda import Cuda
@@ -94,7 +95,7 @@ class Share(NamedTuple):
 
 def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
     """Of factoring (`times` = `columns`), or of multiplying by `times` columns. The tree is not counted."""
-    return (8 if dtype.kind == "c" else 2) * rows * columns * times
+    return flops_per_term(dtype) * rows * columns * times
 
 
 @contextmanager

@@ -23,6 +23,11 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+def flops_per_term(dtype: np.dtype[Any]) -> int:
+    """The real operations in one multiply-add."""
+    return 8 if dtype.kind == "c" else 2
+
+
 @cache
 def _routine(name: str) -> tuple[Callable[..., None], type[np.signedinteger[Any]]]:
     capsule = cython_blas.__pyx_capi__.get(name) or cython_lapack.__pyx_capi__[name]

@@ -32,7 +32,7 @@ class GemmKernel:
 
     @property
     def flops_per_term(self) -> int:
-        return 8 if self.dtype.kind == "c" else 2
+        return blas.flops_per_term(self.dtype)
 
     @property
     def exact(self) -> bool:

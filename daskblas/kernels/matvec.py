@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.kernels.backend import HOST, Array, Backend
+from daskblas.kernels.blas import flops_per_term
 from daskblas.plan import grid as g
 
 _copies: dict[tuple[int, Backend], Array] = {}
@@ -31,7 +32,7 @@ def add_product(total: Array, a: Array, x: Array, slab: int, backend: Backend = 
         step = 1 if a.strides[0] >= a.strides[1] else -1
         along = min(a.shape[::step][1], slab)
         unit = (slab // along, along)[::step]
-    with backend.working((8 if x.dtype.kind == "c" else 2) * a.size * x.shape[1]), np.errstate(all="ignore"):
+    with backend.working(flops_per_term(x.dtype) * a.size * x.shape[1]), np.errstate(all="ignore"):
         for box in g.boxes(g.regular_grid(a.shape, unit)):
             rows, cols = g.within(box, g.whole(a.shape))
             total[rows] += a[rows, cols].astype(x.dtype, copy=False) @ x[cols]

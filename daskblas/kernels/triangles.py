@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.kernels import blas
+from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.cuda import Cuda
 from daskblas.kernels.dispatch import current_backend
 from daskblas.meter import holding
@@ -22,7 +23,7 @@ _SMALL = 32  # OpenBLAS solves at half the rate at which it multiplies, so large
 
 
 def flops(dtype: np.dtype[Any], multiply_adds: float) -> int:
-    return round((8 if dtype.kind == "c" else 2) * multiply_adds)
+    return round(flops_per_term(dtype) * multiply_adds)
 
 
 def lu_terms(rows: float, cols: int) -> float:
