@@ -16,6 +16,7 @@ from tests.manual import PAGES, ROOT, anchors, blocks, compiled, links, prose
 
 NOT_RUN = {
     ("README.md", "pip install"): "it installs; ci/installed runs the demo, and .ci/run the tests",
+    ("bench.md", "pip install"): "it installs, and measures for minutes; ci/benchmarks runs the benchmarks",
     ("clusters.md", "dask scheduler"): "these are servers for several machines; ci/namespaces starts them",
     ("clusters.md", "SLURMCluster"): "it needs a SLURM queue",
     ("gpu.md", "LocalCUDACluster"): "it needs a GPU",
@@ -23,7 +24,12 @@ NOT_RUN = {
 }
 """The blocks that are only parsed, by page and a piece of their code."""
 
-SMALLER = {}
+_TINY = "--shrink 64 --repeats 1 --no-rates --contenders daskblas"
+SMALLER = {
+    ("bench.md", "daskblas bench  "): f"daskblas bench {_TINY} ",
+    ("bench.md", "--data inputs"): f"--data inputs {_TINY}",
+    ("bench.md", "--shrink 0.25"): _TINY,
+}
 """For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -89,6 +95,8 @@ def test_every_block_parses(page):
             compiled(block)
         elif block.language == "sh":
             subprocess.run(["bash", "-n", "-c", block.code], check=True)
+        else:
+            assert not re.match(r"(\$ )?(daskblas|pip|python|import) ", block.code), "this is code"
 
 
 @pytest.mark.parametrize("key", [*NOT_RUN, *SMALLER], ids=" ".join)
