@@ -1,4 +1,4 @@
-"""The workloads on one GPU, beside resident cuBLAS and `dask.array` on CuPy. docs/gpu.md describes them.
+"""The workloads on one GPU, beside resident cuBLAS and `dask.array` on CuPy. See docs/performance.md.
 
 `python -m asv_bench.benchmarks.gpu` prints the figures, and fails if one misses its target.
 """

@@ -158,7 +158,7 @@ def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:
 def _present(results: Results, folder: Path, as_json: bool) -> None:
     print(json.dumps(results.to_dict()) if as_json else f"\n{table(results)}\n", flush=True)
     if importlib.util.find_spec("matplotlib") is None:
-        _say(f"The samples are in {folder}. Plots need matplotlib: pip install 'daskblas[bench]'")
+        _say(f"The samples are in {folder}. Plots need matplotlib: pip install matplotlib")
     else:
         from daskblas.bench.plots import draw
 
