@@ -29,7 +29,7 @@ class S3Server:
         return {"endpoint_url": f"http://127.0.0.1:{self.port}", "key": KEY, "secret": SECRET}
 
     def filesystem(self) -> s3fs.S3FileSystem:
-        return s3fs.S3FileSystem(**self.options, skip_instance_cache=True, use_listings_cache=False)
+        return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
 
     def counters(self) -> dict[str, float]:
         """MinIO's own counts."""
