@@ -97,6 +97,10 @@ KINDS_OF_BLOCK = {
     "scaled": (lambda a: a * np.geomspace(1e-6, 1e6, 24), GramBlock),
     "correlated": (lambda a: a + 30 * a[:, :1] + 5, GramBlock),
     "ill-conditioned": (lambda a: a @ with_spectrum((24, 24), np.geomspace(1, 1e-5, 24)), GramBlock),
+    "fitted": (
+        lambda a: np.hstack([a[:, :5], a[:, :5] @ values((5, 19), a.dtype) + 1e-3 * a[:, 5:]]),
+        GramBlock,
+    ),
     "few values": (lambda a: np.where(np.arange(24) == 0, 0.1, 0.3 * (a.real > 0) + 0.01), GramBlock),
     "outliers": (lambda a: a * np.where(np.arange(len(a)) % 1999 == 7, 1e6, 1)[:, None], householder.Block),
     "deficient": (lambda a: np.hstack([a[:, :23], a[:, :1]]), householder.Block),

@@ -4,6 +4,9 @@ Cholesky QR runs at the speed of GEMM, and loses orthogonality in proportion to 
 Gram matrix. So it is used only where that number is found to be small: for the block itself, or for
 X = A·P⁻¹, where P is the R of a sample of the rows. Solving for X is backward stable however ill-conditioned
 P is. Every other block, a rank-deficient one for instance, gets Householder reflections.
+
+In a least-squares problem [A b], a good fit makes the block ill-conditioned even if A is not. Then P leaves
+the columns of A as they are, and only takes the sample's fit out of b.
 """
 
 from __future__ import annotations
@@ -66,27 +69,50 @@ def gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False
 
 
 def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
-    (m, n), p = x.shape, None
+    (m, n), p, kept = x.shape, None, 0
     count = _SAMPLE_ROWS_PER_COLUMN * n
     # One row from each of `count` stretches, at places that follow no period which the data might have.
     rows = ((np.arange(count) + np.arange(count) * 0.6180339887 % 1) * (m / count)).astype(int)
     sample = x[:count].reshape(n, count).T
     gather(pieces, rows, sample)
-    if not _is_well_conditioned(sample.conj().T @ sample, x.dtype, scaled=True):
-        p = Block(sample).r
-        if not (np.abs(p.diagonal()) > 4 * np.finfo(x.dtype).eps * np.abs(p).max(0)).all():
+    squares, first = sample.conj().T @ sample, pieces[0].shape[1]
+    if not _is_well_conditioned(squares, x.dtype, scaled=True):
+        if 0 < first < n and _is_well_conditioned(squares[:first, :first], x.dtype, scaled=True):
+            kept = first
+        p = _without_the_fit(sample, squares, kept) if kept else Block(sample).r
+        lengths = np.sqrt(squares.diagonal().real) if kept else np.abs(p).max(0)
+        if not (np.abs(p.diagonal()) > 4 * np.finfo(x.dtype).eps * lengths)[kept:].all():
             return None
     gram, step = np.zeros((n, n), np.result_type(x, np.float64)), max(_STRIP // n, 1)
     for start in range(0, m, step):
         strip = x[start : start + step]
         gather(pieces, slice(start, start + step), strip)
-        if p is not None:  # Fortran sees the strip's transpose
-            one = np.ones((), x.dtype)
-            call(PREFIXES[x.dtype] + "trsm", b"L", b"U", b"T", b"N", n, len(strip), one, p, n, strip, n)
+        if p is not None:
+            _divide(strip, p, kept)
         gram += strip.conj().T @ strip
-    if not _is_well_conditioned(gram, x.dtype, scaled=p is None):
+    if not _is_well_conditioned(gram, x.dtype, scaled=p is None or kept > 0):
         return None
     return GramBlock(x, np.linalg.cholesky(gram).conj().T, p)
+
+
+def _without_the_fit(sample: Matrix, gram: Matrix, kept: int) -> Matrix:
+    """P = [I Z; 0 S], where Z fits the last columns of the sample by the first, and S is the rest's R."""
+    lengths = np.sqrt(gram.diagonal().real[:kept, None])
+    fit = np.linalg.solve(gram[:kept, :kept] / lengths / lengths.T, gram[:kept, kept:] / lengths) / lengths
+    p = np.eye(len(gram), dtype=sample.dtype, order="F")
+    p[:kept, kept:] = fit
+    p[kept:, kept:] = Block(np.asfortranarray(sample[:, kept:] - sample[:, :kept] @ fit)).r
+    return p
+
+
+def _divide(strip: Matrix, p: Matrix, kept: int) -> None:
+    """strip·P⁻¹ in place, if the first `kept` columns of P are the identity's."""
+    (rows, n), one = strip.shape, np.ones((), p.dtype)
+    rest, corner = strip[:, kept:], p[kept:, kept:]
+    if kept:
+        rest -= strip[:, :kept] @ p[:kept, kept:]
+    # Fortran sees the strip's transpose.
+    call(PREFIXES[p.dtype] + "trsm", b"L", b"U", b"T", b"N", n - kept, rows, one, corner, n, rest, n)
 
 
 def _is_well_conditioned(gram: Matrix, dtype: np.dtype[Any], scaled: bool) -> bool:
