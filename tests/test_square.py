@@ -297,6 +297,12 @@ class TestNoAnswer:
             with pytest.warns(scipy.linalg.LinAlgWarning, match="singular to working precision"):
                 linalg.solve(with_spectrum((30, 30), spectrum[:-1], dtype), b).compute()
 
+    def test_pivots_that_grow_are_named(self, side):
+        a = np.eye(60) - np.tri(60, k=-1)
+        a[:, -1] = 1
+        with tiles_of(side), pytest.warns(scipy.linalg.LinAlgWarning, match="pivots of a grew"):
+            linalg.solve(a, values(60)).compute()
+
     def test_overflow(self, side):
         with tiles_of(side), pytest.raises(LinAlgError, match="overflows"):
             linalg.solve(1e-200 * values((30, 30)), np.full(30, 1e200)).compute()

@@ -156,7 +156,15 @@ def judge(job: SweepJob, board: Board) -> None:
     scale = _probe_scale(board)
     norm = math.hypot(*(board.noted("norm") / scale))
     condition = norm * math.hypot(*board.noted("probe")) / math.sqrt(PROBES)
-    if not condition * float(np.finfo(board.dtype).eps) < 1:
+    eps = float(np.finfo(board.dtype).eps)
+    pivot = float(np.abs(board.noted("diagonal")).max()) if ("diagonal", 0) in board.facts else 0.0
+    if (growth := pivot / scale / norm) > eps**-0.5:
+        warn_user(
+            f"the pivots of a grew to {growth:.0e} times its norm, so few digits may be right: "
+            "use lstsq, which does not eliminate",
+            LinAlgWarning,
+        )
+    elif not condition * eps < 1:
         estimate = f"about {condition:.0e}" if math.isfinite(condition) else "too large to estimate"
         warn_user(
             f"a is singular to working precision (its condition number is {estimate}), "
