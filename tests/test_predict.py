@@ -141,7 +141,7 @@ def test_what_the_rates_do_not_cover_is_said(tmp_path, rates):
         assert "few rows" in daskblas.explain(daskblas.linalg.svdvals(a[:, :20])).caveat
         assert "timed as products" in daskblas.explain(daskblas.linalg.cholesky(a)).caveat
         plan = daskblas.explain(daskblas.linalg.svdvals(a))
-        assert plan.seconds is None and "unknown: the work of svd" in repr(plan)
+        assert plan.seconds is None and "unknown: the time of svd" in repr(plan)
 
 
 def test_rates_of_another_kind_of_store_give_no_time_and_do_not_steer(tmp_path, rates):

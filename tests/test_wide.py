@@ -12,13 +12,15 @@ import daskblas
 from daskblas import linalg
 from daskblas.errors import LinAlgError
 from daskblas.graphs import tsqr
+from daskblas.kernels import finishes
 from daskblas.kernels.threads import blas_threads_at_most
 from tests.helpers import assert_same, load, store, values
 
 
 @pytest.fixture(autouse=True)
 def wide_is_small(monkeypatch):
-    monkeypatch.setattr(tsqr, "_WIDE", 8)
+    for module in (tsqr, finishes):
+        monkeypatch.setattr(module, "WIDE", 8)
 
 
 def assert_orthonormal(q):
@@ -40,15 +42,16 @@ def test_factors_that_are_computed_apart_fit(dtype, shape, rank):
 
 
 @pytest.mark.parametrize("routine", [linalg.qr, linalg.svd])
-def test_it_is_read_once(client, tmp_path, monkeypatch, routine):
-    a = values((200, 200))
+def test_it_is_read_once(client, tmp_path, routine):
+    a = values((512, 512))  # the workers know only the real threshold
     factors = routine(store(tmp_path / "a", a, a.shape))
     plan = daskblas.explain(*factors)
     report = daskblas.to_zarr_many({tmp_path / str(i): x for i, x in enumerate(factors)})
     assert a.nbytes <= report.bytes_read < 1.1 * a.nbytes
+    assert plan.flops > 2 * len(a) ** 3
     assert (plan.flops, plan.bytes_read) == pytest.approx((report.flops, report.bytes_read), rel=0.05)
     left, *middle, right = (load(tmp_path / str(i)) for i in range(len(factors)))
-    assert_same(left * (middle[0] if middle else 1) @ right, a, terms=400)
+    assert_same(left * (middle[0] if middle else 1) @ right, a, terms=2 * len(a))
 
 
 def test_what_an_svd_cannot_take_is_named():

@@ -85,16 +85,20 @@ def gemm(dtype: np.dtype[Any], side: int, depth: int) -> Steps:
     return _again(kernel.flops_per_term * side * side * depth, kernel.accumulate, tile, a, b)
 
 
-def tsqr(side: int, columns: int, with_q: bool) -> Steps:
-    """A well-conditioned block of at most side² elements, and its join with the blocks before."""
+def tsqr(side: int, columns: int, with_q: bool, fitted: bool = False) -> Steps:
+    """A well-conditioned block of at most side² elements, and its join with the blocks before.
+
+    If `fitted`, its last column is a right-hand side that the others nearly explain.
+    """
     usual = next(trees((0, 1), columns)).block_rows * 3 // 4  # halving leaves from half the most to the most
     rows = max(2 * columns, min(usual, side * side // columns))
     a = np.random.default_rng(0).random((rows, columns)) - 0.5
     space, out = np.ones(space_for(rows, columns, _DOUBLE)), np.ones_like(a)
     identity = np.eye(columns, order="F")
+    pieces = [a[:, :-1].copy(), a.sum(1, keepdims=True)] if fitted else [a]
 
     def step() -> None:
-        block = factor_block([a], space)
+        block = factor_block(pieces, space)
         assert block is not None
         node = fold([(0, block), (1, Node(identity.copy("F")))], keep=with_q)
         if with_q:

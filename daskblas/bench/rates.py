@@ -142,6 +142,7 @@ class _Survey:
         for columns in {min(columns, side // 4) for columns in _COLUMNS}:
             self._time(("tsqr_r", columns), probes.tsqr, side, columns, False)
             self._time(("tsqr_q", columns), probes.tsqr, side, columns, True)
+            self._time(("tsqr_fit", columns), probes.tsqr, side, columns, False, True)
         for steps in _STEPS:
             self._time(("stencil", steps), probes.stencil, side, steps)
         self._time("elementwise", probes.elementwise, side)

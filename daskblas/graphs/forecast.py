@@ -50,7 +50,7 @@ def _obstacles(tags: Mapping[Any, Tag], machine: Machine, rates: Rates, stores: 
         found.append("the rates are not those of GPUs")
     if untimed := [key for key, tag in tags.items() if tag.cost and tag.cost.flops and tag.work is None]:
         routine = key_split(untimed[0]).split("-")[0]
-        found.append(f"the work of {routine} depends on the values, or no measured kernel does it")
+        found.append(f"the time of {routine} cannot be told from the measured rates")
     return found
 
 

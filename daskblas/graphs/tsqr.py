@@ -19,7 +19,7 @@ from daskblas.graphs.graph import Graph, by_token, machine_for, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
-from daskblas.kernels.finishes import Finish, Qr, Svd
+from daskblas.kernels.finishes import WIDE, Finish, LeastSquares, Qr, Svd
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.sources import Source, Stored
@@ -30,9 +30,6 @@ from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
-
-_WIDE = 512
-"""From this many columns on, work on R is worth all cores, and reflectors are worth keeping."""
 
 
 @dataclass(frozen=True)
@@ -173,14 +170,21 @@ class _Builder:
         reads = [(part, (part.operand, g.whole(part.operand.shape))) for part in of.small]
         small = [Task(None, tasks.read_small, part, graph.inputs([read])) for part, read in reads]
         cost = sum((layout_of(x, "").cost(g.outline(box)) for _, (x, box) in reads), Cost())
-        is_costly = self.problem.columns >= _WIDE and not isinstance(of.finish, Qr)
-        memory, threads = self.problem.finish_bytes + self.kept_bytes, graph.machine.threads
-        self.parts = self.tree.finish(of.finish, memory, cost, *small, threads=threads if is_costly else 1)
+        self.parts = self.tree.finish(of.finish, self._finishing(cost), *small)
+
+    def _finishing(self, reading: Cost) -> Tag:
+        of, side = self.of, min(self.of.tree.bands[-1], self.problem.columns)
+        tag = Tag(EAGER, self.problem.finish_bytes + self.kept_bytes, reading)
+        if not (flops := of.finish.flops(side, of.dtype)):
+            return tag
+        work = Work("gemm", side, False, caveat="the SVD of R is timed as a product, which is much quicker")
+        threads = self.graph.machine.threads
+        return replace(tag, cost=reading + Cost(flops), threads=threads, work=work, alone=True)
 
     def _first_pass(self) -> tuple[int, Callable[..., tasks.Factor]]:
         """The bytes of Q that it keeps, and its function. One wide block gains nothing from two passes."""
         of, machine, m, n = self.of, self.graph.machine, self.of.tree.bands[-1], self.problem.columns
-        if of.device == "cpu" and of.long_columns is not None and n >= _WIDE and len(of.tree.addresses) == 1:
+        if of.device == "cpu" and of.long_columns is not None and n >= WIDE and len(of.tree.addresses) == 1:
             if isinstance(of.finish, Svd) and m == n and len(of.parts) == 1:
                 return 0, tasks.as_its_own_factor
             nbytes = m * n * of.dtype.itemsize
@@ -197,7 +201,7 @@ class _Builder:
         )
         is_short = 4 * edges[-1] < len(addresses) * next(trees((0, 1), n)).block_rows and len(addresses) > 1
         caveat = f"{'blocks of so few rows take' if is_short else 'an ill-conditioned matrix takes'} longer"
-        leaves = []
+        kernel, leaves = "tsqr_fit" if isinstance(of.finish, LeastSquares) else "tsqr_r", []
         for first, stop in itertools.pairwise(of.tree.nodes(plan.leaf_level).tolist()):
             rows = range(edges[first], edges[stop])
             [cuts] = g.clip((panels,), (rows,))
@@ -207,7 +211,7 @@ class _Builder:
             cost = Cost(self._flops(len(rows), n))
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
             ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
-            work = Work("tsqr_r", n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
+            work = Work(kernel, n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
             task = Task(None, Leaf.given, leaf, inputs)
             leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work, self.factor))
         return leaves
@@ -247,6 +251,7 @@ class _Builder:
                 work = work and work._replace(kernel="tsqr_q")
             else:
                 threads = self.graph.machine.blas_threads(len(spans))
+                work = Work("gemm", self.problem.columns, is_single(self.of.dtype))
             tag = Tag(in_turn(number, len(spans)), tiles.task_memory, cost, threads, recycles=True, work=work)
             sink.add(
                 self.graph,

@@ -184,7 +184,7 @@ def join(addresses: tuple[int, ...], *children: Factor) -> Factor:
 def finished(finish: Finish, root: Factor, *small: Matrix) -> Parts:
     if not np.isfinite(root.r).all():
         raise LinAlgError(f"the norm of a column is too large for {root.r.dtype}: scale the input down")
-    with holding(root.r.nbytes), phase("kernel"):
+    with holding(root.r.nbytes), HOST.working(finish.flops(len(root.r), root.r.dtype)):
         return finish(root.r, root.rows, *small)
 
 

@@ -70,8 +70,8 @@ class TreeTasks:
         factor = self._graph.add(key, self._joining, tasks.join, addresses, *(c.factor for c in children))
         return _Node(addresses[0], factor, children)
 
-    def finish(self, finish: Finish, memory: int, cost: Cost, *small: Task, threads: int = 1) -> TaskRef:
-        key, tag = f"tsqr-finish-{self._token}", Tag(EAGER, memory, cost, threads, alone=True)
+    def finish(self, finish: Finish, tag: Tag, *small: Task) -> TaskRef:
+        key = f"tsqr-finish-{self._token}"
         return self._graph.add(key, tag, tasks.finished, finish, self._root.factor, *small)
 
     def signed(self, finish: Finish, parts: TaskRef, dtype: np.dtype[Any], leaf_memory: int) -> TaskRef:

@@ -83,7 +83,7 @@ class UnsizedFactorisation:
             Task(None, tasks.read_small, x, graph.inputs([(x.operand, tuple(map(range, x.operand.shape)))]))
             for x in self._small
         ]
-        parts = tree.finish(job.finish, job.memory, Cost(), *small)
+        parts = tree.finish(job.finish, Tag(EAGER, job.memory, Cost()), *small)
         parts = tree.signed(job.finish, parts, job.dtype, job.memory) if long or len(chunks) == 2 else parts
         shape, order = tuple(map(sum, chunks)), -1 if turned else 1
         if not long:

@@ -75,7 +75,7 @@ class WriteGraph:
         layers = result_layers([self.graph])
         total = sum(costs, reads_by_dask(self.graph, needed) + self._bookkeeping())
         self.plan = Plan(
-            algorithm="; ".join(layer.algorithm for layer in layers if layer.algorithm)
+            algorithm="; ".join(dict.fromkeys(layer.algorithm for layer in layers if layer.algorithm))
             or "nothing to compute",
             tasks=len(costs),
             lower_bound_bytes=sum(layer.lower_bound_bytes for layer in layers),

@@ -13,15 +13,23 @@ import numpy as np
 import scipy.linalg
 
 from daskblas.errors import LinAlgError
+from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.householder import Matrix, phases
 
 Parts = tuple[Any, ...]
+WIDE = 512
+"""From this many columns on, the work on R is counted, and is worth all cores."""
 
 
 @dataclass(frozen=True)
 class Finish:
     factors: ClassVar[int] = 9
     """The memory that it takes, in double-precision copies of R."""
+    cubes: ClassVar[float] = 11
+    """Its multiply-adds over k³, by the textbook count for an SVD with both sets of vectors."""
+
+    def flops(self, side: int, dtype: np.dtype[Any]) -> int:
+        return round(self.cubes * side**3 * flops_per_term(dtype)) if side >= WIDE else 0
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         raise NotImplementedError
@@ -52,7 +60,7 @@ def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
 class Qr(Finish):
     """(C, R), with a diagonal that is real and not negative."""
 
-    factors = 4
+    factors, cubes = 4, 0
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         turn = phases(r.diagonal())
@@ -67,7 +75,7 @@ class Values(Finish):
 
     atol: float = 0.0
     rtol: float | None = None
-    factors = 4
+    factors, cubes = 4, 4 / 3
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         s = _values(r)
@@ -82,7 +90,7 @@ class Values(Finish):
 class PseudoInverse(Values):
     """(C, rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
 
-    factors = 9
+    factors, cubes = 9, 11
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         u, s, vh = _svd(r)
@@ -155,7 +163,7 @@ class LeastSquares(Finish):
 
     columns: int
     rcond: float | None
-    factors = 12
+    factors, cubes = 12, 4 / 3
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         n, eps = self.columns, np.finfo(r.dtype).eps

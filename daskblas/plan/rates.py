@@ -19,6 +19,7 @@ KERNELS = {
     "gemm_single": "depth",
     "tsqr_r": "columns",
     "tsqr_q": "columns",
+    "tsqr_fit": "columns",
     "stencil": "steps",
 }
 """Each with the size that decides its rate."""
@@ -50,6 +51,7 @@ class Rates:
     gemm_single: Curve
     tsqr_r: Curve
     tsqr_q: Curve
+    tsqr_fit: Curve
     stencil: Curve
     read_byte: Price
     write_byte: Price
