@@ -42,7 +42,7 @@ def _rows(results: Results, case: str) -> Iterator[tuple[str, ...]]:
             f"  {name}",
             str(len(seconds)),
             f"{median(seconds):.3f}",
-            f"{min(seconds):.2f}-{max(seconds):.2f}",
+            f"{min(seconds):.3f}-{max(seconds):.3f}",
             comparison(name, times),
             *("" if x is None else format_bytes(x) for x in (peak, read)),
             *("" if x is None else f"{x:,.0f}" for x in counts),

@@ -90,7 +90,7 @@ class Venue(ExitStack):
             if importlib.util.find_spec("cubed") is None:
                 return "Cubed is not installed"
             if self._is_given(workers) or setting.store != "place" or "://" in (self._place or ""):
-                return "Cubed is measured only on this machine's cores and disk"
+                return "Cubed is measured only from zarr to zarr, on this machine's cores and disk"
         return None
 
     def _is_given(self, workers: Workers | None) -> bool:

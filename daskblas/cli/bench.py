@@ -60,6 +60,8 @@ def run(args: argparse.Namespace) -> None:
     cases = select([name for name in names if name not in ("rates", "scaling")], args.shrink)
     if "scaling" in names and len(names) > 1:
         raise UsageError("scaling is a model and no case: name it alone")
+    if set(names) == {"rates"} and not args.rates:
+        raise UsageError("with --no-rates there is nothing to measure: name a case")
     if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
         clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
         os.execve(sys.executable, [sys.executable, "-P", "-m", "daskblas", *args.argv], clean)

@@ -30,7 +30,7 @@ def _opened() -> Cuda | str:
             return Cuda()
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
-            return "CuPy is not installed: install daskblas[cuda12] or daskblas[cuda13]"
+            return "CuPy is not installed: install daskblas with its extra cuda12 or cuda13"
         reason = f"{type(error).__name__}: {error}"
         if not any(name in reason for name in _NO_DEVICE):
             warnings.warn(f"daskblas cannot use the GPU ({reason})", RuntimeWarning, stacklevel=1)

@@ -54,7 +54,9 @@ def _root(url: Any, options: Mapping[str, Any]) -> Folder:
     if "://" not in url:
         return LocalFolder(url)
     if url.startswith(("s3://", "s3a://")) and redact(url) != url:
-        raise UsageError(f"give the credentials for {redact(url)} in storage_options, not in the URL")
+        raise UsageError(
+            f"the URL {redact(url)} has a password or a '?': give credentials in storage_options"
+        )
     try:
         fs, path = fsspec.core.url_to_fs(url, **options)
     except (ValueError, ImportError, TypeError) as error:

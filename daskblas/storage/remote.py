@@ -178,7 +178,8 @@ class RemoteFolder(Folder):
         if misuse or "ParamValidation" in type(error).__name__:
             return StoreError, reason
         passing = code in ("RequestTimeout", "IncompleteBody", "XAmzContentSHA256Mismatch", "BadDigest")
-        return (StoreError if getattr(error, "errno", None) == errno.EINVAL and not passing else None), reason
+        is_invalid = getattr(error, "errno", None) == errno.EINVAL or "Invalid" in (code or "")
+        return (StoreError if is_invalid and not passing else None), reason
 
 
 def _code_of(error: Exception) -> str | None:
