@@ -128,7 +128,7 @@ def test_what_needs_minio_or_matplotlib_says_so(bench, monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     status, out, err = bench("W2", "slow-qr")
-    assert status == 0 and "skipped: W2, slow-qr: it needs minio" in out and "daskblas[bench]" in err
+    assert status == 0 and "skipped: W2, slow-qr: it needs minio" in out and "install matplotlib" in err
 
 
 @pytest.mark.parametrize(

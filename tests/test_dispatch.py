@@ -66,7 +66,7 @@ with dask.config.set({"daskblas.device": "cpu"}):
 def test_the_setting_is_checked_at_once(no_cupy):
     with device("cuda"), pytest.raises(UsageError, match="must be 'auto', 'cpu' or 'gpu', not 'cuda'"):
         daskblas.matmul(A, A)
-    with device("gpu"), pytest.raises(UsageError, match=r"this process has none .*daskblas\[cuda12\]"):
+    with device("gpu"), pytest.raises(UsageError, match=r"this process has none .*extra cuda12"):
         daskblas.matmul(A, A)
     with device("auto"):
         assert_same(daskblas.matmul(A, A), A @ A)
