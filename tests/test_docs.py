@@ -20,7 +20,6 @@ NOT_RUN = {
     ("clusters.md", "dask scheduler"): "these are servers for several machines; ci/namespaces starts them",
     ("clusters.md", "SLURMCluster"): "it needs a SLURM queue",
     ("gpu.md", "LocalCUDACluster"): "it needs a GPU",
-    ("performance.md", "pip install"): "it installs, and measures for minutes",
 }
 """The blocks that are only parsed, by page and a piece of their code."""
 
@@ -29,6 +28,12 @@ SMALLER = {
     ("bench.md", "daskblas bench  "): f"daskblas bench {_TINY} ",
     ("bench.md", "--data inputs"): f"--data inputs {_TINY}",
     ("bench.md", "--shrink 0.25"): _TINY,
+    ("performance.md", "'W?' slow-matmul --repeats 5"): f"W1 {_TINY}",
+    (
+        "performance.md",
+        "slow zstd sharded 100kB odd persisted client 200MB threads noclient memory",
+    ): "memory",
+    ("performance.md", "--no-rates --repeats 2"): _TINY,
 }
 """For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""
 
