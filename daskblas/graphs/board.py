@@ -70,7 +70,7 @@ class _Filled:
     def read(self, box: g.Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         self.fill(box, out)
 
-    def lend(self, box: g.Box) -> NDArray[Any] | None:
+    def lend(self, box: g.Box, inputs: Inputs) -> NDArray[Any] | None:
         return self.fill.lend(box, self.dtype) if isinstance(self.fill, _Sheet) else None
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from daskblas.kernels.buffers import recycled
 from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
-from daskblas.operands.sources import Blocks, Inputs, Stored
+from daskblas.operands.sources import Inputs, Stored
 from daskblas.plan.grid import Box, Shape, as_view, boxes, regular_grid, whole, within
 from daskblas.plan.layout import SLAB
 
@@ -35,14 +35,11 @@ def read(operand: Operand, box: Box, out: NDArray[Any], inputs: Inputs, lanes: i
 def borrow(operand: Operand, box: Box, inputs: Inputs) -> NDArray[Any] | None:
     """operand[box], for reading only, if its source has it at hand."""
     leaf = operand.root
-    if not (isinstance(leaf, Leaf) and len(leaf.axes) == len(box)):
+    if not (isinstance(leaf, Leaf) and hasattr(leaf.source, "lend") and len(leaf.axes) == len(box)):
         return None
     if any(pick.axis is None or pick.step != 1 for pick in leaf.picks):
         return None
-    if isinstance(leaf.source, Blocks):
-        values = leaf.source.part_of_a_block(leaf.source_box(box), inputs)
-    else:
-        values = leaf.source.lend(leaf.source_box(box)) if hasattr(leaf.source, "lend") else None
+    values = leaf.source.lend(leaf.source_box(box), inputs)
     return None if values is None else values.transpose(np.argsort(leaf.axes))
 
 

@@ -83,7 +83,7 @@ class Blocks:
             return [self.staged_as]
         return [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
 
-    def part_of_a_block(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
+    def lend(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
         """A view of the box, if it lies within one plain block that the task holds."""
         parts = list(islice(overlaps(self.grid, box), 2))
         if self.staged_as is not None or len(parts) != 1:
