@@ -17,6 +17,8 @@ import daskblas
 from daskblas import solve_poisson
 from daskblas.errors import LinAlgError, OutputExistsError, OverlapError, ShapeError, StoreError, UsageError
 from daskblas.solvers import poisson
+from daskblas.solvers.checkpoints import Checkpoints
+from daskblas.storage import claim
 from tests.helpers import budget, folder, load, no_computing, presented, snapshot, store, values
 from tests.stencil_reference import forced, poisson_solution, poisson_system
 
@@ -277,6 +279,38 @@ def test_a_checkpoint_of_anything_else_is_refused_and_kept(tmp_path):
     assert snapshot(tmp_path) == before
     x = solve_poisson(u, 2, rtol=1e-10, checkpoint=kept, overwrite=True).x
     np.testing.assert_allclose(x.compute(), poisson_solution(u.compute(), 2), atol=1e-8)
+
+
+@pytest.mark.parametrize("second", [{"source": 1}, {"source": 2, "overwrite": True}])
+def test_a_second_run_at_a_checkpoint_is_refused(tmp_path, monkeypatch, second):
+    monkeypatch.setattr(claim, "SECONDS_FOR_A_TIE", 0)
+    u, refused = np.zeros((9, 9)), []
+
+    def intrude(steps, residual):
+        if not refused:
+            with pytest.raises(OutputExistsError, match=r"another run .* is writing"):
+                solve_poisson(u, checkpoint=tmp_path, **second)
+            refused.append(steps)
+
+    result = solve_poisson(u, 1, rtol=1e-10, check_every=10, checkpoint=tmp_path, callback=intrude)
+    assert refused == [10] and result.converged
+    np.testing.assert_allclose(result.x.compute(), poisson_solution(u, 1), atol=1e-8)
+
+
+def test_a_checkpoint_that_changes_before_it_is_claimed_is_kept(tmp_path, monkeypatch):
+    u, claimed = np.zeros((9, 9)), Checkpoints.claimed
+
+    def overtaken(checkpoints):
+        monkeypatch.undo()
+        solve_poisson(u, 2, rtol=1e-10, checkpoint=tmp_path)
+        return claimed(checkpoints)
+
+    monkeypatch.setattr(Checkpoints, "claimed", overtaken)
+    with pytest.raises(OutputExistsError, match="has just written"):
+        solve_poisson(u, 1, checkpoint=tmp_path)
+    monkeypatch.setattr(Checkpoints, "claimed", None)  # a finished one is only read
+    x = solve_poisson(u, 2, rtol=1e-10, checkpoint=tmp_path).x
+    np.testing.assert_allclose(x.compute(), poisson_solution(u, 2), atol=1e-8)
 
 
 def test_an_input_that_changes_during_the_run_is_an_error(tmp_path):

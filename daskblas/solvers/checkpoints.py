@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+import uuid
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 
 from daskblas.errors import OutputExistsError, OverlapError, StoreError
+from daskblas.storage import claim
 from daskblas.storage.folder import Folder
 from daskblas.storage.local import PARTIAL_SUFFIX
 from daskblas.storage.reader import StoredArray
@@ -32,23 +35,40 @@ class Progress:
         return len(self.residuals)
 
 
+def _is_transient(name: str) -> bool:
+    return name.endswith(PARTIAL_SUFFIX) or name.startswith(claim.PREFIX)
+
+
 class Checkpoints:
     """A state is written in full, then named in the document, and only then is the one before removed."""
 
     def __init__(self, folder: Folder, overwrite: bool = False) -> None:
         self.folder, self._overwrite = folder, overwrite
         self._fingerprint: str | None = None
+        self._found: bytes | None = None
 
     def begin(self, fresh: Progress, fingerprint: str | None, inputs: Iterable[StoredArray]) -> Progress:
         """The progress to go on from. This only checks: `commit` makes the first change."""
         for array in inputs:
             if self.folder.holds(array.folder) or array.folder.holds(self.folder):
                 raise OverlapError(f"the checkpoint {self.folder} overlaps the input {array.folder}")
-        data = self.folder.get(_DOCUMENT)
-        if data is None and any(not name.endswith(PARTIAL_SUFFIX) for name in self.folder.names()):
+        self._found = data = self._document()
+        if data is None and not all(map(_is_transient, self.folder.names())):
             raise OutputExistsError(f"{self.folder} holds files but no checkpoint: choose another place")
         self._fingerprint = fingerprint
-        return fresh if data is None or self._overwrite else self._resumable(bytes(data)) or fresh
+        return fresh if data is None or self._overwrite else self._resumable(data) or fresh
+
+    def claimed(self) -> AbstractContextManager[None]:
+        """Within the block, no other run starts here. Raises if one is here, or has been since `begin`."""
+
+        def check(names: list[str]) -> None:
+            if self._document() != self._found:
+                raise OutputExistsError(f"another run has just written {self.folder}: call again")
+
+        return claim.claimed(self.folder, uuid.uuid4().hex, check)
+
+    def _document(self) -> bytes | None:
+        return None if (data := self.folder.get(_DOCUMENT)) is None else bytes(data)
 
     def _resumable(self, data: bytes) -> Progress | None:
         advice = "pass overwrite=True to replace it"

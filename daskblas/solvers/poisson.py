@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import math
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 import dask.array as da
@@ -90,6 +91,9 @@ def solve(
     length = stopping.check_every or min(max(expected // 8, _FEWEST_IN_A_ROUND), _MOST_IN_A_ROUND)
     narrowest = gap if is_certain else gap / _NARROWING**_MOST_NARROWINGS
 
+    def goes_on(progress: Progress) -> bool:
+        return not stopping.is_met(progress) and progress.sweeps <= maxiter
+
     inputs = Fingerprints([problem], machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
     fingerprint = inputs.of(problem)
     if kept is not None and fingerprint is None:
@@ -103,12 +107,15 @@ def solve(
         with (
             Scratch(scratch_root()) as staging,
             tqdm(total=1.0, desc="daskblas", bar_format=_BAR, disable=None) as bar,
+            ExitStack() as claim,
         ):
             if kept is None:
                 own.create()
             progress = states.begin(Progress(gap), fingerprint, _stored_inputs(problem))
+            if kept is not None and goes_on(progress):  # a finished checkpoint may be read-only
+                claim.enter_context(kept.claimed())
             problem = with_stored_operands(problem, staging.folder, inputs.computed, machine)
-            while not stopping.is_met(progress) and progress.sweeps <= maxiter:
+            while goes_on(progress):
                 count = min(length + (progress.sweeps == 0), maxiter + 1 - progress.sweeps)
                 progress = _next_round(problem, diagonal, progress, count, states)
                 if (changed := inputs.changed_input()) is not None:
@@ -118,7 +125,7 @@ def solve(
                 _show(bar, progress, stopping.rtol)
                 if callback is not None:
                     callback(progress.sweeps - 1, progress.residuals[-1])
-        x = _last_iterate(states.state(progress), own)
+            x = _last_iterate(states.state(progress), own)
     except BaseException:
         own.remove()
         raise
