@@ -9,10 +9,12 @@ import time
 from collections import Counter
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import dask
 from dask.utils import key_split
 from distributed import Client, WorkerPlugin
+from distributed.nanny import WorkerProcess
 
 import daskblas
 from daskblas.meter import Meter
@@ -100,6 +102,9 @@ def sabotaged_cluster(folder, **options):
     with (
         # Else, 15 seconds after a death, the cluster closes that nanny if its worker is just dead again.
         dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        # In distributed 2026.7, a nanny can never be closed if its worker died and was restarted between
+        # two of its looks for the news that it had started.
+        patch.object(WorkerProcess, "_init_msg_interval", 0.001),
         local_cluster(**options) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
