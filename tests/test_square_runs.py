@@ -20,6 +20,7 @@ from daskblas.graphs.board import Done, _agreed
 from daskblas.kernels import triangles
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, assert_stable, budget, load, no_computing, store, values
+from tests.test_planning import metadata_only
 from tests.test_resume import killed_at
 from tests.test_square import assert_solves, definite
 
@@ -127,6 +128,41 @@ def test_a_brief_factorisation_is_one_step():
         for x in (linalg.cholesky(a), linalg.lu(a)[1], linalg.solve(a, a[0])):
             assert "tiles of 2000 x 2000" in daskblas.explain(x).algorithm
         assert "4000 x 4000" not in daskblas.explain(linalg.inv(da.ones((4000, 4000), chunks=500))).algorithm
+
+
+@pytest.mark.parametrize(
+    ("routine", "dtype", "sides"),
+    [
+        (linalg.cholesky, "f8", range(4000, 5101, 50)),
+        (linalg.cholesky, "f4", range(5000, 7101, 150)),
+        (lambda a: linalg.solve(a, a[0], assume_a="pos"), "f8", range(4000, 5101, 100)),
+        (lambda a: linalg.solve(a, a[0]), "f8", range(2400, 3701, 100)),
+        (linalg.inv, "f8", range(1600, 3701, 300)),
+    ],
+)
+def test_tiles_do_not_dwindle_just_to_stay_in_memory(routine, dtype, sides, tmp_path):
+    """The sizes cross the point from which a fifth of the budget no longer holds the factors."""
+    with budget("500MB", workers=2):
+        plans = [
+            daskblas.explain(routine(metadata_only(tmp_path / str(n), (n, n), (500, 500), dtype)))
+            for n in sides
+        ]
+    assert "scratch" not in plans[0].algorithm and "scratch" in plans[-1].algorithm
+    assert max(plan.tasks for plan in plans) < 150
+
+
+def test_scratch_that_a_worker_may_not_see_is_the_last_resort(client, tmp_path, monkeypatch):
+    a = metadata_only(tmp_path, (4700, 4700), (500, 500))
+
+    def uses_scratch(scratch):
+        with dask.config.set({"daskblas.scratch": scratch}):
+            return "scratch" in daskblas.explain(linalg.cholesky(a)).algorithm
+
+    assert uses_scratch(None)
+    info = client.scheduler_info(n_workers=-1)
+    info["workers"] = {f"tcp://node-{i}:1": worker for i, worker in enumerate(info["workers"].values())}
+    monkeypatch.setattr(client, "scheduler_info", lambda n_workers: info)
+    assert not uses_scratch(None) and uses_scratch(str(tmp_path / "shared"))
 
 
 def test_results_share_their_factorisation(stored):

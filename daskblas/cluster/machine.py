@@ -7,6 +7,7 @@ import tempfile
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple, get_args
+from urllib.parse import urlsplit
 
 import dask
 from dask.base import get_scheduler
@@ -40,7 +41,13 @@ def active_client() -> Client | None:
 
 
 def _workers(client: Client) -> list[dict[str, Any]]:
-    return list(client.scheduler_info(n_workers=-1)["workers"].values())
+    workers = client.scheduler_info(n_workers=-1)["workers"]
+    return [{**worker, "address": address} for address, worker in workers.items()]
+
+
+def _is_loopback(address: str) -> bool:
+    url = urlsplit(address)
+    return url.scheme == "inproc" or url.hostname in ("127.0.0.1", "::1", "localhost")
 
 
 class _Offer(NamedTuple):
@@ -49,6 +56,7 @@ class _Offer(NamedTuple):
     threads: int
     memory: int
     device_memory: int
+    is_on_this_host: bool = False
 
     @property
     def device_budget(self) -> int:
@@ -78,6 +86,7 @@ def _machine(
     on_host = {x.memory // x.threads for x in offers}
     on_gpus = {min(x.memory, x.device_budget) // x.threads for x in offers if x.device_memory}
     budgets = on_gpus if device == "gpu" else on_host | on_gpus
+    is_shared = bool(dask.config.get("daskblas.scratch", None)) or all(x.is_on_this_host for x in offers)
     machine = None
     for budget in sorted((max(budget, 1) for budget in budgets), reverse=True):
         running = [min(x.threads, x.memory // budget) for x in offers]
@@ -85,7 +94,13 @@ def _machine(
         real = max(1, gpus if device == "gpu" else sum(running))
         planned = slots or real
         machine = Machine(
-            budget, planned, cores, device=device, gpu_slots=gpus * planned // real, larger=machine
+            budget,
+            planned,
+            cores,
+            device=device,
+            gpu_slots=gpus * planned // real,
+            larger=machine,
+            shares_scratch=is_shared,
         )
         if rates is not None:
             machine = machine.with_rates(rates)
@@ -101,7 +116,8 @@ def _local_offer(device: Device) -> _Offer:
     gpu = "" if device == "cpu" else local_gpu()
     if device == "gpu" and isinstance(gpu, str):
         raise UsageError(f"{_WANTS_GPU}, but this process has none ({gpu})")
-    return _Offer(threads, MEMORY_LIMIT // 2, 0 if isinstance(gpu, str) else usable_device_bytes(gpu.memory))
+    device_memory = 0 if isinstance(gpu, str) else usable_device_bytes(gpu.memory)
+    return _Offer(threads, MEMORY_LIMIT // 2, device_memory, is_on_this_host=True)
 
 
 def _cluster_offers(client: Client, device: Device) -> list[_Offer]:
@@ -114,6 +130,7 @@ def _cluster_offers(client: Client, device: Device) -> list[_Offer]:
             worker["nthreads"],
             usable_bytes(limit_of(worker["memory_limit"], len(workers))),
             0 if device == "cpu" else int(worker["resources"].get(GPU_RESOURCE, 0)),
+            _is_loopback(worker["address"]),
         )
         for worker in workers
     ]

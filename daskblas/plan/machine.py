@@ -43,6 +43,8 @@ class Machine:
     larger: Machine | None = field(default=None, repr=False)
     """The slots that have more memory, for work that these are too small for."""
     rates: Rates | None = field(default=None, repr=False)
+    shares_scratch: bool = field(default=True, repr=False)
+    """False if some worker may not see the scratch, which is then used only where nothing else fits."""
 
     def with_rates(self, rates: Rates) -> Machine:
         return replace(

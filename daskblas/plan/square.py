@@ -1,7 +1,7 @@
 """The tiles of Cholesky, LU and substitution.
 
-A step makes one tile from the finished tiles that it streams. Finished tiles stay in memory if one task can
-hold them all, and go through scratch otherwise. Times are in units of one tile product, with its reads.
+A step makes one tile from the finished tiles that it streams. Finished tiles stay in memory, where one task
+must be able to hold them all, or go through scratch. Times are in units of one tile product, with its reads.
 """
 
 from __future__ import annotations

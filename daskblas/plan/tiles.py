@@ -13,6 +13,7 @@ from daskblas.plan.machine import Machine
 
 _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
+_SCRATCH_GAIN = 1.5  # how many times quicker its tiles must be, for scratch to be used where memory would do
 _LOCAL_BYTES_PER_SECOND = 2e9
 _BRIEF_SECONDS = 0.25  # about what Dask takes to pass a few tiles among workers and to find the idle ones
 _PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) multiply-adds
@@ -102,7 +103,9 @@ def reading_bytes(layout: Layout | None, cuts: g.Grid, lanes: int, reach: g.Grid
 
 
 class Search:
-    """For the quickest plan that fits. Scratch needs shared storage, so it is used only where it must be.
+    """For the quickest plan that fits.
+
+    Tiles stay in memory if they can, unless they would have to be so small that scratch is much quicker.
 
     Memory is costly to work out, so it is asked only of plans that would win. No plan makes less than
     `least_bytes` of tiles, and every step holds `reserved` bytes already.
@@ -122,20 +125,25 @@ class Search:
     def rules_out(self, steps: int, in_a_chain: int) -> bool:
         """Whether merely starting this many steps takes longer than the best plan so far."""
         each = self._setting.machine.task_seconds
-        return (self._must_store, self._setting.elapsed(steps * each, in_a_chain * each)) > self._rank[:2]
+        seconds = self._setting.elapsed(steps * each, in_a_chain * each)
+        return self._price(seconds, self._must_store) > self._rank[:2]
+
+    def _price(self, seconds: float, stores: bool) -> tuple[bool, float]:
+        is_last_resort = stores and not self._setting.machine.shares_scratch
+        return is_last_resort, _SCRATCH_GAIN * seconds + _BRIEF_SECONDS if stores else seconds
 
     def choices(self, seconds: float, tile_bytes: float) -> Iterable[tuple[int, int]]:
         """The `held_bytes` and `lanes` with which a plan of this length would be the best so far."""
         places = [math.ceil(tile_bytes)] * (tile_bytes <= self._room) + [0]
         for held, lanes in itertools.product(places, sorted(self._lanes, reverse=True)):
-            if (not held, seconds, -lanes) < self._rank:
+            if (*self._price(seconds, not held), -lanes) < self._rank:
                 yield held, lanes
 
     def offer(self, seconds: float, plan: TilePlan) -> None:
         """A plan with one of the `choices`."""
         self._leanest = min(self._leanest, plan.task_memory)
         if plan.task_memory <= self._setting.machine.memory:
-            self._best, self._rank = plan, (not plan.held_bytes, seconds, -plan.lanes)
+            self._best, self._rank = plan, (*self._price(seconds, not plan.held_bytes), -plan.lanes)
 
     def settles_for_one_tile(self, terms: float) -> bool:
         """Whether the best plan holds the matrix whole, and has too few multiply-adds to share them out."""
