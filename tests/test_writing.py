@@ -244,3 +244,14 @@ def test_large_chunks_of_zeros_come_back_bit_for_bit(tmp_path, odd):
     a[401, 7] = odd
     daskblas.to_zarr(a, tmp_path / "a", chunks=(400, 400))
     assert load(tmp_path / "a").tobytes() == a.tobytes()
+
+
+@pytest.mark.filterwarnings("ignore:Combining a `sharding_indexed` codec")
+def test_a_filter_goes_with_a_sharding_serializer(tmp_path):
+    a, codecs = values((20, 30)), zarr.codecs
+    options = {
+        "serializer": codecs.ShardingCodec(chunk_shape=(5, 2)),
+        "filters": [codecs.TransposeCodec(order=(1, 0))],
+    }
+    daskblas.to_zarr(a, tmp_path / "a", chunks=(10, 10), **options)
+    np.testing.assert_array_equal(load(tmp_path / "a"), a)

@@ -66,9 +66,10 @@ def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Map
         if not is_regular(document) or 0 in encoding_of(structure_of(document)).object.shape:
             raise ValueError("all chunks must have one shape, and not an empty one")
         if options.get("filters"):  # zarr finds out that one does not suit the dtype only when it writes
-            trial = {
-                name: value for name, value in options.items() if name not in ("chunks", "shards", "config")
-            }
+            shaping = {"chunks", "shards", "config"}
+            if any(codec["name"] == "sharding_indexed" for codec in document.get("codecs", ())):
+                shaping.add("serializer")
+            trial = {name: value for name, value in options.items() if name not in shaping}
             zarr.create_array(MemoryStore(), data=np.ones((2,) * len(shape), dtype), **trial)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise UsageError(f"cannot create a zarr array of shape {shape} with these options: {error}") from None
