@@ -11,13 +11,14 @@ from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import dask
 import dask.array as da
 import fsspec
 import numpy as np
 import pytest
 import zarr
 
-from daskblas.bench import plots, rounds
+from daskblas.bench import checks, loops, plots, rounds
 from daskblas.bench.cases import all_cases, select
 from daskblas.bench.checks import WrongResultError
 from daskblas.bench.clusters import BLAS_OVERRIDES
@@ -30,6 +31,7 @@ from daskblas.bench.venue import Venue
 from daskblas.cli import main
 from daskblas.errors import OutputExistsError
 from daskblas.plan.rates import Rates
+from tests.helpers import values
 
 TINY = 128
 
@@ -86,6 +88,7 @@ def test_a_given_cluster_and_bucket(bench, shared_cluster, s3, s3_folder, monkey
         ("W2", "skipped"),
         ("disk-matmul", "skipped"),
     ]
+    assert "file_bytes_read" not in out
     assert fs.cat(f"{s3_folder}/mine") == b"precious"
     assert all(name.endswith(".zarr") for name in fs.ls(f"{s3_folder}/daskblas-bench-1"))
 
@@ -101,6 +104,56 @@ def test_a_check_passes_lapack_and_catches_one_wrong_entry(name):
         first.flat[-1 if first.ndim == 1 else first.shape[1] + 1] += fault
         with pytest.raises(WrongResultError):
             check(*map(da.asarray, [first, *others]))
+
+
+@pytest.mark.parametrize("place", [(40, 30), (17, 50), (-1, 30), (40, -1), (-18, -18)])
+@pytest.mark.parametrize("fault", [1e-8, np.nan])
+def test_the_check_of_a_grid_sees_every_part(place, fault):
+    u = values((90, 70))
+    check, x = checks.jacobi(da.from_array(u, 32), 7), loops.block_steps(u, 7)
+    check(da.from_array(x, 25))
+    x[place] += fault
+    with pytest.raises(WrongResultError):
+        check(da.from_array(x, 25))
+
+
+def test_the_checks_of_factors_see_their_form():
+    a = values((20, 6))
+    q, r = np.linalg.qr(a)
+    turn, u = np.linalg.qr(values((6, 6)))[0], np.linalg.cholesky(a.T @ a).T
+    qr, cholesky = checks.qr(da.asarray(a)), checks.cholesky(da.asarray(a.T @ a))
+    for check, *factors in [
+        (qr, q @ turn.T, turn @ r),
+        (qr, q, r + np.tri(6, k=-1)),
+        (cholesky, -u),
+        (cholesky, np.sign(np.diag(turn @ u))[:, None] * (turn @ u)),
+    ]:
+        with pytest.raises(WrongResultError):
+            check(*map(da.asarray, factors))
+
+
+def test_an_interrupt_is_not_taken_for_a_failure(bench, monkeypatch):
+    def interrupt(a, b):
+        try:
+            raise KeyboardInterrupt
+        finally:
+            raise ConnectionError("the server has ended too")
+
+    monkeypatch.setattr(Trial, "run", interrupt)
+    with pytest.raises(SystemExit, match="130"):
+        bench("noclient-matmul", "--no-rates")
+
+
+def test_no_rates_ignores_the_setting(bench, tmp_path):
+    with dask.config.set({"daskblas.rates": str(tmp_path / "gone.json")}):
+        status, out, _ = bench("noclient-matmul", "--no-rates", "--repeats=1", "--contenders=daskblas")
+    assert status == 0 and "predicted" not in out
+
+
+def test_a_kept_input_that_lost_a_chunk_is_made_again(tmp_path):
+    source = gaussian((8, 8), (3, 3))
+    os.remove(f"{source.write(str(tmp_path), None, 'raw')}/c/1/2")
+    np.testing.assert_array_equal(zarr.open_array(source.write(str(tmp_path), None, "raw")), source.values())
 
 
 def test_a_wrong_result_gives_no_time_and_fails_the_command(bench, monkeypatch):

@@ -38,7 +38,8 @@ class Case:
 
     @property
     def title(self) -> str:
-        return f"{self.problem.title}; {self.setting.title}"
+        where = "from zarr" if self.setting is DISK and not self.problem.is_stored else self.setting.title
+        return f"{self.problem.title}; {where}"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from daskblas.errors import DaskblasError
 
 Check = Callable[..., float]
 _BAND = 16
+_WAVES = 4
 
 
 class WrongResultError(DaskblasError):
@@ -28,6 +29,10 @@ def _below(most: float, *errors: Any) -> float:
     if not (error := float(np.max(errors))) < most:
         raise WrongResultError(f"the result is wrong by {error:.1e}")
     return error
+
+
+def _exactly_zero(*errors: Any) -> None:
+    _below(float(np.finfo(float).smallest_subnormal), *(np.abs(x).max() for x in errors))
 
 
 def _distance(got: Any, wanted: Any) -> Any:
@@ -46,12 +51,14 @@ def product(a: da.Array, b: da.Array) -> Check:
 
 
 def qr(a: da.Array) -> Check:
-    """Q·R·x against A·x for the upper triangle of R, and Qᵀ·Q·x against x."""
+    """Q·R·x against A·x, Qᵀ·Q·x against x, and that R is triangular."""
     x = _probe(a)
     wanted = (a @ x).compute()
 
     def check(q: da.Array, r: da.Array) -> float:
-        qrx, qqx = dask.compute(q @ (np.triu(r.compute()) @ x), (q @ x) @ q)
+        triangle = r.compute()
+        _exactly_zero(np.tril(triangle, -1))
+        qrx, qqx = dask.compute(q @ (triangle @ x), (q @ x) @ q)
         return _below(1e-13, _distance(qrx, wanted), _distance(qqx, x))
 
     return check
@@ -65,10 +72,16 @@ def lstsq(a: da.Array, b: da.Array) -> Check:
 
 
 def cholesky(a: da.Array) -> Check:
-    """Uᵀ·U·x against A·x."""
+    """Uᵀ·U·x against A·x, and that U is triangular with no negative number on its diagonal."""
     x = _probe(a)
     wanted = (a @ x).compute()
-    return lambda u: _below(100 * np.finfo(x.dtype).eps, _distance(((u @ x) @ u).compute(), wanted))
+
+    def check(u: da.Array) -> float:
+        ux, below, diagonal = dask.compute(u @ x, abs(da.tril(u, -1)).max(), da.diagonal(u))
+        _exactly_zero(below, np.minimum(diagonal, 0))
+        return _below(100 * np.finfo(x.dtype).eps, _distance((ux @ u).compute(), wanted))
+
+    return check
 
 
 def solve(a: da.Array, b: da.Array, most: float = 1e-14) -> Check:
@@ -82,13 +95,31 @@ def solve(a: da.Array, b: da.Array, most: float = 1e-14) -> Check:
     return check
 
 
+def _sines(n: int) -> tuple[Any, Any]:
+    """A few random columns that are 0 at both ends, and how averaging the neighbours scales each."""
+    waves, step = np.random.default_rng(n).integers(1, n - 1, _WAVES), np.pi / (n - 1)
+    columns = np.sin(np.outer(np.arange(n), waves) % (2 * n - 2) * step)
+    columns[-1] = 0
+    return columns, np.cos(waves * step)
+
+
 def jacobi(u: da.Array, steps: int) -> Check:
-    """Every bit of a band along each axis, which crosses all seams between tiles, against the plain loop."""
-    bands, wider = ([np.s_[:n], np.s_[:, :n]] for n in (_BAND, _BAND + 1 + steps))
+    """Every bit of a band along each edge against the plain loop, and the whole grid by a few sine modes.
+
+    A step multiplies the amplitude of a mode by a constant, and adds what the fixed edges give it.
+    """
+    bands, wider = ([np.s_[:n], np.s_[-n:], np.s_[:, :n], np.s_[:, -n:]] for n in (_BAND, _BAND + 1 + steps))
     wanted = [block_steps(u[wide].compute(), steps)[band] for band, wide in zip(bands, wider, strict=True)]
+    (down, row_factors), (across, column_factors) = map(_sines, u.shape)
+    top, bottom, left, right = wanted[0][0], wanted[1][-1], wanted[2][:, 0], wanted[3][:, -1]
+    inflow = np.outer(down[1], top @ across) + np.outer(down[-2], bottom @ across)
+    inflow += np.outer(left @ down, across[1]) + np.outer(right @ down, across[-2])
+    amplitudes, length = dask.compute(down.T @ (u @ across), da.linalg.norm(u))
+    for _ in range(steps):
+        amplitudes = np.add.outer(row_factors, column_factors) / 2 * amplitudes + inflow / 4
 
     def check(x: da.Array) -> float:
-        errors = [np.abs(x[band].compute() - y).max() for band, y in zip(bands, wanted, strict=True)]
-        return _below(float(np.finfo(float).smallest_subnormal), *errors)
+        _exactly_zero(*(x[band].compute() - y for band, y in zip(bands, wanted, strict=True)))
+        return _below(1e-13, np.abs(down.T @ (x @ across).compute() - amplitudes) / length)
 
     return check

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +13,8 @@ import zarr
 from zarr.codecs import ZstdCodec
 
 from daskblas.errors import OutputExistsError
-from daskblas.plan.grid import Shape
+from daskblas.plan.grid import Shape, ceil_div
+from daskblas.storage.locate import locate
 from daskblas.storage.remote import redact
 
 Encoding = Literal["raw", "zstd", "sharded"]
@@ -41,7 +43,7 @@ class Input:
             state = "absent"
         if state is None:
             raise OutputExistsError(f"{redact(url)} was not made by daskblas bench: choose another place")
-        if state == "complete":
+        if state == "complete" and _has_all_objects(url, options):
             return url
         shards = None
         if encoding == "sharded":
@@ -56,7 +58,7 @@ class Input:
             shards=shards,
             compressors=None if encoding == "raw" else ZstdCodec(),
             attributes={_MARK: "unfinished"},
-            overwrite=state == "unfinished",
+            overwrite=state != "absent",
             storage_options=options,
         )
         if encoding != "raw":  # with the digits of measured data, since noise would not compress
@@ -65,6 +67,12 @@ class Input:
             da.store(x.rechunk(shards or x.chunksize), array, lock=False)
             array.attrs[_MARK] = "complete"
         return url
+
+
+def _has_all_objects(url: str, options: dict[str, Any] | None) -> bool:
+    array = zarr.open_array(url, mode="r", storage_options=options)
+    count = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
+    return sum(key.startswith("c/") for key in locate(url, None, options).listing()) == count
 
 
 def gaussian(shape: Shape, chunks: Shape, seed: int = 0) -> Input:

@@ -23,6 +23,13 @@ from daskblas.storage.remote import redact
 _IN_MEMORY_ROUNDS = 3  # for each repeat, since they take a fraction of a second
 
 
+def _follows_an_interrupt(error: BaseException | None) -> bool:
+    """Ctrl-C also ends the workers and the server, so tidying up after it can fail."""
+    while error is not None and not isinstance(error, KeyboardInterrupt):
+        error = error.__context__
+    return error is not None
+
+
 @dataclass(frozen=True)
 class Rounds:
     """A peer is not run again once its runs of a case have taken `patience` seconds."""
@@ -57,6 +64,8 @@ class Rounds:
                 try:
                     figures = trial.run(contender)
                 except Exception as error:
+                    if _follows_an_interrupt(error):
+                        raise KeyboardInterrupt from None
                     running.remove(contender)
                     self._note(case, contender, "failed", f"{type(error).__name__}: {error}")
                     continue

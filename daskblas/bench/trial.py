@@ -191,6 +191,8 @@ class Trial:
         with threadpool_limits(threads, user_api="blas"), counting(self.client) as counts:
             figures["seconds"], (lazy, results) = timed(work)
         figures |= counts | {name: count - before[name] for name, count in self.store.counters().items()}
+        if "://" in self.store.folder:  # the system's count leaves out sockets
+            figures.pop("file_bytes_read", None)
         if self._setting.store == "slow":
             figures |= self._transfer_times(figures)
         if contender == "dask":

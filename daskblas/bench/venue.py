@@ -29,6 +29,7 @@ from daskblas.plan.summary import format_bytes
 from daskblas.storage.locate import locate
 
 _FOLDER = "daskblas-bench-1"  # the number changes when the values of an input do
+_RUN = "run-"
 
 
 @dataclass(frozen=True)
@@ -39,18 +40,23 @@ class Store:
     options: dict[str, Any] | None = None
     direct: dict[str, Any] | None = None
     counters: Callable[[], dict[str, float]] = dict
+    ends_at_interrupt: bool = False
 
     @contextmanager
     def new_folder(self) -> Iterator[str]:
         """It is removed afterwards."""
-        url = f"{self.folder}/run-{uuid.uuid4().hex}"
+        url, is_reachable = f"{self.folder}/{_RUN}{uuid.uuid4().hex}", True
         try:
             yield url
+        except KeyboardInterrupt:
+            is_reachable = not self.ends_at_interrupt
+            raise
         finally:
-            fs, path = fsspec.core.url_to_fs(url, **self.direct or {})
-            fs.invalidate_cache()
-            with suppress(FileNotFoundError):
-                fs.rm(path, recursive=True)
+            if is_reachable:
+                fs, path = fsspec.core.url_to_fs(url, **self.direct or {})
+                fs.invalidate_cache()
+                with suppress(FileNotFoundError):
+                    fs.rm(path, recursive=True)
 
 
 class Venue(ExitStack):
@@ -149,7 +155,12 @@ class Venue(ExitStack):
     @cached_property
     def _on_minio(self) -> Store:
         server = self._server
-        return Store(f"s3://{BUCKET}", server.options, server.options, server.counters)
+        fs = server.filesystem()
+        for left_by_an_interrupt in (x for x in fs.ls(BUCKET) if x.startswith(f"{BUCKET}/{_RUN}")):
+            fs.rm(left_by_an_interrupt, recursive=True)
+        return Store(
+            f"s3://{BUCKET}", server.options, server.options, server.counters, ends_at_interrupt=True
+        )
 
     @cached_property
     def _behind_proxy(self) -> Store:

@@ -17,6 +17,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+import dask
+
 from daskblas.bench.cases import CONTENDERS, DEFAULT, DISK, Case, describe_names, select
 from daskblas.bench.clusters import BLAS_OVERRIDES
 from daskblas.bench.rates import measure_rates
@@ -54,6 +56,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    try:
+        with dask.config.set({} if args.rates or "scaling" in args.names else {"daskblas.rates": None}):
+            _run(args)
+    except KeyboardInterrupt:
+        _say("daskblas: interrupted")
+        raise SystemExit(130) from None
+
+
+def _run(args: argparse.Namespace) -> None:
     contenders = _checked_contenders(args)
     names = args.names or DEFAULT
     current_machine()  # refuses bad settings
@@ -80,9 +91,6 @@ def run(args: argparse.Namespace) -> None:
             for case in cases:
                 rounds.measure(case)
                 results.save(folder)
-        except KeyboardInterrupt:
-            _say("daskblas: interrupted: the samples so far are kept")
-            raise SystemExit(130) from None
         finally:
             results.save(folder)
             _present(results, folder, args.json)
@@ -138,6 +146,7 @@ def _scaling(venue: Venue, args: argparse.Namespace) -> None:
         _say("rates: measuring the kernels, the store and the workers")
         venue.client(DISK.workers)
         rates = measure_rates((store := venue.store(DISK)).folder, store.options)
+    _say("scaling: making the plans, which takes about a minute")
     rows = scaling(rates, args.shrink)
     document = {"rates": rates.to_dict(), "rows": [row._asdict() for row in rows]}
     print(json.dumps(document) if args.json else scaling_table(rows, rates))
