@@ -122,6 +122,7 @@ def test_the_checks_of_factors_see_their_form():
     q, r = np.linalg.qr(a)
     turn, u = np.linalg.qr(values((6, 6)))[0], np.linalg.cholesky(a.T @ a).T
     qr, cholesky = checks.qr(da.asarray(a)), checks.cholesky(da.asarray(a.T @ a))
+    assert cholesky(da.from_array(u, (4, 5))) < 1e-14
     for check, *factors in [
         (qr, q @ turn.T, turn @ r),
         (qr, q, r + np.tri(6, k=-1)),
@@ -129,7 +130,7 @@ def test_the_checks_of_factors_see_their_form():
         (cholesky, np.sign(np.diag(turn @ u))[:, None] * (turn @ u)),
     ]:
         with pytest.raises(WrongResultError):
-            check(*map(da.asarray, factors))
+            check(*(da.from_array(x, (4, 5)) for x in factors))
 
 
 def test_an_interrupt_is_not_taken_for_a_failure(bench, monkeypatch):

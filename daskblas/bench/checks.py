@@ -71,14 +71,22 @@ def lstsq(a: da.Array, b: da.Array) -> Check:
     return lambda x, *_: _below(1e-11, _distance(gram @ x.compute() / lengths, wanted / lengths))
 
 
+def _largest_stray(block: Any, block_info: Any) -> Any:
+    """Of the entries below the matrix's diagonal, and the negative ones on it."""
+    (top, _), (left, _) = block_info[0]["array-location"]
+    below, negative = np.tril(block, top - left - 1), np.minimum(block.diagonal(top - left), 0)
+    return np.full((1, 1), np.abs(below).max() - negative.min(initial=0))
+
+
 def cholesky(a: da.Array) -> Check:
     """Uᵀ·U·x against A·x, and that U is triangular with no negative number on its diagonal."""
     x = _probe(a)
     wanted = (a @ x).compute()
 
     def check(u: da.Array) -> float:
-        ux, below, diagonal = dask.compute(u @ x, abs(da.tril(u, -1)).max(), da.diagonal(u))
-        _exactly_zero(below, np.minimum(diagonal, 0))
+        strays = u.map_blocks(_largest_stray, chunks=(1, 1), meta=np.empty((0, 0)))
+        ux, strays = dask.compute(u @ x, strays)
+        _exactly_zero(strays)
         return _below(100 * np.finfo(x.dtype).eps, _distance((ux @ u).compute(), wanted))
 
     return check
