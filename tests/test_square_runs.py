@@ -16,6 +16,7 @@ import daskblas
 from daskblas import linalg
 from daskblas.cli import main
 from daskblas.errors import LinAlgError
+from daskblas.graphs import stages
 from daskblas.graphs.board import Done, _agreed
 from daskblas.kernels import triangles
 from tests.conftest import local_cluster
@@ -163,6 +164,28 @@ def test_scratch_that_a_worker_may_not_see_is_the_last_resort(client, tmp_path, 
     info["workers"] = {f"tcp://node-{i}:1": worker for i, worker in enumerate(info["workers"].values())}
     monkeypatch.setattr(client, "scheduler_info", lambda n_workers: info)
     assert not uses_scratch(None) and uses_scratch(str(tmp_path / "shared"))
+
+
+@pytest.mark.parametrize("chunks", [120, ((200, 0, 280), (0, 100, 380, 0)), (480, 77)])
+@pytest.mark.parametrize("memory", ["2MB", "1GB"])
+def test_large_chunks_come_straight_from_the_factors(chunks, memory, monkeypatch):
+    monkeypatch.setattr(stages, "_WORTH_A_TASK", 0)
+    a, s = (da.from_array(x, chunks) for x in (A, S))
+    with budget(memory):
+        u, (p, lower, upper), x = linalg.cholesky(s), linalg.lu(a), linalg.solve(a, B[:, 0])
+    if (chunks, memory) == (120, "1GB"):
+        layer = u.dask.layers[u.name]
+        assert all("seal" in key for i in np.ndindex(4, 4) for key in layer[u.name, *i].dependencies)
+    assert u.chunks == s.chunks
+    assert_same(u, scipy.linalg.cholesky(S))
+    np.testing.assert_allclose(np.linalg.multi_dot(dask.compute(p, lower, upper)), A, atol=1e-11)
+    np.testing.assert_allclose(A @ x.compute(), B[:, 0], atol=1e-9)
+
+
+def test_tiles_follow_blocks_that_are_in_memory():
+    with budget("500MB", workers=2):
+        blocks = da.from_array(np.broadcast_to(1.0, (6144, 6144)), 1024, name=False).persist(scheduler="sync")
+        assert "1024 x 1024" in daskblas.explain(linalg.cholesky(blocks)).algorithm
 
 
 def test_results_share_their_factorisation(stored):

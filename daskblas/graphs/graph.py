@@ -60,6 +60,12 @@ class Graph:
         self.tasks[key] = TaggedTask(key, function, *args, tag=self.with_device(tag))
         return TaskRef(key)
 
+    def rename(self, old: Any, new: Any) -> None:
+        """Nothing may refer to the task yet."""
+        task = self.tasks.pop(old)
+        assert isinstance(task, TaggedTask)
+        self.add(new, task.tag, task.func, *task.args)
+
     def with_device(self, tag: Tag) -> Tag:
         return tag if tag.device else replace(tag, device=self._device)
 

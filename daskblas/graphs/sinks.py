@@ -43,6 +43,8 @@ class Tile(NamedTuple):
     write_lanes: int = 1
     early_lanes: int = 0
     """If there are any, the tile comes as a generator of (box, values), and is stored while it is made."""
+    may_be_chunk: bool = False
+    """It is contiguous and has the result's dtype, so if its box is a chunk's, no task needs to cut it."""
 
 
 class Sink(ABC):
@@ -50,6 +52,8 @@ class Sink(ABC):
     token: str
     takes_parts = False
     """Whether a tile may have `early_lanes`."""
+    copies_chunks = False
+    """Whether a tile that spans several chunks costs a copy and a task for each."""
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         """The part of a tile that has to be computed."""
@@ -143,17 +147,22 @@ class _Piece(NamedTuple):
 class ChunkSink(Sink):
     """Tiles are cut into the chunks of a dask array. One too large for a task is joined from several."""
 
+    copies_chunks = True
+
     def __init__(self, chunks: Grid, dtype: np.dtype[Any], machine: Machine) -> None:
         self._chunks, self._dtype = chunks, dtype
         # A worker holds a tile and its chunks while it makes the next tile.
         self.target = Target(g.refine(chunks, machine.memory // 8 // dtype.itemsize), tile_copies=3)
         self.token = "chunks"
         self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
+        self._whole: set[Any] = set()
         self.tile_name = ""
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         graph.add(tile.key, tag, function, *args)
         self.tile_name = tile.key[0]
+        if tile.may_be_chunk:
+            self._whole.add(tile.key)
         nbytes = g.size_of(tile.box) * self._dtype.itemsize
         images = {Mirror.NONE: tile.box} | (
             {} if tile.mirror is Mirror.NONE else {tile.mirror: tile.box[::-1]}
@@ -169,6 +178,14 @@ class ChunkSink(Sink):
         for index in np.ndindex(*map(len, sizes)):
             shape = tuple(along[i] for along, i in zip(sizes, index, strict=True))
             nbytes, pieces = math.prod(shape) * dtype.itemsize, self._pieces.get(index, [])
+            if (
+                len(pieces) == 1
+                and pieces[0].tile in self._whole
+                and pieces[0].tile_bytes == nbytes
+                and not cupy
+            ):
+                graph.rename(pieces[0].tile, (name, *index))
+                continue
             keys = [(name, *index)] if len(pieces) == 1 else [(cut, *index, i) for i in range(len(pieces))]
             parts = [
                 graph.add(

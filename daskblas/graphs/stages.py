@@ -20,6 +20,7 @@ from daskblas.errors import BudgetError
 from daskblas.graphs.board import Board, Desk, Done, perform, seal
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.sinks import Sink, Tile
+from daskblas.graphs.views import Sheet
 from daskblas.kernels.triangles import flops
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
@@ -34,6 +35,8 @@ from daskblas.plan.square import ROW_BYTES
 from daskblas.plan.summary import Cost
 from daskblas.plan.tiles import Setting, TilePlan
 from daskblas.storage.journal import NOTE_BYTES, Journal
+
+_WORTH_A_TASK = 2**20  # bytes; a smaller chunk is quicker to cut from a tile than to meter
 
 
 @dataclass(frozen=True)
@@ -193,6 +196,13 @@ class Outcome:
             plan = plan_copy(layout, item, sink.target, replace(machine, memory=machine.memory - reserved))
         except BudgetError as error:
             raise too_small(error.needed + reserved, machine, sink.target) from None
+        chunks = sink.target.grid
+        if (
+            sink.copies_chunks
+            and math.prod(g.largest(chunks)) * self.dtype.itemsize >= _WORTH_A_TASK
+            and layout.cost(chunks).bytes_read <= layout.cost(plan.tiles).bytes_read
+        ):
+            plan = replace(plan, tiles=chunks)
         label, *details = self.view.describe()
         name = f"{label}-{token_of(sealed.ref.key, details, repr(plan), sink.token)}"
         for i, tile in enumerate(g.boxes(plan.tiles)):
@@ -202,12 +212,15 @@ class Outcome:
                 cost = sealed.cost(self.view.reads(sealed.grid, box))
                 tag = Tag(in_turn(i, g.count(plan.tiles)), plan.task_memory + reserved, cost, home=home)
                 args = sealed.desk, sealed.grid, self.view, box, self.dtype, sealed.ref
-                sink.add(graph, Tile((name, i), box, write_lanes=plan.write_lanes), tag, _extract, *args)
+                part = Tile((name, i), box, write_lanes=plan.write_lanes, may_be_chunk=True)
+                sink.add(graph, part, tag, _extract, *args)
 
 
 def _extract(
     desk: Desk, grid: g.Grid, view: View, box: g.Box, dtype: np.dtype[Any], done: Done
 ) -> NDArray[Any]:
+    if isinstance(view, Sheet) and not view.reads(grid, box):  # the other triangle
+        return np.zeros(g.shape_of(box), dtype)  # which touches no memory
     board, out = Board(desk, {}, [done]), np.empty(g.shape_of(box), dtype)
     with holding(board.nbytes + out.nbytes), phase("read"):
         view.fill(board, grid, box, out)

@@ -41,11 +41,12 @@ class Setting:
         return self.machine.task_seconds + 5 * self.moving(elements)
 
     def reading(self, layout: Layout, cuts: g.Grid) -> float:
-        cost = layout.cost(cuts)
-        return (
-            cost.bytes_read / self.machine.store_bytes_per_second
-            + cost.requests * self.machine.request_seconds
-        )
+        """A block in the workers' memory goes at most once to each that lacks it."""
+        cost, machine = layout.cost(cuts), self.machine
+        once = layout.cost(g.outline(g.whole(layout.shape))).bytes_received
+        sent = min(cost.bytes_received, machine.slots * once) * (1 - 1 / machine.slots)
+        fetching = cost.bytes_read / machine.store_bytes_per_second + cost.requests * machine.request_seconds
+        return fetching + sent / machine.link_bytes_per_second
 
     def elapsed(self, work: float, critical_path: float, most_at_once: float = math.inf) -> float:
         """A little more than the longer of the two, since no schedule is perfect."""
