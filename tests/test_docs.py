@@ -78,6 +78,7 @@ def run(session, environment, folder):
     return subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.timeout(400)  # bench.md starts many clusters, which is slow beside other tests
 @pytest.mark.parametrize("page", list(filter(session, PAGES)), ids=lambda page: page.stem)
 def test_the_code_on_a_page_runs(page, confined, tmp_path):
     done = run(session(page), confined, tmp_path)

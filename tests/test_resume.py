@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
@@ -35,7 +36,8 @@ def killed_at(step):
 
     def dying(change):
         def wrapped(*args):
-            if next(steps, None) is None:
+            heartbeat = threading.current_thread().name == "daskblas-presence"  # also of earlier tests' runs
+            if not heartbeat and next(steps, None) is None:
                 raise Killed
             change(*args)
 
