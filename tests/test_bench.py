@@ -29,7 +29,7 @@ from daskblas.bench.servers import SECRET
 from daskblas.bench.trial import Trial
 from daskblas.bench.venue import Venue
 from daskblas.cli import main
-from daskblas.errors import OutputExistsError
+from daskblas.errors import NotFoundError, OutputExistsError
 from daskblas.plan.rates import Rates
 from tests.helpers import values
 
@@ -155,6 +155,11 @@ def test_a_kept_input_that_lost_a_chunk_is_made_again(tmp_path):
     source = gaussian((8, 8), (3, 3))
     os.remove(f"{source.write(str(tmp_path), None, 'raw')}/c/1/2")
     np.testing.assert_array_equal(zarr.open_array(source.write(str(tmp_path), None, "raw")), source.values())
+
+
+def test_a_missing_bucket_is_named(s3):
+    with pytest.raises(NotFoundError, match="the bucket 'absent' does not exist"):
+        gaussian((8, 8), (3, 3)).write("s3://absent/inputs", s3.options, "raw")
 
 
 def test_a_wrong_result_gives_no_time_and_fails_the_command(bench, monkeypatch):

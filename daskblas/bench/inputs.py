@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -37,13 +37,15 @@ class Input:
         x = self.values()
         sizes = ["x".join(map(str, lengths)) for lengths in (x.shape, x.chunksize)]
         url = f"{folder}/{self.kind}-{sizes[0]}-in-{sizes[1]}-{encoding}.zarr"
+        keys = locate(url, None, options).listing()  # first, since its errors name the place and the cause
         try:
-            state = zarr.open_array(url, mode="r", storage_options=options).attrs.get(_MARK)
+            found = zarr.open_array(url, mode="r", storage_options=options)
+            state = found.attrs.get(_MARK)
         except FileNotFoundError:
             state = "absent"
         if state is None:
             raise OutputExistsError(f"{redact(url)} was not made by daskblas bench: choose another place")
-        if state == "complete" and _has_all_objects(url, options):
+        if state == "complete" and _has_all_objects(found, keys):
             return url
         shards = None
         if encoding == "sharded":
@@ -69,10 +71,9 @@ class Input:
         return url
 
 
-def _has_all_objects(url: str, options: dict[str, Any] | None) -> bool:
-    array = zarr.open_array(url, mode="r", storage_options=options)
+def _has_all_objects(array: zarr.Array[Any], keys: Iterable[str]) -> bool:
     count = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
-    return sum(key.startswith("c/") for key in locate(url, None, options).listing()) == count
+    return sum(key.startswith("c/") for key in keys) == count
 
 
 def gaussian(shape: Shape, chunks: Shape, seed: int = 0) -> Input:
