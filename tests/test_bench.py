@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import socket
 import sys
 import threading
 import time
@@ -10,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -25,7 +27,7 @@ from daskblas.bench.clusters import BLAS_OVERRIDES
 from daskblas.bench.inputs import gaussian
 from daskblas.bench.proxy import slow_proxy
 from daskblas.bench.samples import Results, Sample, describe_process
-from daskblas.bench.servers import SECRET
+from daskblas.bench.servers import SECRET, free_port
 from daskblas.bench.trial import Trial
 from daskblas.bench.venue import Venue
 from daskblas.cli import main
@@ -151,10 +153,41 @@ def test_no_rates_ignores_the_setting(bench, tmp_path):
     assert status == 0 and "predicted" not in out
 
 
-def test_a_kept_input_that_lost_a_chunk_is_made_again(tmp_path):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda url: os.remove(f"{url}/c/1/2"),
+        lambda url: os.truncate(f"{url}/c/1/2", 10),
+        lambda url: zarr.open_array(url).resize((3, 8)),
+        lambda url: zarr.open_array(url).resize((9, 8)),
+        lambda url: zarr.open_array(url).set_basic_selection((0, 0), np.nan),
+    ],
+    ids=["lost", "truncated", "shorter", "longer", "edited"],
+)
+def test_a_kept_input_that_changed_is_made_again(tmp_path, damage):
     source = gaussian((8, 8), (3, 3))
-    os.remove(f"{source.write(str(tmp_path), None, 'raw')}/c/1/2")
+    damage(source.write(str(tmp_path), None, "raw"))
     np.testing.assert_array_equal(zarr.open_array(source.write(str(tmp_path), None, "raw")), source.values())
+
+
+def test_an_input_on_s3_is_kept_until_it_changes(s3, s3_folder, monkeypatch):
+    source = gaussian((8, 8), (3, 3))
+    write = partial(source.write, s3_folder, s3.options, "raw")
+    array = zarr.open_array(write(), storage_options=s3.options)
+    with monkeypatch.context() as patch:
+        patch.delattr(zarr, "create_array")
+        write()
+    array[0, 0] = np.nan
+    np.testing.assert_array_equal(zarr.open_array(write(), storage_options=s3.options), source.values())
+
+
+@pytest.mark.parametrize("text", ["{", "{}", "[]", '{"zarr_format": 3, "node_type": "array"}'])
+def test_a_kept_input_with_broken_metadata_is_named(tmp_path, text):
+    source = gaussian((8, 8), (3, 3))
+    (metadata := Path(source.write(str(tmp_path), None, "raw"), "zarr.json")).write_text(text)
+    with pytest.raises(OutputExistsError, match=r"raw\.zarr is damaged"):
+        source.write(str(tmp_path), None, "raw")
+    assert metadata.read_text() == text
 
 
 def test_a_missing_bucket_is_named(s3):
@@ -197,6 +230,8 @@ def test_what_needs_minio_or_matplotlib_says_so(bench, monkeypatch):
         ("--repeats=0", "--repeats must be"),
         ("--shrink=nan", "--shrink must be"),
         ("--contenders=dask,julia", "not 'julia'"),
+        (f"--output={__file__}", "--output must be a folder"),
+        (f"--data={__file__}/inputs", "--data must be a folder"),
         ("--memory=much", "--memory must be"),
         (f"--data=s3://key:{SECRET}@bucket", "credentials"),
     ],
@@ -293,3 +328,11 @@ def test_the_proxy_delays_each_request_and_shares_a_bandwidth_between_connection
     assert echoes == [b"x"] * 3 + [body] * 4
     assert middle - start >= 0.15 and end - middle >= 0.4
     assert counts == {"requests": 7, "down": pytest.approx(4e6, 0.001), "up": pytest.approx(4e6, 0.001)}
+
+
+def test_the_proxy_hangs_up_quietly_when_the_server_is_gone(capfd):
+    with slow_proxy(free_port(), 0, 10e6) as proxy:
+        for _ in range(3):
+            with socket.create_connection(("127.0.0.1", proxy.port), timeout=30) as connection:
+                assert connection.recv(1) == b""
+    assert capfd.readouterr().err == ""

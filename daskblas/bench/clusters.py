@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import logging
 import os
+import signal
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -62,8 +63,14 @@ def local_cluster(workers: Workers = Workers()) -> Iterator[Client]:
         ) as cluster,
         Client(cluster) as client,
     ):
+        client.run(_end_at_interrupt)
         warm_up(client)
         yield client
+
+
+def _end_at_interrupt() -> None:
+    """A terminal sends Ctrl-C to the workers too. They then end without a traceback."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def _import_libraries() -> None:

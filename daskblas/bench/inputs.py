@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,7 +12,9 @@ import zarr
 from zarr.codecs import ZstdCodec
 
 from daskblas.errors import OutputExistsError
-from daskblas.plan.grid import Shape, ceil_div
+from daskblas.operands.fingerprint import digest
+from daskblas.plan.grid import Shape
+from daskblas.storage.folder import Stamp
 from daskblas.storage.locate import locate
 from daskblas.storage.remote import redact
 
@@ -33,19 +34,24 @@ class Input:
     def write(
         self, folder: str, options: dict[str, Any] | None, encoding: Encoding, empty: bool = False
     ) -> str:
-        """Store it with zarr alone, unless it is there, and give its URL. `empty` leaves out the chunks."""
+        """Store it with zarr alone, unless it is there intact, and give its URL. `empty` omits chunks."""
         x = self.values()
         sizes = ["x".join(map(str, lengths)) for lengths in (x.shape, x.chunksize)]
         url = f"{folder}/{self.kind}-{sizes[0]}-in-{sizes[1]}-{encoding}.zarr"
-        keys = locate(url, None, options).listing()  # first, since its errors name the place and the cause
+        place = locate(url, None, options)
+        objects = place.listing()  # first, since its errors name the place and the cause
         try:
             found = zarr.open_array(url, mode="r", storage_options=options)
             state = found.attrs.get(_MARK)
         except FileNotFoundError:
             state = "absent"
+        except (ValueError, TypeError, KeyError, AttributeError):  # zarr's, for metadata that it cannot parse
+            state = None
         if state is None:
-            raise OutputExistsError(f"{redact(url)} was not made by daskblas bench: choose another place")
-        if state == "complete" and _has_all_objects(found, keys):
+            raise OutputExistsError(
+                f"{redact(url)} is damaged or was not made by daskblas bench: move it, or change --data"
+            )
+        if state != "absent" and state == _seal(found, objects):
             return url
         shards = None
         if encoding == "sharded":
@@ -67,13 +73,14 @@ class Input:
             x = x.astype("f4").astype(x.dtype)
         if not empty:
             da.store(x.rechunk(shards or x.chunksize), array, lock=False)
-            array.attrs[_MARK] = "complete"
+            array.attrs[_MARK] = _seal(array, place.listing())
         return url
 
 
-def _has_all_objects(array: zarr.Array[Any], keys: Iterable[str]) -> bool:
-    count = math.prod(map(ceil_div, array.shape, array.shards or array.chunks))
-    return sum(key.startswith("c/") for key in keys) == count
+def _seal(array: zarr.Array[Any], objects: dict[str, Stamp]) -> str:
+    """It changes with the layout, and with any chunk that is written, lost or added."""
+    chunks = sorted(item for item in objects.items() if item[0].startswith("c/"))
+    return digest([array.shape, array.chunks, array.shards, str(array.dtype), chunks])
 
 
 def gaussian(shape: Shape, chunks: Shape, seed: int = 0) -> Input:

@@ -170,7 +170,7 @@ class _Server:
             if (head, size) != (_GO_ON, len(_GO_ON)):
                 answered = True
 
-        with client, socket.create_connection(self._target) as server:
+        with client, suppress(ConnectionError), socket.create_connection(self._target) as server:
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             answers = threading.Thread(target=_pump, args=(server, client, down, answering), daemon=True)

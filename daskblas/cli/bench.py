@@ -66,6 +66,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     contenders = _checked_contenders(args)
+    _check_folders(args)
     names = args.names or DEFAULT
     current_machine()  # refuses bad settings
     cases = select([name for name in names if name not in ("rates", "scaling")], args.shrink)
@@ -111,6 +112,13 @@ def _checked_contenders(args: argparse.Namespace) -> list[str] | None:
     if unknown := [name for name in names if name not in CONTENDERS]:
         raise UsageError(f"--contenders takes {', '.join(CONTENDERS)}, not {unknown[0]!r}")
     return names
+
+
+def _check_folders(args: argparse.Namespace) -> None:
+    for option, place in (("--output", args.output), ("--data", args.data)):
+        for path in () if place is None or "://" in place else (Path(place), *Path(place).parents):
+            if path.is_file():
+                raise UsageError(f"{option} must be a folder, but {path} is a file")
 
 
 def _say(text: str) -> None:
