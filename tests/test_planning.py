@@ -41,6 +41,17 @@ def test_plan_equals_measurement(data, sizes, memory, workers):
     assert plan.lower_bound_bytes <= plan.bytes_read
 
 
+@pytest.mark.parametrize("on_s3", [False, True])
+@pytest.mark.parametrize("chunk", [16, 40])
+def test_a_small_run_makes_exactly_the_planned_requests(on_s3, chunk, tmp_path, s3, s3_folder):
+    """Most are for the records, and one too few is more than 5%."""
+    x = store(tmp_path / "x", values((40, 40)), (chunk, chunk))
+    url, options = (s3_folder, s3.options) if on_s3 else (tmp_path / "c", None)
+    with budget("1MB", 1):
+        c = daskblas.matmul(x, x.T)
+        assert daskblas.explain(c).requests == daskblas.to_zarr(c, url, storage_options=options).requests
+
+
 @given(st.data(), st.tuples(*[st.integers(1, 3000)] * 3), st.sampled_from(["f8", "f4", "c16"]))
 def test_a_budget_of_a_few_chunks_is_enough(data, sizes, dtype):
     chunks = data.draw(regular_chunks(sizes))

@@ -66,6 +66,8 @@ class LocalFolder(Folder):
 
     def delete(self, keys: Iterable[str]) -> None:
         parents: set[Path] = set()
+        if keys := list(keys):
+            current_meter().add(requests=1)
         for key in keys:
             with self._explained("delete", key) as path, suppress(FileNotFoundError):
                 os.remove(path)
