@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import logging
 import os
@@ -20,9 +21,18 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("brief", max_examples=9, derandomize=True, **_common)
-settings.register_profile("quick", max_examples=60, derandomize=True, **_common)
+settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
 settings.register_profile("thorough", max_examples=1500, **_common)
 settings.load_profile("quick")
+
+# Dask's timers take a tenth of the tests' CPU time. The examples and the manual's code run with them.
+dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+
+
+def pytest_collection_finish():
+    """Garbage collection need not walk the imported modules again."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

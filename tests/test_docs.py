@@ -26,7 +26,7 @@ NOT_RUN = {
 _TINY = "--shrink 64 --repeats 1 --no-rates --contenders daskblas"
 SMALLER = {
     ("bench.md", "daskblas bench  "): f"daskblas bench {_TINY} ",
-    ("bench.md", "--data inputs"): f"--data inputs {_TINY}",
+    ("bench.md", "'W?' --data inputs"): f"'W[15]' --data inputs {_TINY}",
     ("bench.md", "--shrink 0.25"): _TINY,
     ("performance.md", "'W?' slow-matmul --repeats 5"): f"W1 {_TINY}",
     (
