@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +41,9 @@ class Found(NamedTuple):
 
 
 class Method(Protocol):
-    """Its name and fields are part of stored fingerprints."""
+    """Its `label` and the values of its fields, in order, are part of stored fingerprints."""
+
+    label: ClassVar[str]
 
     def build(self, work: Work, wanted: str, *inputs: Tiled) -> Found: ...
 
@@ -52,6 +54,8 @@ def _is_wide(a: Tiled) -> bool:
 
 @dataclass(frozen=True)
 class Qr:
+    label: ClassVar[str] = "Qr"
+
     def build(self, work: Work, wanted: str, *inputs: Tiled) -> Found:
         qr = TiledQr(work, "qr", *inputs)
         return Found(qr.r if wanted == "r" else qr.q("q"))
@@ -73,6 +77,7 @@ def _sort_singular_values(bench: Bench, values: str) -> None:
 class Svd:
     """Both sets of vectors come out of a QR, which makes them orthonormal whatever the rank."""
 
+    label: ClassVar[str] = "Svd"
     signs: bool
     keep: int
 
@@ -96,6 +101,7 @@ class Svd:
 
 @dataclass(frozen=True)
 class Eigh:
+    label: ClassVar[str] = "Eigh"
     first: int
     stop: int
 
@@ -141,6 +147,7 @@ def _choose_values(bench: Bench) -> None:
 
 @dataclass(frozen=True)
 class Lstsq:
+    label: ClassVar[str] = "Lstsq"
     cutoff: Cutoff
 
     def build(self, work: Work, wanted: str, *inputs: Tiled) -> Found:
@@ -170,6 +177,7 @@ def _add_residuals(bench: Bench) -> None:
 class Pinv:
     """Without `inverts`, the rank alone."""
 
+    label: ClassVar[str] = "Pinv"
     cutoff: Cutoff
     inverts: bool
 
@@ -201,7 +209,7 @@ class Decomposition:
         return tuple(x.operand for x in self.inputs)
 
     def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
-        method = [type(self.method).__name__, *astuple(self.method)]
+        method = [self.method.label, *astuple(self.method)]
         return ["tiled", method, [x.describe(name_of) for x in self.inputs], self.dtype.str, self.wanted]
 
     def plan(self, graph: Graph) -> tuple[Decomposition, BlockedPlan]:

@@ -83,7 +83,7 @@ class Factorisation:
         return replace(self, parts=parts[: len(self.parts)], small=parts[len(self.parts) :])
 
     def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
-        finish = [type(self.finish).__name__, *astuple(self.finish)]
+        finish = [self.finish.label, *astuple(self.finish)]
         return [
             "tsqr",
             [x.describe(name_of) for x in self.operands],

@@ -65,7 +65,7 @@ class UnsizedFactorisation:
         self._arrays, self._small, self._machine = list(arrays.values()), small, machine
         self._job = _Job(tuple(arrays), turned, dtype, finish, has_second_pass, machine.memory)
         others = [part.operand.describe(lambda source: source.token) for part in small]
-        described = [x.name for x in self._arrays], others, type(finish).__name__, astuple(finish)
+        described = [x.name for x in self._arrays], others, finish.label, astuple(finish)
         self._token = token_of(described, turned, dtype.str, has_second_pass, machine.memory, machine.device)
 
     def result(

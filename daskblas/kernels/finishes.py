@@ -1,7 +1,7 @@
 """What each routine makes of the R of a tall matrix M = Q·R.
 
 A finish gives several arrays. Each is either a result, or the coefficients C of a long result Q·C.
-Their names and fields are part of stored fingerprints.
+A finish's `label` and the values of its fields, in order, are part of stored fingerprints.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ WIDE = 512
 
 @dataclass(frozen=True)
 class Finish:
+    label: ClassVar[str]
+    """What stored fingerprints know it by. Each subclass needs its own, and it never changes."""
     factors: ClassVar[int] = 9
     """The memory that it takes, in double-precision copies of R."""
     cubes: ClassVar[float] = 11
@@ -60,6 +62,7 @@ def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
 class Qr(Finish):
     """(C, R), with a diagonal that is real and not negative."""
 
+    label = "Qr"
     factors, cubes = 4, 0
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
@@ -73,6 +76,7 @@ class Qr(Finish):
 class Values(Finish):
     """(singular values, rank). The rank counts those above `atol` + `rtol` · the largest."""
 
+    label = "Values"
     atol: float = 0.0
     rtol: float | None = None
     factors, cubes = 4, 4 / 3
@@ -90,6 +94,7 @@ class Values(Finish):
 class PseudoInverse(Values):
     """(C, rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
 
+    label = "PseudoInverse"
     factors, cubes = 9, 11
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
@@ -109,6 +114,7 @@ class Svd(Finish):
     `unsigned` marks those that wait for `settled` to be told their largest entries.
     """
 
+    label = "Svd"
     turned: bool
     signs: bool
     keep: int | None = None
@@ -161,6 +167,7 @@ def settled(parts: Parts, precision: np.dtype[Any], *found: tuple[Matrix, Matrix
 class LeastSquares(Finish):
     """(x, residuals, rank, s) for M = [A b], where A has `columns` columns."""
 
+    label = "LeastSquares"
     columns: int
     rcond: float | None
     factors, cubes = 12, 4 / 3
@@ -193,6 +200,7 @@ class LeastSquares(Finish):
 class ShortestSolution(Finish):
     """(C, residuals, rank, s) for M = Aᴴ and a small b, where Q·C is the shortest x that comes closest."""
 
+    label = "ShortestSolution"
     rcond: float | None
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
