@@ -6,6 +6,7 @@ The names below and those in `daskblas.linalg` and `daskblas.errors` are public.
 from daskblas import dashboard as _dashboard  # noqa: F401  (adds itself to what a cluster is given)
 from daskblas import errors, linalg
 from daskblas.dropin.switch import accelerate
+from daskblas.formulas import from_function
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
 from daskblas.plan.summary import Plan, Report
 from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
@@ -22,6 +23,7 @@ __all__ = [
     "dot",
     "errors",
     "explain",
+    "from_function",
     "from_zarr",
     "gemm",
     "gram",

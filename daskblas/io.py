@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any, Literal
 
 import dask.array as da
@@ -14,11 +15,11 @@ import numpy as np
 from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine
 from daskblas.cluster.run import Totals, run
 from daskblas.errors import LinAlgError, OverlapError, StoreError, UsageError
+from daskblas.graphs.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
 from daskblas.graphs.recipes import Recipe, recipe_of
-from daskblas.graphs.writing import WriteGraph
+from daskblas.graphs.writing import WriteGraph, journal_of
 from daskblas.meter import Meter, metering
 from daskblas.operands.arguments import Argument, argument, stored_as_dask
-from daskblas.operands.fingerprint import Fingerprints
 from daskblas.operands.opened import warn, warn_if_packed
 from daskblas.operands.upstream import everything_read, opened_arrays
 from daskblas.plan.grid import Shape, halve
@@ -29,10 +30,12 @@ from daskblas.storage.halting import halting_threads
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
 from daskblas.storage.output import Output, OutputChangedError, new_document
+from daskblas.storage.partials import LostPartialError, partials_in
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.writer import MismatchedTilesError, Writer
 
 StorageOptions = Mapping[str, Any] | None
+_MOST_LOSSES = 3  # of partial results, after which a rerun does without the rest
 
 
 def from_zarr(
@@ -99,16 +102,21 @@ def to_zarr_many(
 def explain(*arrays: Any, **create_array_options: Any) -> Plan:
     """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing.
 
-    If the setting `daskblas.rates` names a file from `daskblas bench`, the plan also predicts the time.
+    The plan says how each operand reaches the tasks. Where a small change would save a pass, that is in the
+    plan's `advice` and in a `dask.array.PerformanceWarning`. If the setting `daskblas.rates` names a file
+    from `daskblas bench`, the plan also predicts the time.
     """
     machine, jobs = current_machine(), []
     for number, value in enumerate(arrays):
-        x = argument(value, "x", machine.memory)
+        x = argument(value, "x", machine)
         recipe = recipe_of(x)
         document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), create_array_options)
         writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
         jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
-    return WriteGraph(jobs, machine).timed_plan()
+    plan = WriteGraph(jobs, machine).timed_plan()
+    for advice in plan.advice:
+        warn(advice, da.PerformanceWarning)
+    return plan
 
 
 def _default_chunks(x: Argument, machine: Machine) -> Shape:
@@ -122,20 +130,28 @@ def _write(
     overwrite: bool,
     resume: bool,
     options: Mapping[str, Any],
+    losses: int = 0,
 ) -> Report:
     start, machine = time.perf_counter(), current_machine()
     with metering(Meter()) as meter:
-        arguments = [argument(x, "x", machine.memory) for x, _, _ in requests]
+        arguments = [argument(x, "x", machine) for x, _, _ in requests]
         recipes = list(map(recipe_of, arguments))
         outputs = [Output(locate(url, None, storage_options), component) for _, url, component in requests]
         _refuse_overlaps(arguments, outputs)
         for x, recipe, output in zip(arguments, recipes, outputs, strict=True):
             chunks = _default_chunks(x, machine)
             output.prepare(recipe.shape, recipe.dtype, chunks, options, overwrite=overwrite, resume=resume)
-        work = WriteGraph([(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)], machine)
+        jobs = [(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)]
+        resumes = all(output.is_resuming for output in outputs) and not all(x.is_done for x in outputs)
+        partials = (
+            partials_in(journal_of([x.writer for x in outputs])) if resumes and losses < _MOST_LOSSES else ()
+        )
+        work = WriteGraph(jobs, machine, partials)
         check_some_worker_fits(work.plan.task_memory_bytes)
         try:
-            counts = _carry_out(work, recipes, outputs, machine)
+            counts = _carry_out(work, recipes, outputs, Identity(recipes, machine, by_content=resume))
+        except LostPartialError:
+            return _write(requests, storage_options, overwrite, resume, options, losses + 1)
         except OutputChangedError:
             return _write(requests, storage_options, overwrite, resume, options)
         except MismatchedTilesError as error:
@@ -147,14 +163,17 @@ def _write(
     return report_of(work.plan, counts, counts.attempts, time.perf_counter() - start, work.tiles_skipped)
 
 
-def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], machine: Machine) -> Totals:
-    inputs = Fingerprints(recipes, machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
+def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], inputs: Identity) -> Totals:
     for recipe, output in zip(recipes, outputs, strict=True):
-        output.identify(inputs.of(recipe))
+        output.identify(inputs.of(recipe, output.fingerprint), partial(digests_now, recipe))
     unfinished = [output for output in outputs if not output.is_done]
     if not unfinished:
         return Totals()
-    work.use(inputs.computed)
+    ledgers = [
+        (r, x.ledger) for r, x in zip(recipes, outputs, strict=True) if not x.is_done and watched_in(r)
+    ]
+    needed = work.needed.get_all_external_keys() if ledgers else ()
+    watching = {key: watcher for key, watcher in watchers(ledgers).items() if key in needed}
     with ExitStack() as claims:
         # In one order for all, so that two runs with the same outputs do not each hold some.
         for output in sorted(unfinished, key=lambda output: output.folder.token):
@@ -162,16 +181,29 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], m
         with _scratch_of(work, unfinished), halting_threads() if active_client() is None else nullcontext():
             for output in unfinished:
                 output.begin()
-            counts = run(work.graph, work.keys, work.tags)[1] if work.keys else Totals()
-        if (changed := inputs.changed_input()) is not None:
-            for output in unfinished:
-                output.abandon()
-            raise StoreError(
-                f"the input {changed.folder} changed during the run: run again with overwrite=True"
-            )
+            with _unless_changed(inputs, unfinished):
+                counts = run(work.graph, work.keys, work.tags, watching)[1] if work.keys else Totals()
         for output in unfinished:
             output.finish()
     return counts
+
+
+@contextmanager
+def _unless_changed(inputs: Identity, outputs: list[Output]) -> Iterator[None]:
+    """Raises if an input changes within the block, also in the place of whatever error that has led to."""
+    try:
+        try:
+            yield
+        except Exception as error:
+            # An error of a store names its place, and that store may not answer now.
+            if not isinstance(error, StoreError):
+                inputs.check_unchanged()
+            raise
+        inputs.check_unchanged()
+    except ChangedInputError:
+        for output in outputs:
+            output.abandon()
+        raise
 
 
 @contextmanager
@@ -180,11 +212,12 @@ def _scratch_of(work: WriteGraph, outputs: list[Output]) -> Iterator[None]:
     if (scratch := work.scratch) is None:
         yield
         return
-    scratch.create()
+    with nullcontext() if work.needs_scratch else suppress(StoreError):
+        scratch.create()
     try:
         yield
     except BaseException as error:
-        is_final = isinstance(error, MismatchedTilesError | LinAlgError)
+        is_final = isinstance(error, MismatchedTilesError | LinAlgError | ChangedInputError)
         if work.keeps_scratch and not is_final and all(output.can_resume for output in outputs):
             scratch.release()
         else:

@@ -120,7 +120,7 @@ def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Ar
 
 def _arguments(**values: ArrayLike) -> tuple[Machine, list[Argument]]:
     machine = current_machine()
-    arguments = [argument(value, name, machine.memory) for name, value in values.items()]
+    arguments = [argument(value, name, machine) for name, value in values.items()]
     for x in arguments:
         if x.array.dtype.kind not in "biufc":
             raise DtypeError(f"{x.name} has dtype {x.array.dtype}, but products need numbers or booleans")

@@ -171,7 +171,7 @@ def _relaxation(
 
 
 def _grid(u: Any, machine: Machine) -> Argument:
-    grid = argument(u, "u", machine.memory)
+    grid = argument(u, "u", machine)
     if grid.array.dtype.kind not in "biuf" or grid.array.dtype.itemsize > 8:
         raise DtypeError(f"u has dtype {grid.array.dtype}, but stencils need float32, float64 or integers")
     if not 1 <= grid.array.ndim <= 3:
@@ -188,7 +188,7 @@ def _alongside(
 ) -> Operand | None:
     if value is None:
         return None
-    x = argument(value, name, machine.memory).operand()
+    x = argument(value, name, machine).operand()
     if x.dtype.kind not in kinds:
         raise DtypeError(f"{name} has dtype {x.dtype}, but must hold {needed}")
     pairs = zip(x.shape[::-1], u.shape[::-1], strict=False)

@@ -18,7 +18,7 @@ from hypothesis.extra import numpy as hnp
 import daskblas
 from daskblas.errors import PackedDataWarning, StoreError
 from daskblas.operands.reading import read
-from daskblas.operands.tracing import trace
+from daskblas.operands.tracing.surface import trace
 from daskblas.plan.grid import whole
 from tests.helpers import assert_same, budget, folder, load, regular_chunks, store, values
 
@@ -144,7 +144,7 @@ def test_a_staged_operand_is_fresh_each_time(tmp_path):
 
 
 def test_scratch_is_removed_by_to_zarr_and_missed_when_gone(tmp_path):
-    x, scratch = da.random.default_rng(0).random((64, 64), chunks=8), tmp_path / "scratch"
+    x, scratch = da.ones((64, 64), chunks=8).map_blocks(np.copy), tmp_path / "scratch"
     with budget("30kB"), dask.config.set({"daskblas.scratch": str(scratch)}):
         c = daskblas.gram(x)
         [own] = scratch.iterdir()

@@ -264,11 +264,8 @@ def test_a_checkpoint_of_anything_else_is_refused_and_kept(tmp_path):
     for changes in ({"source": 2}, {"spacing": 2}, {"boundary": ("fixed", "reflect")}, {"u": u + 1}):
         with pytest.raises(OutputExistsError, match="another problem"):
             solve_poisson(**{"u": u, "source": 1, "checkpoint": kept} | changes)
-    with (
-        pytest.warns(RuntimeWarning, match="not resume"),
-        pytest.raises(OutputExistsError, match="fingerprinted"),
-    ):
-        solve_poisson(u.map_blocks(np.copy), 1, checkpoint=kept)
+    with pytest.raises(OutputExistsError, match="another problem"):
+        solve_poisson(u.map_blocks(np.flipud), 1, checkpoint=kept)
     for place in (tmp_path, tmp_path / "u", tmp_path / "u" / "c"):
         with pytest.raises(OverlapError):
             solve_poisson(u, 1, checkpoint=place, overwrite=True)

@@ -198,7 +198,7 @@ def test_resuming_on_another_cluster_and_on_another_kernel(tmp_path, then):
         return report
 
     for name in ("same", "other"):
-        with budget("150kB"), killed_at(25):
+        with budget("150kB"), killed_at(25, tmp_path / name):
             write(name)
     assert "witness" in json.loads((tmp_path / "same/q/zarr.json").read_text())["attributes"]["daskblas"]
     with budget("300kB", workers=3):

@@ -30,14 +30,14 @@ class Killed(BaseException):
 
 
 @contextmanager
-def killed_at(step):
-    """The run dies in place of its `step`-th change to a store."""
+def killed_at(step, within=""):
+    """The run dies in place of its `step`-th change to a store, or to the folder `within`."""
     steps = iter(range(step))
 
     def dying(change):
         def wrapped(*args):
             heartbeat = threading.current_thread().name == "daskblas-presence"  # also of earlier tests' runs
-            if not heartbeat and next(steps, None) is None:
+            if not heartbeat and str(within) in str(args[0]) and next(steps, None) is None:
                 raise Killed
             change(*args)
 
@@ -150,9 +150,9 @@ def test_anything_but_the_same_run_is_refused(tmp_path, finished):
     assert snapshot(out) == before
 
 
-def test_what_cannot_be_fingerprinted_never_resumes(tmp_path):
-    x = da.random.default_rng(0).random((8, 8), chunks=4)
-    daskblas.to_zarr(x, tmp_path)
+def test_a_result_with_no_fingerprint_never_resumes(tmp_path):
+    x = daskblas.from_function(lambda rows, columns: A[rows, columns], A.shape, A.dtype)
+    daskblas.to_zarr(x, tmp_path, resume=False)
     with pytest.raises(OutputExistsError, match="cannot be fingerprinted"):
         daskblas.to_zarr(x, tmp_path)
 

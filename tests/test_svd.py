@@ -189,11 +189,13 @@ def test_randomized_reads_again_for_each_pass_and_resumes(tmp_path):
         return daskblas.to_zarr_many(dict(zip((tmp_path / name for name in "usv"), results, strict=True)))
 
     with budget("3MB"):
-        with killed_at(12):
+        plan = daskblas.explain(*linalg.svd_compressed(x - x.mean(0), 4, n_power_iter=1, seed=0))
+        with killed_at(3, tmp_path / "u"):
             write()
         report = write()
         assert write().tasks == 0
-    assert report.bytes_read == pytest.approx((1 + 4) * x.nbytes, rel=0.01)
+    assert plan.bytes_read == pytest.approx((1 + 4) * x.nbytes, rel=0.01)
+    assert report.bytes_read < x.nbytes / 4
     np.testing.assert_allclose(
         load(tmp_path / "s"), np.linalg.svdvals(np.asarray(x - x.mean(0)))[:4], rtol=1e-6
     )

@@ -12,7 +12,7 @@ import zarr
 from zarr.codecs import ZstdCodec
 
 from daskblas.errors import OutputExistsError
-from daskblas.operands.fingerprint import digest
+from daskblas.operands.source import digest
 from daskblas.plan.grid import Shape
 from daskblas.storage.folder import Stamp
 from daskblas.storage.locate import locate

@@ -22,7 +22,7 @@ from daskblas.kernels.stencil import Rule, advance, empty_window, updates
 from daskblas.operands.expression import Apply, Operand, Scalar
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
-from daskblas.operands.sources import Blocks
+from daskblas.operands.sources.blocks import Blocks
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import padding
 from daskblas.plan.machine import MOST_LANES

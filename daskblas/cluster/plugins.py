@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import time
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakSet
 
 from distributed import SchedulerPlugin, WorkerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from daskblas.cluster.annotated import annotations_of
 from daskblas.cluster.memory import GPU_RESOURCE, limit_of, usable_bytes, usable_device_bytes
 from daskblas.cluster.tags import tag_of
 from daskblas.kernels.dispatch import local_gpu
@@ -84,9 +86,11 @@ class ApplyTags(SchedulerPlugin):
         most_on_gpu = max((w.resources[GPU_RESOURCE] for w in _gpus(scheduler)), default=None)
         every_thread, gpu_threads = _threads_in_order(scheduler.running), _threads_in_order(_gpus(scheduler))
         for state in map(scheduler.tasks.get, tasks):
-            if state is None or state.state != "released" or (tag := tag_of(state.run_spec)) is None:
+            if state is None or state.state != "released" or state.priority is None:
                 continue
-            if state.priority is None or _MARK in (annotations := state.annotations or {}):
+            if own := annotations_of(state.run_spec):
+                _annotate(scheduler, state, own)
+            if (tag := tag_of(state.run_spec)) is None or _MARK in (annotations := state.annotations or {}):
                 continue
             state.priority = (state.priority[0] - tag.priority, *state.priority[1:])
             state.annotations = annotations | {"priority": -state.priority[0], _MARK: True}
@@ -146,6 +150,14 @@ class ApplyTags(SchedulerPlugin):
         else:
             del state.annotations[_ON_GPU]
         return bool(offers or paused)
+
+
+def _annotate(scheduler: Any, state: Any, annotations: Mapping[str, Any]) -> None:
+    """As Dask would have, had the layer's annotations reached it."""
+    every = {**(state.annotations or {}), **annotations}
+    scheduler._apply_annotations([state], {name: {state.key: value} for name, value in every.items()})
+    if "priority" in annotations:
+        state.priority = (-annotations["priority"], *state.priority[1:])
 
 
 def _gpus(scheduler: Any) -> list[Any]:

@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 import uuid
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
 import dask.multiprocessing
 import dask.threaded
+from dask._task_spec import convert_legacy_graph
 from dask.base import get_scheduler
 from dask.blockwise import Blockwise
-from dask.task_spec import Alias
+from dask.task_spec import Alias, Task
 from distributed.shuffle._core import P2PBarrierTask
 from tqdm import tqdm
 
@@ -22,6 +23,9 @@ from daskblas.cluster.machine import active_client
 from daskblas.cluster.tags import Tag, TaggedTask
 from daskblas.plan.summary import Cost, work_of
 from daskblas.plan.trace import Event
+
+Watchers = Mapping[Any, Callable[[Any], Any]]
+"""By key, a function through which that task's value passes before any other task gets it."""
 
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
 
@@ -79,21 +83,33 @@ class _Tally:
         return totals
 
 
-def run(graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag]) -> tuple[list[Any], Totals]:
+def run(
+    graph: Any, keys: Sequence[Any], tags: Mapping[Any, Tag], watchers: Watchers | None = None
+) -> tuple[list[Any], Totals]:
     """Compute `keys` on the active scheduler: their values, and the summed meters of the tasks in `tags`."""
     get, client = get_scheduler(), active_client()
     if get is None or get is dask.multiprocessing.get:  # meters cannot leave a process pool
         get = dask.threaded.get
-    tasks, names = afresh(graph, keys, client)
+    tasks, names = afresh(graph, keys, client, watchers)
     tally = _Tally({str(names.get(key, key)): tag.cost for key, tag in tags.items() if tag.cost is not None})
     with tally.bar, listening(client, tally):
         values = get(tasks, [names.get(key, key) for key in keys])
     return list(values), tally.totals()
 
 
-def afresh(graph: Any, keys: Sequence[Any], client: Any) -> tuple[Mapping[Any, Any], dict[Any, Any]]:
+def afresh(
+    graph: Any, keys: Sequence[Any], client: Any, watchers: Watchers | None = None
+) -> tuple[Mapping[Any, Any], dict[Any, Any]]:
     """The optimised tasks for `keys`, and the new names of those that were renamed."""
-    tasks = da.optimize(graph, list(keys))
+    tasks = da.optimize(graph, [*keys, *(watchers or ())])
+    if watchers:
+        tasks = convert_legacy_graph(dict(tasks))
+        for key, watcher in watchers.items():
+            task = tasks[key]
+            # Fusing a chain leaves an alias under its last key.
+            if isinstance(task, Alias) and isinstance(tasks.get(task.target), Task):
+                key, task = task.target, tasks[task.target]
+            tasks[key] = Task(key, watcher, task, _data_producer=task.data_producer)
     if names := {} if client is None else _fresh_names(tasks):
         tasks = {names[key]: task.substitute(names, key=names[key]) for key, task in tasks.items()}
     return tasks, names

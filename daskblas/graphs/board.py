@@ -18,7 +18,7 @@ from daskblas.graphs.graph import held_bytes, token_of
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs, Source
 from daskblas.plan import grid as g
 from daskblas.storage.journal import Facts, Kept, Name, digest_of, keep, read_note, write_note
 from daskblas.storage.scratch import Scratch
@@ -60,12 +60,18 @@ class Done:
 
 
 @dataclass(frozen=True, eq=False)
-class _Filled:
+class _Filled(Source):
     """A source that exists only inside one task."""
 
     grid: g.Grid
     dtype: np.dtype[Any]
     fill: Fill = field(repr=False)
+
+    label = "the tiles of earlier steps"
+
+    @property
+    def token(self) -> str:
+        return str(id(self))
 
     def read(self, box: g.Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         self.fill(box, out)
@@ -128,8 +134,7 @@ class Board:
         return lambda _, out: self.tiles[name].read(..., out)
 
     def operand(self, fill: Fill, shape: g.Shape) -> Operand:
-        source: Any = _Filled(g.outline(g.whole(shape)), self.dtype, fill)
-        return Operand.of(source)
+        return Operand.of(_Filled(g.outline(g.whole(shape)), self.dtype, fill))
 
     def subtract(
         self, start: Fill, left: Operand, right: Operand, box: g.Box, panels: g.Edges, diagonal: bool = False

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,11 +14,12 @@ from daskblas.graphs.board import SHEET, Board, Fill
 from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph
 from daskblas.graphs.stages import Sealed, Steps, setting_of
+from daskblas.graphs.tiers import Reads
 from daskblas.kernels import triangles
 from daskblas.meter import holding
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.square import plan_cholesky
@@ -35,12 +35,17 @@ class Cholesky:
     def operands(self) -> tuple[Operand, ...]:
         return (self.a.operand,)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return ["cholesky", self.a.describe(name_of), self.dtype.str]
 
     def add_to(self, graph: Graph) -> Sealed:
         setting, n = setting_of(graph, self.dtype), self.a.operand.shape[0]
-        [operand], plan = graph.planned(self.operands, lambda x: plan_cholesky(layout_of(x, "a"), setting))
+        [operand], plan = graph.planned(
+            self.operands,
+            "a",
+            lambda x: plan_cholesky(layout_of(x, "a"), setting),
+            lambda x: [Reads((x.rows, x.cols))],
+        )
         stage = replace(self, a=self.a.with_operand(operand))
         steps, job = Steps(graph, "cholesky", stage, plan), _Job(stage.a, plan.rows)
         made: dict[tuple[int, int], TaskRef] = {}

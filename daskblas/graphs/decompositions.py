@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import astuple, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -16,13 +15,14 @@ from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.shortest import Cutoff, Shortest
 from daskblas.graphs.stages import Sealed
+from daskblas.graphs.tiers import Reads
 from daskblas.graphs.tiled import RESULT, Bench, Tiled
 from daskblas.graphs.tiled_algebra import SCALE, column_lengths, column_turns, either, load, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr
 from daskblas.graphs.tiled_work import Work
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import BlockedPlan, lanczos_bytes, plan_blocked
 from daskblas.plan.layout import bytes_once
@@ -208,7 +208,7 @@ class Decomposition:
     def operands(self) -> tuple[Operand, ...]:
         return tuple(x.operand for x in self.inputs)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         method = [self.method.label, *astuple(self.method)]
         return ["tiled", method, [x.describe(name_of) for x in self.inputs], self.dtype.str, self.wanted]
 
@@ -220,7 +220,15 @@ class Decomposition:
                 layouts, self.dtype.itemsize, double, graph.machine, isinstance(self.method, Eigh)
             )
 
-        operands, plan = graph.planned(self.operands, plan_for, streamed=not isinstance(self.method, Eigh))
+        def reads(plan: BlockedPlan) -> list[Reads]:
+            tiles = [tuple(map(plan.edges, x.shape)) for x in self.operands]
+            return [
+                Reads(tuple((*e[:-1:n], e[-1]) for e, n in zip(grid, counts, strict=True)))
+                for grid, counts in zip(tiles, plan.loads, strict=True)
+            ]
+
+        names, streams = [x.name for x in self.inputs], not isinstance(self.method, Eigh)
+        operands, plan = graph.planned(self.operands, names, plan_for, reads, streams)
         return replace(self, inputs=tuple(map(Given.with_operand, self.inputs, operands))), plan
 
     def add_to(self, graph: Graph) -> Sealed:

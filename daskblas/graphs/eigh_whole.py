@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,6 +12,7 @@ from daskblas.graphs.board import Board
 from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph
 from daskblas.graphs.stages import Sealed, Steps
+from daskblas.graphs.tiers import Reads
 from daskblas.graphs.tiled import RESULT
 from daskblas.kernels.finishes import peaks
 from daskblas.kernels.householder import phases
@@ -20,7 +20,7 @@ from daskblas.kernels.triangles import flops
 from daskblas.meter import current_meter, holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target, bytes_once, too_small
 from daskblas.plan.tiles import TilePlan, reading_bytes
@@ -37,7 +37,7 @@ class WholeEigh:
     def operands(self) -> tuple[Operand, ...]:
         return (self.a.operand,)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         ends = self.subset.start, self.subset.stop
         return ["eigh", self.a.describe(name_of), self.dtype.str, ends, self.vectors]
 
@@ -65,7 +65,7 @@ class WholeEigh:
                     return TilePlan(grid[0], grid[0], (), held, lanes, memory)
             raise too_small(memory, machine, Target(()), layout)
 
-        [operand], plan = graph.planned(self.operands, plan_for)
+        [operand], plan = graph.planned(self.operands, "a", plan_for, lambda x: [Reads((x.rows, x.cols))])
         stage = replace(self, a=self.a.with_operand(operand))
         steps, reads = Steps(graph, "eigh", stage, plan), stage.a.reads(g.whole((n, n)))
         steps.add("lapack", (0,), 0, steps.work(self.terms), _decompose, stage, reads=reads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +11,7 @@ from numpy.typing import NDArray
 from daskblas.cluster.tags import Tag, in_turn
 from daskblas.graphs.graph import Graph, token_of
 from daskblas.graphs.sinks import Sink, Tile
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.summary import Cost
 
@@ -26,7 +25,7 @@ class Gaussian:
     dtype: np.dtype[Any]
     operands = ()
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return ["gaussian", self.seed, self.shape, self.dtype.str]
 
     def build(self, graph: Graph, sink: Sink) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,18 @@ from dask.task_spec import Task
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, add_up, finish, multiply, multiply_in_parts
 from daskblas.graphs.graph import Graph, by_token, token_of
+from daskblas.graphs.recipes import in_place_of
 from daskblas.graphs.sinks import Mirror, Sink, Tile
+from daskblas.graphs.tiers import Reads
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.operands.expression import Operand, Scalar
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.results import any_on_device
+from daskblas.operands.source import Namer
+from daskblas.operands.sources.thin import thin_product
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, order_of_steps, plan_gemm
+from daskblas.plan.machine import Machine
 from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 
@@ -67,7 +72,7 @@ class Product:
             Mirror.CONJUGATE if self.a == self.b.conjugate() and np.isreal(self.kernel.alpha) else Mirror.NONE
         )
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         factors = [Scalar.of(x).text for x in (self.kernel.alpha, self.beta)]
         operands = [x.describe(name_of) for x in self.operands]
         return [
@@ -80,13 +85,31 @@ class Product:
             factors,
         ]
 
+    def as_operand(self) -> Operand | None:
+        """If any task can compute its part of the result quicker than read it."""
+        is_plain = self.c is None and (self.batch_ndim, self.inner_ndim, self.kernel.alpha) == (0, 1, 1)
+        found = (
+            thin_product(self.a, self.b, self.dtype)
+            if is_plain and not any_on_device(self.operands)
+            else None
+        )
+        return found and found.transpose(self.result_axes)
+
+    def sliced(self, box: g.Box, grid: g.Grid, machine: Machine) -> Operand:
+        """See `in_place_of`."""
+        own = tuple(box[axis] for axis in np.argsort(self.result_axes))
+        batch, rows = self.batch_ndim, len(self.a.shape) - self.inner_ndim
+        inner = g.whole(self.a.shape[rows:])
+        a, b = self.a.part(own[:rows] + inner), self.b.part(own[:batch] + own[rows:] + inner)
+        return in_place_of(replace(self, a=a, b=b, c=self.c and self.c.part(own)), box, grid, machine)
+
     def build(self, graph: Graph, sink: Sink) -> None:
         target = sink.target.transposed(tuple(np.argsort(self.result_axes).tolist()))
 
         def plan_for(a: Operand, b: Operand, c: Operand | None = None) -> tuple[GemmProblem, GemmPlan]:
             problem = GemmProblem(
-                layout_of(a, "a"),
-                layout_of(b, "b"),
+                layout_of(a, "a", self.kernel.panel_dtype(a.dtype)),
+                layout_of(b, "b", self.kernel.panel_dtype(b.dtype)),
                 layout_of(c, "c") if c else None,
                 self.batch_ndim,
                 self.inner_ndim,
@@ -96,10 +119,32 @@ class Product:
             )
             return problem, plan_gemm(problem, target, graph.machine)
 
-        (a, b, *c), (problem, plan) = graph.planned(self.operands, plan_for)
+        (a, b, *c), (problem, plan) = graph.planned(
+            self.operands,
+            "abc"[: len(self.operands)],
+            plan_for,
+            lambda x: _reads(x[1])[: len(self.operands)],
+            streams=True,
+        )
         graph.algorithms.append(plan.describe())
         graph.lower_bound_bytes += lower_bound_bytes(problem, graph.machine)
         _Builder(replace(self, a=a, b=b, c=c[0] if c else None), problem, plan, graph, sink).add_tiles()
+
+
+def _reads(plan: GemmPlan) -> list[Reads]:
+    """Of a, b and c."""
+    down, across = g.count(plan.rows), g.count(plan.cols)
+    times = ((down + 1) / 2, (down - 1) / 2) if plan.triangular else (across, down)
+    strips = (
+        (tuple(sorted({*plan.rows[0], *plan.strips})), *plan.rows[1:])
+        if plan.rows and down * across > plan.triangular
+        else plan.rows
+    )
+    return [
+        Reads(plan.batch + strips + plan.panels, times[0], plan.batch + plan.rows + plan.segments),
+        Reads(plan.batch + plan.cols + plan.panels, times[1], plan.batch + plan.cols + plan.segments),
+        Reads(plan.batch + plan.rows + plan.cols),
+    ]
 
 
 class _Builder:
@@ -183,6 +228,7 @@ class _Builder:
         """Add all tasks of a chain but the last, which is returned as (tag, function, *args)."""
         job = self.job
         step: tuple[Any, ...] = ()
+        nbytes, unkept, kept = g.size_of(tile.box) * self.problem.items.tile, Cost(), list[str]()
         for link, segment in enumerate(chain):
             so_far = self.graph.add((f"gemm-chain-{self.token}", *number, link), *step) if step else None
             panels, add_c = g.clip(self.plan.panels, segment), number[1] == link == 0
@@ -190,7 +236,13 @@ class _Builder:
             inputs = self.graph.inputs([*reads, (job.c, tile.box)] if add_c and job.c else reads)
             cost = self._cost(tile, panels, g.size_of(segment), add_c)
             timed = replace(tag, cost=cost, work=self._work(tile, panels))
-            step = (timed, multiply, job, tile, panels, inputs, add_c, so_far)
+            task, unkept = Task(None, multiply, job, tile, panels, inputs, add_c, so_far), unkept + cost
+            is_partial = len(self.chains) > 1 or link < len(chain) - 1
+            if is_partial and self.graph.is_worth_keeping(unkept, nbytes):
+                name = token_of(self.token, g.outline(tile.box), number[1], link)
+                timed, task = self.graph.kept(name, timed, nbytes, task, replaces=kept)
+                unkept, kept = Cost(), [name]
+            step = (timed, task.func, *task.args)
         return step
 
     def _work(self, tile: TileSpec, panels: g.Grid) -> Work:

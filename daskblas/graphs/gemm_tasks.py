@@ -19,7 +19,7 @@ from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import borrow, memory_order, read
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import order_of_steps, padding
 from daskblas.plan.grid import Box, Edges, Grid

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -20,7 +20,7 @@ from daskblas.meter import holding
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 
 
@@ -98,10 +98,14 @@ class Given:
         """Where chunks begin along both axes."""
         return g.common([(edges,) for edges in layout_of(self.operand, self.name).grids[0]])[0]
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A task cannot work the edges out: it is not sent all that the planner knows of a source."""
+        return self.__dict__ | {"_edges": self._edges}
+
     def with_operand(self, operand: Operand) -> Given:
         return replace(self, operand=operand)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return [self.operand.describe(name_of), *self.shaped.describe()]
 
     def reads(self, *boxes: g.Box) -> list[tuple[Operand, g.Box]]:

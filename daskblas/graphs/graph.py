@@ -3,29 +3,38 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
+from daskblas.cluster.annotated import with_annotations
 from daskblas.cluster.machine import current_machine
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
-from daskblas.errors import BudgetError
+from daskblas.errors import StoreError
+from daskblas.graphs.accounts import account_of, advice_on
+from daskblas.graphs.reductions import add_passes
+from daskblas.graphs.tiers import Choice, Chooser, Reads
 from daskblas.meter import holding
 from daskblas.operands.expression import Operand
-from daskblas.operands.fingerprint import digest
-from daskblas.operands.results import ResultLayer, any_on_device, layered
-from daskblas.operands.sources import Blocks, Inputs, Source, checked_block
+from daskblas.operands.results import ResultLayer, any_on_device, layered, result_layers
+from daskblas.operands.source import Inputs, Source, digest
+from daskblas.operands.sources.blocks import Blocks, checked_block
+from daskblas.operands.sources.reduced import Reduced
+from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Shape
 from daskblas.plan.machine import Device, Machine
-from daskblas.plan.summary import Cost
+from daskblas.plan.summary import Cost, OperandPlan, work_of
+from daskblas.storage.partials import NOTE_BYTES, discard_partials, load_partial, pieces_for, save_partial
 from daskblas.storage.scratch import Scratch
 
 P = TypeVar("P")
+
+_WORTH_KEEPING = 4  # how many times the work of storing a partial result it must have taken
 
 
 def token_of(*description: Any) -> str:
@@ -33,7 +42,7 @@ def token_of(*description: Any) -> str:
 
 
 def by_token(source: Source) -> Any:
-    return [source.token, getattr(source, "staged_as", None)]
+    return source.identity
 
 
 def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
@@ -42,22 +51,45 @@ def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
 
 
 class Graph:
-    """`salt` sets this graph's keys apart from those of the same plan with another scratch or output."""
+    """`salt` sets this graph's keys apart from those of the same plan with another scratch or output.
 
-    def __init__(self, machine: Machine, scratch: Scratch, salt: str) -> None:
+    In a run that can resume, `partials` names the partial results that earlier attempts left in `scratch`.
+    `replanned` may give the graph of an array that this one depends on another form.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        scratch: Scratch,
+        salt: str,
+        partials: Collection[str] | None = None,
+        replanned: Callable[[str, Any], Any] = lambda name, graph: graph,
+    ) -> None:
         self.machine, self.scratch, self.salt = machine, scratch, salt
-        self.tasks: dict[Any, Task] = {}
+        self.tasks: dict[Any, Any] = {}
         self.algorithms: list[str] = []
         self.lower_bound_bytes = 0
         self.witnesses: list[Any] = []
         """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
+        self.witnesses_below: list[Any] = []
+        """Those of the arrays that it depends on."""
         self.uses_scratch = False
-        self._device = machine.device
+        self.resumes = False
+        """Whether its tasks leave anything in scratch from which a rerun goes on."""
+        self._partials, self._replanned, self._device = partials, replanned, machine.device
         self._below: dict[str, Any] = {}
-        self._to_stage: dict[Any, Blocks] = {}
+        self._to_stage: dict[Any, tuple[Blocks, list[Shape]]] = {}
+        self._attachments: dict[Any, Any] = {}
+        self._streamed: set[str] = set()
+        self._passes: dict[Blocks, Reduced] = {}
+        self._accounts: dict[Any, OperandPlan] = {}
+        self._advice: list[str] = []
 
     def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
-        self.tasks[key] = TaggedTask(key, function, *args, tag=self.with_device(tag))
+        self.tasks[key] = task = TaggedTask(key, function, *args, tag=self.with_device(tag))
+        if tag.priority < 0 and self._streamed and any(k[0] in self._streamed for k in task.dependencies):
+            # Ahead of the tasks that make more blocks, which would otherwise all run first.
+            task.tag = replace(task.tag, priority=tag.priority / 2 + EAGER)
         return TaskRef(key)
 
     def rename(self, old: Any, new: Any) -> None:
@@ -79,86 +111,165 @@ class Graph:
             self._device = before
 
     def depend_on(self, name: str, graph: Any) -> None:
-        self._below[name] = graph
+        self._below[name] = graph = self._replanned(name, graph)
+        layers = result_layers([graph.cull_layers([name])] if name in graph.layers else [])
+        self.witnesses_below += [key for layer in layers for key in layer.witnesses]
+
+    def use(self, operand: Operand) -> None:
+        """Let tasks read `operand` as it is."""
+        for source in operand.sources:
+            if source.attachment is not None:
+                self._attachments[source.attachment_key] = source.attachment
+            if isinstance(source, Blocks) and source.graph is not None:
+                self.depend_on(source.token, source.graph)
 
     def planned(
-        self, operands: Sequence[Operand], plan: Callable[..., P], streamed: bool = False
+        self,
+        operands: Sequence[Operand],
+        names: Sequence[str],
+        plan: Callable[..., P],
+        reads: Callable[[P], Sequence[Reads]],
+        streams: bool = False,
     ) -> tuple[list[Operand], P]:
-        """Decide which computed arrays go through scratch, and call `plan` with the operands that result.
+        """Choose the form in which tasks get the operands, and call `plan` with it. See `tiers.Chooser`."""
+        choice: Choice[P] = Chooser(self.machine, plan, reads, streams, self._staged).choose(operands)
+        self._streamed |= {source.token for source in choice.streamed}
+        self._passes |= choice.form.passes
+        for operand in [*choice.operands, *(source.operand for source in choice.form.passes.values())]:
+            self.use(operand)
+        self._accounts |= account_of(operands, names, choice)
+        self._advice += advice_on(names, choice)
+        return choice.operands, choice.plan
 
-        They stay Dask dependencies if a task can hold its share, and if together they fit the workers' memory
-        or are `streamed`: used by a few neighbouring tasks and then released.
-        """
-        blocks = sorted(dict.fromkeys(b for x in operands for b in x.blocks), key=lambda b: b.nbytes)
-        held = np.cumsum([b.nbytes * b.lazy for b in blocks], dtype=float)
-        room = math.inf if streamed else self.machine.holdable_bytes
-        staged = [b for b, total in zip(blocks, held, strict=True) if b.lazy and total > room]
-        for source in blocks:
-            self.depend_on(source.token, source.graph)
-        try:
-            chosen = self._with_staged(operands, staged)
-            return chosen, plan(*chosen)
-        except BudgetError as refusal:
-            if len(staged) == len(blocks):
-                raise
-            try:
-                chosen = self._with_staged(operands, blocks)
-                return chosen, plan(*chosen)
-            except BudgetError as second:
-                raise min(refusal, second, key=lambda error: error.needed) from None
-
-    def _with_staged(self, operands: Sequence[Operand], staged: Sequence[Blocks]) -> list[Operand]:
-        def change(source: Source) -> Source:
-            if not isinstance(source, Blocks) or source not in staged:
-                return source
-            key = f"staged-{token_of(source.token, self.salt)}"
-            self._to_stage[key] = source
-            return source.staged(key)
-
-        return [operand.with_sources(change) for operand in operands]
+    def _staged(self, source: Blocks, operands: Sequence[Operand]) -> Blocks:
+        """Only the blocks that lie under `operands` go to scratch."""
+        keys = {key for x in operands if source in x.sources for key in x.keys(g.whole(x.shape))}
+        indices = sorted(key[1:] for key in keys if key[0] == source.token)
+        key = f"staged-{token_of(source.token, indices, self.salt)}"
+        self._to_stage[key] = source, indices
+        return replace(source, staged_as=key)
 
     def inputs(self, reads: Iterable[tuple[Operand, Box]]) -> Task:
         """An argument that becomes the `Inputs` with which a task can read these boxes."""
-        keys = tuple(dict.fromkeys(key for operand, box in reads for key in operand.keys(box)))
+        return self.by_keys(key for operand, box in reads if operand.has_keys for key in operand.keys(box))
+
+    def by_keys(self, keys: Iterable[Any]) -> Task:
+        keys = tuple(dict.fromkeys(keys))
         for key in keys:
             if key in self._to_stage and key not in self.tasks:
-                self._stage(key, self._to_stage[key])
+                self._stage(key, *self._to_stage[key])
+            elif key in self._attachments:
+                self.tasks[key] = DataNode(key, self._attachments[key])
         return Task(None, _by_key, keys, *map(TaskRef, keys))
 
-    def _stage(self, key: str, source: Blocks) -> None:
-        self.uses_scratch = True
-        saved = {}
-        for index in np.ndindex(*(len(edges) - 1 for edges in source.grid)):
+    def _stage(self, key: str, source: Blocks, indices: Sequence[Shape]) -> None:
+        self.uses_scratch, saved = True, {}
+        for index in indices:
             shape, block = source.block_shape(index), (source.token, *index)
-            if nbytes := math.prod(shape) * source.dtype.itemsize:
-                tag = Tag(EAGER, 2 * nbytes, Cost(bytes_written=nbytes, requests=2))
-                name = (key.replace("staged", "stage", 1), *index)
-                saved[index] = self.add(
-                    name, tag, _save, self.scratch, block, shape, source.dtype, TaskRef(block)
+            nbytes = math.prod(shape) * source.dtype.itemsize
+            tag, values = (
+                Tag(EAGER, 2 * nbytes, Cost()),
+                Task(None, _cast, block, shape, source.dtype, TaskRef(block)),
+            )
+            if self._partials is None:
+                tag, task = (
+                    _costing(tag, Cost(bytes_written=nbytes, requests=2)),
+                    Task(None, _save, self.scratch, values),
                 )
+            else:
+                name = token_of("block", block)
+                tag, task = self._kept(name, tag, nbytes, values, _save_block, _check_block)
+            saved[index] = self.add(
+                (f"stage-{token_of(source.token, self.salt)}", *index), tag, task.func, *task.args
+            )
         self.add(key, Tag(EAGER, 0), _manifest, self.scratch, tuple(saved), *saved.values())
+
+    def is_worth_keeping(self, cost: Cost, nbytes: int) -> bool:
+        """Whether a partial result of this size should be kept for a rerun, if it took this much work."""
+        storing = work_of({"bytes_written": nbytes})
+        return self._partials is not None and work_of(cost._asdict()) >= _WORTH_KEEPING * storing
+
+    def kept(
+        self, name: str, tag: Tag, nbytes: int, task: Task, replaces: Sequence[str] = ()
+    ) -> tuple[Tag, Task]:
+        """A task for the same array, which leaves it in scratch under `name`, or finds it there.
+
+        `name` must tell the array from any other of the run. Those that it `replaces` are then deleted.
+        """
+        if self._partials is None:
+            return tag, task
+        tag = _costing(tag, Cost(requests=pieces_for(nbytes) - 1))
+        return self._kept(name, tag, nbytes, task, _keep, load_partial, replaces)
+
+    def _kept(
+        self, name: str, tag: Tag, nbytes: int, task: Task, save: Any, load: Any, *args: Any
+    ) -> tuple[Tag, Task]:
+        self.resumes = True
+        rests_on = Task(None, digest_of_witnesses, *map(TaskRef, dict.fromkeys(self.witnesses_below)))
+        if name in (self._partials or ()):
+            cost = Cost(bytes_read=nbytes + NOTE_BYTES, requests=2)
+            return replace(tag, cost=cost, work=None), Task(None, load, self.scratch, name, rests_on)
+        cost = Cost(bytes_read=1, bytes_written=nbytes + NOTE_BYTES, requests=3 + any(args))
+        return _costing(tag, cost), Task(None, save, self.scratch, name, rests_on, task, *args)
 
     def finished(self, name: str, recipe: Any = None) -> Any:
         """The Dask graph, with these tasks as its layer `name`."""
+        passes, self._passes = self._passes, {}
+        add_passes(self, passes)
         layer = ResultLayer(self.tasks)
         layer.recipe, layer.lower_bound_bytes = recipe, self.lower_bound_bytes
         layer.witnesses, layer.uses_scratch = tuple(self.witnesses), self.uses_scratch
+        layer.scratch, layer.resumes = (
+            self.scratch if self.uses_scratch or self.resumes else None,
+            self.resumes,
+        )
+        layer.operands, layer.advice = self._accounts, tuple(self._advice)
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
-        return layered(name, layer, self._below)
+        return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
 
 
 def held_bytes(inputs: Inputs) -> int:
     return sum(getattr(value, "nbytes", 0) for value in inputs.values())
 
 
+def digest_of_witnesses(*digests: str) -> str:
+    return token_of(sorted(set(digests)))
+
+
+def _costing(tag: Tag, cost: Cost) -> Tag:
+    return replace(tag, cost=(tag.cost or Cost()) + cost)
+
+
 def _by_key(keys: tuple[Any, ...], *values: Any) -> Inputs:
     return dict(zip(keys, values, strict=True))
 
 
-def _save(scratch: Scratch, key: Any, shape: Shape, dtype: np.dtype[Any], block: NDArray[Any]) -> str:
-    block = checked_block(block, key, dtype, shape).astype(dtype, copy=False)
+def _cast(key: Any, shape: Shape, dtype: np.dtype[Any], block: Any) -> NDArray[Any]:
+    return checked_block(block, key, dtype, shape).astype(dtype, copy=False)
+
+
+def _save(scratch: Scratch, block: NDArray[Any]) -> str:
     with holding(block.nbytes):
         return scratch.save(block)
+
+
+def _save_block(scratch: Scratch, name: str, rests_on: str, block: NDArray[Any]) -> str:
+    save_partial(scratch, name, block, rests_on)
+    return name
+
+
+def _check_block(scratch: Scratch, name: str, rests_on: str) -> str:
+    load_partial(scratch, name, rests_on)
+    return name
+
+
+def _keep(
+    scratch: Scratch, name: str, rests_on: str, values: NDArray[Any], replaces: Sequence[str]
+) -> NDArray[Any]:
+    with suppress(StoreError):  # only a rerun needs it, and this worker may not see the scratch
+        save_partial(scratch, name, values, rests_on, pieces_for(values.nbytes))
+        discard_partials(scratch, replaces)
+    return values
 
 
 def _manifest(scratch: Scratch, indices: tuple[Shape, ...], *names: str) -> tuple[Scratch, Inputs]:

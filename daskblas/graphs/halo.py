@@ -16,10 +16,11 @@ from daskblas.graphs import halo_tasks as tasks
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.halo_tasks import HaloJob
 from daskblas.graphs.sinks import ChunkSink, Sink, Tile
+from daskblas.graphs.tiers import Reads
 from daskblas.kernels.stencil import Acceleration, Rule, updates
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box
 from daskblas.plan.halo import HaloPlan, HaloProblem, pieces_of, plan_halo
@@ -53,7 +54,7 @@ class Steps:
     def operands(self) -> tuple[Operand, ...]:
         return (*self.fields, *(x for x in (self.source, self.fixed) if x is not None))
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         rule = self.rule
         numbers = [rule.offsets, rule.weights, rule.is_mean, rule.source_factor, rule.omega]
         operands = [x and x.describe(name_of) for x in (*self.fields, self.source, self.fixed)]
@@ -96,7 +97,12 @@ class Passes:
         def plan_for(*operands: Operand) -> HaloPlan:
             return plan_halo(steps.with_operands(list(operands)).problem(), target, graph.machine)
 
-        operands, plan = graph.planned(steps.operands, plan_for)
+        def reads(plan: HaloPlan) -> list[Reads]:
+            again = [1 if name == "u" or plan.resident else plan.passes for name in names]
+            return [Reads(plan.tiles, times) for times in again]
+
+        names = ["u"] * len(steps.fields) + [name for name in ("source", "fixed") if getattr(steps, name)]
+        operands, plan = graph.planned(steps.operands, names, plan_for, reads)
         self.plan = plan
         self._steps = steps = steps.with_operands(operands)
         self._graph, self._domain, self._problem = graph, steps.rule.domain, steps.problem()

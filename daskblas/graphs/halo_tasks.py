@@ -16,7 +16,8 @@ from daskblas.kernels.stencil import Acceleration, Rule, empty_window
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
-from daskblas.operands.sources import Blocks, Inputs
+from daskblas.operands.source import Inputs
+from daskblas.operands.sources.blocks import Blocks
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
 from daskblas.plan.halo import HaloPlan, pieces_of

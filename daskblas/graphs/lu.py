@@ -12,7 +12,6 @@ Costs are those of pivots that are spread evenly over the bands.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,10 +27,11 @@ from daskblas.graphs.lu_columns import add_columns
 from daskblas.graphs.lu_steps import LuJob
 from daskblas.graphs.sinks import Mirror
 from daskblas.graphs.stages import Sealed, Steps, setting_of
+from daskblas.graphs.tiers import Reads
 from daskblas.kernels.triangles import lu_terms
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.machine import Device, Machine
@@ -53,13 +53,16 @@ class Lu:
     def operands(self) -> tuple[Operand, ...]:
         return (self.a.operand,)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return ["lu", self.a.describe(name_of), self.dtype.str]
 
     def _planned(self, graph: Graph) -> tuple[list[Operand], TilePlan]:
         setting, mirrored = setting_of(graph, self.dtype), self.a.shaped.mirror is not Mirror.NONE
         return graph.planned(
-            self.operands, lambda x: plan_lu(layout_of(x, "a"), setting, mirrored, self.cuts)
+            self.operands,
+            "a",
+            lambda x: plan_lu(layout_of(x, "a"), setting, mirrored, self.cuts),
+            lambda x: [Reads((x.rows, x.cols), 1 if len(x.rows) == 2 else len(x.cols) / 2)],
         )
 
     def pinned(self, machine: Machine) -> Lu:

@@ -20,15 +20,17 @@ from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import StoreError
 from daskblas.graphs.graph import Graph, machine_for
 from daskblas.graphs.matvec_tasks import TileJob, diagonal, load, multiply, read_whole
+from daskblas.graphs.tiers import Reads
 from daskblas.kernels.matvec import diagonal_rows
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Stored
 from daskblas.plan import grid as g
 from daskblas.plan.machine import Device, Machine
 from daskblas.plan.matvec import MatvecPlan, plan_matvec
 from daskblas.plan.summary import Cost
 from daskblas.storage.scratch import Scratch
+
+_USUAL_PRODUCTS = 50
 
 
 @dataclass
@@ -38,6 +40,10 @@ class _Tile:
     cost: Cost
     """Of getting at the tile, in each pass."""
     stamp: int | None = None
+
+
+def _reads(plan: MatvecPlan) -> list[Reads]:
+    return [Reads(plan.units, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS)]
 
 
 class Multiplier:
@@ -54,14 +60,15 @@ class Multiplier:
         machine = machine_for([self._original], machine)
 
         def plan_for(a: Operand) -> MatvecPlan:
-            folders = [x.source.array.folder for x in a.leaves if isinstance(x.source, Stored)]
-            folders += [scratch.folder for source in a.blocks if source.staged_as]
-            local = all(folder.is_local for folder in folders)
+            is_staged = any(source.staged_as for source in a.blocks)
+            local = all(source.is_local for source in a.sources) and (
+                scratch.folder.is_local or not is_staged
+            )
             return plan_matvec(layout_of(a, "a"), a.dtype.itemsize, self.dtype.itemsize, local, machine)
 
         self.machine, self._session, scratch = machine, Session(), Scratch(scratch_root())
         self._graph = Graph(machine, scratch, self._name)
-        [self._operand], self.plan = self._graph.planned([self._original], plan_for)
+        [self._operand], self.plan = self._graph.planned([self._original], "a", plan_for, _reads)
         self._layout = layout_of(self._operand, "a")
         check_some_worker_fits(max(self.plan.load_memory, self.plan.product_memory))
         self._remove_scratch = weakref.finalize(self, scratch.remove)
@@ -125,8 +132,7 @@ class Multiplier:
         return _Tile(job, self._graph.inputs([(a, box)]), self._layout.cost(job.panels))
 
     def _add_vector(self, graph: Graph, x: Operand) -> str:
-        for source in x.blocks:
-            graph.depend_on(source.token, source.graph)
+        graph.use(x)
         key, tag = f"matvec-vector-{uuid.uuid4().hex}", Tag(EAGER, 2 * x.size * x.dtype.itemsize)
         graph.add(key, tag, read_whole, x, graph.inputs([(x, g.whole(x.shape))]))
         return key

@@ -19,7 +19,7 @@ from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, memory_order, read
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
 from daskblas.plan.matvec import Reading
 from daskblas.storage.lanes import prefetched

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +10,16 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.tags import Tag, in_turn
 from daskblas.errors import BudgetError
-from daskblas.graphs.graph import Graph, held_bytes, token_of
+from daskblas.graphs.graph import Graph, by_token, held_bytes, token_of
 from daskblas.graphs.sinks import Sink, Tile
+from daskblas.graphs.tiers import Reads
 from daskblas.graphs.tsqr_tasks import Part, flops, read_small
 from daskblas.kernels.dispatch import current_backend
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import empty_for, read
-from daskblas.operands.sources import Inputs, Source
+from daskblas.operands.source import Inputs, Namer
 from daskblas.plan import grid as g
 from daskblas.plan.copy import CopyPlan, plan_copy
 from daskblas.plan.layout import bytes_once, too_small
@@ -45,7 +45,7 @@ class Projection:
     def operands(self) -> tuple[Operand, ...]:
         return self.q, self.a
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return ["projection", [x.describe(name_of) for x in self.operands]]
 
     def build(self, graph: Graph, sink: Sink) -> None:
@@ -59,11 +59,14 @@ class Projection:
             except BudgetError as error:
                 raise too_small(error.needed + reserved, machine, target, layout) from None
 
-        (q, a), plan = graph.planned(self.operands, plan_for, streamed=True)
+        def reads(plan: CopyPlan) -> list[Reads]:
+            return [Reads(((0, m), (0, m)), g.count(plan.tiles)), Reads(plan.tiles)]
+
+        (q, a), plan = graph.planned(self.operands, "qa", plan_for, reads, streams=True)
         layout, boxes = layout_of(a, "a"), list(g.boxes(plan.tiles))
         graph.algorithms.append(f"projection: tiles of {g.largest(plan.tiles)[1]} columns")
         graph.lower_bound_bytes += bytes_once(layout)
-        described = replace(self, q=q, a=a).describe(lambda s: [s.token, getattr(s, "staged_as", None)])
+        described = replace(self, q=q, a=a).describe(by_token)
         name = f"project-{token_of(described, repr(plan), sink.token, graph.salt)}"
         for number, box in enumerate(boxes):
             if (needed := sink.still_needed(box)) is not None:

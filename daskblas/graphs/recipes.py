@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag
-from daskblas.graphs.graph import Graph, held_bytes, machine_for, token_of
+from daskblas.graphs.graph import Graph, by_token, held_bytes, machine_for, token_of
 from daskblas.graphs.sinks import ChunkSink, Sink, Tile
+from daskblas.graphs.tiers import Reads
 from daskblas.meter import holding, phase
 from daskblas.operands.arguments import Argument, Chunks
-from daskblas.operands.expression import Operand
+from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
 from daskblas.operands.results import Described, any_on_device, lazy_array, recipe_in
-from daskblas.operands.sources import Inputs, Source
+from daskblas.operands.source import Inputs, Namer
+from daskblas.operands.tracing.surface import trace
 from daskblas.plan import grid as g
 from daskblas.plan.copy import CopyPlan, plan_copy
 from daskblas.plan.layout import bytes_once
@@ -48,14 +50,30 @@ def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) ->
 def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     root = scratch_root()
     graph = Graph(machine, scratch_until_exit(root), salt=f"{root} {machine.device}")
-    sink = ChunkSink(g.grid_of(chunks), recipe.dtype, machine)
-    if 0 not in recipe.shape:
-        recipe.build(graph, sink)
-    name = f"{label}-{token_of(sink.tile_name, chunks, recipe.dtype.str)}"
-    sink.add_chunks(graph, name, cupy := any_on_device(recipe.operands))
+    name, tasks = in_chunks(
+        recipe, chunks, graph, lambda tiles: f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}"
+    )
     if graph.uses_scratch:
         graph.scratch.create()
-    return lazy_array(graph.finished(name, recipe), name, chunks, recipe.dtype, cupy)
+    return lazy_array(tasks, name, chunks, recipe.dtype, any_on_device(recipe.operands))
+
+
+def in_chunks(
+    recipe: Recipe, chunks: Chunks, graph: Graph, name_for: Callable[[str], str]
+) -> tuple[str, Any]:
+    """The name and the Dask graph of the recipe as an array. `name_for` is given the name of its tiles."""
+    sink = ChunkSink(g.grid_of(chunks), recipe.dtype, graph.machine)
+    if 0 not in recipe.shape:
+        recipe.build(graph, sink)
+    sink.add_chunks(graph, name := name_for(sink.tile_name), any_on_device(recipe.operands))
+    return name, graph.finished(name, recipe)
+
+
+def in_place_of(part: Recipe, box: g.Box, grid: g.Grid, machine: Machine) -> Operand:
+    """An operand in the place of a result with the chunks `grid`. It is valid only in `box`, which is `part`."""
+    chunks = tuple(tuple(map(len, g.spans(tuple(dict.fromkeys(edges))))) for edges in g.clip(grid, box))
+    picks = [Pick(axis, -span.start) for axis, span in enumerate(box)]
+    return trace(lazy_result(part, "part", chunks, machine)).view(picks, tuple(edges[-1] for edges in grid))
 
 
 def recipe_of(x: Argument) -> Recipe:
@@ -79,19 +97,23 @@ class Copy:
     def operands(self) -> tuple[Operand, ...]:
         return (self.operand,)
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return ["copy", self.operand.describe(name_of)]
 
     def build(self, graph: Graph, sink: Sink) -> None:
         def plan_for(operand: Operand) -> CopyPlan:
-            return plan_copy(layout_of(operand, "x"), self.dtype.itemsize, sink.target, graph.machine)
+            return plan_copy(
+                layout_of(operand, "x", self.dtype), self.dtype.itemsize, sink.target, graph.machine
+            )
 
         # Blocks stream through the tasks that write them, however many there are.
-        [operand], plan = graph.planned(self.operands, plan_for, streamed=True)
+        [operand], plan = graph.planned(
+            self.operands, "x", plan_for, lambda x: [Reads(x.tiles)], streams=True
+        )
         layout = layout_of(operand, "x")
         graph.algorithms.append(f"copy: tiles of {' x '.join(map(str, g.largest(plan.tiles))) or 1}")
         graph.lower_bound_bytes += bytes_once(layout)
-        name = f"write-{token_of(self.describe(lambda s: s.token), repr(plan), sink.token, graph.salt)}"
+        name = f"write-{token_of(operand.describe(by_token), repr(plan), sink.token, graph.salt)}"
         for i, tile in enumerate(g.boxes(plan.tiles)):
             if (box := sink.still_needed(tile)) is not None:
                 tag = Tag(EAGER, plan.task_memory, layout.cost(g.outline(box)))

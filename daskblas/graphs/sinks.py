@@ -17,7 +17,7 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag
-from daskblas.graphs.graph import Graph, token_of
+from daskblas.graphs.graph import Graph, digest_of_witnesses, token_of
 from daskblas.kernels.cuda import on_device
 from daskblas.meter import holding
 from daskblas.plan import grid as g
@@ -74,7 +74,7 @@ class StoreSink(Sink):
         self.target = Target(writer.grid, buffer_bytes=writer.buffer_bytes)
         self.token = writer.run
         self._tiles: list[tuple[Tile, Tag, Task]] = []
-        self.skipped = 0
+        self.skipped = self.bytes_written = 0
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         unit = self._writer.encoding.object.shape
@@ -99,9 +99,11 @@ class StoreSink(Sink):
         )
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
-        cost = (tag.cost or Cost()) + self._writer.cost(tile.box)
+        cost = self._writer.cost(tile.box)
         if tile.mirror is not Mirror.NONE:
             cost += self._writer.cost(tile.box[::-1])
+        self.bytes_written += cost.bytes_written
+        cost += tag.cost or Cost()
         self._tiles.append((tile, replace(graph.with_device(tag), cost=cost), Task(None, function, *args)))
 
     def add_witness(self, graph: Graph, digests: Sequence[Any]) -> list[TaskRef]:
@@ -109,6 +111,7 @@ class StoreSink(Sink):
         if not digests:
             return []
         key, tag = f"write-witness-{self.token}", Tag(EAGER, 0, self._writer.witness_cost)
+        self.bytes_written += self._writer.witness_cost.bytes_written
         return [graph.add(key, tag, _witness, self._writer, *map(TaskRef, digests))]
 
     def add_writes(self, graph: Graph, after: Sequence[TaskRef]) -> list[Any]:
@@ -120,7 +123,7 @@ class StoreSink(Sink):
 
 
 def _witness(writer: Writer, *digests: str) -> None:
-    writer.witness(token_of(sorted(set(digests))))
+    writer.witness(digest_of_witnesses(*digests))
 
 
 def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> None:
@@ -157,13 +160,17 @@ class ChunkSink(Sink):
         self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
         self._whole: set[Any] = set()
         self.tile_name = ""
+        # A larger result is streamed into a task that keeps its own, or is staged.
+        self._keeps = math.prod(edges[-1] for edges in chunks) * dtype.itemsize <= machine.holdable_bytes
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
-        graph.add(tile.key, tag, function, *args)
+        nbytes, task = g.size_of(tile.box) * self._dtype.itemsize, Task(None, function, *args)
+        if self._keeps and graph.is_worth_keeping(tag.cost or Cost(), nbytes):
+            tag, task = graph.kept(token_of(tile.key), tag, nbytes, task)
+        graph.add(tile.key, tag, task.func, *task.args)
         self.tile_name = tile.key[0]
         if tile.may_be_chunk:
             self._whole.add(tile.key)
-        nbytes = g.size_of(tile.box) * self._dtype.itemsize
         images = {Mirror.NONE: tile.box} | (
             {} if tile.mirror is Mirror.NONE else {tile.mirror: tile.box[::-1]}
         )

@@ -26,7 +26,7 @@ from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.results import Described
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.copy import plan_copy
 from daskblas.plan.layout import Footprint, Layout, too_small
@@ -34,6 +34,7 @@ from daskblas.plan.predict import Work, is_single
 from daskblas.plan.square import ROW_BYTES
 from daskblas.plan.summary import Cost
 from daskblas.plan.tiles import Setting, TilePlan
+from daskblas.plan.units import Units
 from daskblas.storage.journal import NOTE_BYTES, Journal
 
 _WORTH_A_TASK = 2**20  # bytes; a smaller chunk is quicker to cut from a tile than to meter
@@ -52,7 +53,10 @@ class Sealed:
         """The tiles under `cuts`, which are the first of `grid`'s."""
         item = self.desk.dtype.itemsize
         sizes = tuple(tuple(map(len, g.spans(x[: len(y)]))) for x, y in zip(self.grid, cuts, strict=False))
-        return Footprint("tiles", cuts, sizes, item, False, item * math.prod(g.largest(self.grid)))
+        axes = tuple(
+            Units(np.array(x), np.array(n), np.ones(len(n))) for x, n in zip(cuts, sizes, strict=True)
+        )
+        return Footprint("tiles", axes, item, 0, item * math.prod(g.largest(self.grid)))
 
     def cost(self, boxes: Iterable[g.Box]) -> Cost:
         """Of reading each of these boxes."""
@@ -96,6 +100,7 @@ class Steps:
         scratch = None if plan.held_bytes else graph.scratch
         self.desk = Desk(stage.dtype, scratch, isinstance(graph.scratch, Journal), plan.lanes)
         graph.uses_scratch |= scratch is not None
+        graph.resumes |= scratch is not None
         # A rerun finds the notes by this, whatever its budget, and wherever it stages its operands.
         self._identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
         device = graph.with_device(Tag(0, 0)).device
@@ -177,13 +182,11 @@ class Outcome:
     shape: g.Shape
     dtype: np.dtype[Any]
 
-    resumes_from_scratch = True
-
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.stage.operands
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         return [*self.stage.describe(name_of), self.view.describe(), self.shape]
 
     def build(self, graph: Graph, sink: Sink) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -17,9 +16,10 @@ from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph
 from daskblas.graphs.stages import Sealed, Stage, Steps, setting_of
 from daskblas.graphs.substitution_steps import PROBES, SOLUTION, Sweep, SweepJob
+from daskblas.graphs.tiers import Reads
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.square import SweepProblem, plan_sweeps
@@ -54,7 +54,7 @@ class Solve:
     def operands(self) -> tuple[Operand, ...]:
         return (*self._own.values(), *(() if isinstance(self.factor, Given) else self.factor.operands))
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         parts = [x and x.describe(name_of) for x in (self.factor, self.b, self.pivots)]
         return ["solve", *parts, self.sweeps, self.exchange, self.dtype.str]
 
@@ -78,7 +78,18 @@ class Solve:
             )
             return plan_sweeps(problem, setting_of(graph, self.dtype))
 
-        operands, plan = graph.planned(list(self._own.values()), plan_for)
+        def reads(plan: TilePlan) -> list[Reads]:
+            found = {
+                "factor": Reads((plan.rows, plan.rows), len(self.sweeps) * (len(plan.cols) - 1) / 2),
+                "b": Reads(
+                    g.clip((plan.rows, plan.cols), g.whole((self.n, k))),
+                    len(plan.rows) - 1 if self.exchange == "before" else 1,
+                ),
+                "pivots": Reads(((0, self.n),)),
+            }
+            return [found[name] for name in self._own]
+
+        operands, plan = graph.planned(list(self._own.values()), list(self._own), plan_for, reads)
         stage = self._with(*operands)
         given = stage.factor if isinstance(stage.factor, Given) else None
         job = SweepJob(given, self.sweeps, stage.b, k, (plan.rows, plan.cols), self.exchange)

@@ -12,7 +12,7 @@ from daskblas.graphs.board import Board, Desk, Done
 from daskblas.graphs.graph import token_of
 from daskblas.kernels.householder import Matrix
 from daskblas.meter import phase
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
 from daskblas.storage.journal import Kept, Name, digest_of
 

@@ -22,7 +22,7 @@ from daskblas.graphs.stages import Sealed, add_seal, cost_of_reading
 from daskblas.graphs.tiled import RESULT, Bench, Place, Tiled
 from daskblas.kernels.triangles import flops
 from daskblas.operands.expression import Operand
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import BlockedPlan
 from daskblas.plan.summary import Cost
@@ -82,7 +82,7 @@ class Work:
         self._gates: tuple[str, ...] = ()
         self.root: list[TaskRef] = []
         """A step that rests on all of the input. Every later step rests on it, and so does every note."""
-        graph.uses_scratch = True
+        graph.uses_scratch = graph.resumes = True
 
     @contextmanager
     def unless(self, kind: str) -> Iterator[None]:

@@ -12,17 +12,22 @@ from typing import Any
 import numpy as np
 from dask.task_spec import List, Task
 
+from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError, UsageError
 from daskblas.graphs import tsqr_tasks as tasks
 from daskblas.graphs.graph import Graph, by_token, machine_for, token_of
+from daskblas.graphs.recipes import in_place_of
 from daskblas.graphs.sinks import Sink, Tile
+from daskblas.graphs.tiers import Reads, expanded
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
 from daskblas.kernels.finishes import WIDE, Finish, LeastSquares, Qr, Svd
 from daskblas.operands.expression import Operand
+from daskblas.operands.fingerprint import behind
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sources import Source, Stored
+from daskblas.operands.source import Namer
+from daskblas.operands.sources.stored import Stored
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target, bytes_once, too_small
 from daskblas.plan.machine import Device, Machine
@@ -30,6 +35,7 @@ from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
 from daskblas.plan.tree import Tree, trees
 from daskblas.plan.tsqr import TilePlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
+from daskblas.storage.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,9 @@ class Factorisation:
         """With the first tree that fits. It follows the stored chunks if there are any, else `chunks`."""
         first = parts[0].operand
         if any(isinstance(leaf.source, Stored) and not first.is_broadcast(leaf) for leaf in first.leaves):
-            chunks = layout_of(first, "").grids[0][0]
+            chunks, is_derived = layout_of(first, "").grids[0][0], False
+        elif is_derived := first.main is not None and isinstance(behind(first.main.source), Operand):
+            chunks = expanded([first])[0].pieces[0]
         n = sum(part.operand.shape[1] for part in parts)
         # R alone takes Q's tree and device, so that the two fit even if they come from two calls.
         widths = [n, None] if isinstance(finish, Qr) and long_columns is None else [long_columns]
@@ -69,7 +77,10 @@ class Factorisation:
             for width, tree in itertools.product(widths, trees(chunks, n)):
                 found = cls(parts, small, dtype, finish, long_columns, tree, device)
                 with suppress(BudgetError):
-                    plan_tsqr(replace(found, long_columns=width).problem(), slots)
+                    if is_derived:
+                        replace(found, long_columns=width).planned(Graph(slots, Scratch(scratch_root()), ""))
+                    else:
+                        plan_tsqr(replace(found, long_columns=width).problem(), slots)
                     return found
             slots = slots.larger
         return found
@@ -82,7 +93,7 @@ class Factorisation:
         parts = tuple(map(Part.with_operand, self.parts + self.small, operands))
         return replace(self, parts=parts[: len(self.parts)], small=parts[len(self.parts) :])
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def describe(self, name_of: Namer) -> list[Any]:
         finish = [self.finish.label, *astuple(self.finish)]
         return [
             "tsqr",
@@ -92,12 +103,37 @@ class Factorisation:
             self.tree.digest,
         ]
 
+    def planned(
+        self, graph: Graph, target: Target | None = None
+    ) -> tuple[Factorisation, TsqrPlan, TilePlan | None]:
+        """With its operands as tasks get them. A `target` is that of a long result."""
+
+        def plan_for(*operands: Operand) -> tuple[TsqrPlan, TilePlan | None]:
+            problem = self.with_operands(operands).problem()
+            if target is None:
+                return plan_tsqr(problem, graph.machine), None
+            return plan_second_pass(problem, target, graph.machine)
+
+        def reads(plans: tuple[TsqrPlan, TilePlan | None]) -> list[Reads]:
+            panels, leaves = (self.tree.rows(x) for x in (plans[0].panel_level, plans[0].leaf_level))
+            if self.device and len(panels) == 2:  # a mean of all rows must round alike under any budget
+                panels = self.tree.rows(max(0, self.tree.height - 1))
+            across = [(0, part.operand.shape[1]) for part in self.parts]
+            small = [Reads(g.outline(g.whole(part.operand.shape))) for part in self.small]
+            return [Reads((panels, x), 1 + (target is not None), (leaves, x)) for x in across] + small
+
+        names = [part.name for part in self.parts + self.small]
+        operands, plans = graph.planned(
+            self.operands, names, plan_for, reads, streams=self.long_columns is None
+        )
+        return self.with_operands(operands), *plans
+
     def problem(self) -> TsqrProblem:
         n = sum(part.operand.shape[1] for part in self.parts)
         elements = self.finish.factors * min(n, self.tree.bands[-1]) * n
         elements += 6 * sum(part.operand.size for part in self.small)
         return TsqrProblem(
-            tuple(layout_of(part.operand, part.name) for part in self.parts),
+            tuple(layout_of(part.operand, part.name, part.operand.dtype) for part in self.parts),
             tuple(part.operand.dtype.itemsize for part in self.parts),
             self.tree,
             self.dtype.itemsize,
@@ -117,12 +153,24 @@ class Factor:
     dtype: np.dtype[Any]
     long: bool = False
     turned: bool = False
+    first: int = 0
+    """The first column of the part that a long result takes."""
 
     @property
     def operands(self) -> tuple[Operand, ...]:
         return self.of.operands
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def sliced(self, box: g.Box, grid: g.Grid, machine: Machine) -> Operand | None:
+        """See `in_place_of`. Only the columns that are wanted of Q times the part are computed."""
+        order = -1 if self.turned else 1
+        if not self.long or len(box) < 2 or len(columns := box[::order][1]) == self.shape[::order][1]:
+            return None
+        box = (range(self.shape[::order][0]), columns)[::order]
+        return in_place_of(
+            replace(self, shape=g.shape_of(box), first=self.first + columns.start), box, grid, machine
+        )
+
+    def describe(self, name_of: Namer) -> list[Any]:
         return [*self.of.describe(name_of), self.index, self.shape, self.turned]
 
     def build(self, graph: Graph, sink: Sink) -> None:
@@ -135,18 +183,10 @@ class Factor:
             self._build(graph, sink)
 
     def _build(self, graph: Graph, sink: Sink) -> None:
-        def plan_for(*operands: Operand) -> tuple[TsqrPlan, TilePlan | None]:
-            problem = self.of.with_operands(operands).problem()
-            if not self.long:
-                return plan_tsqr(problem, graph.machine), None
-            target = sink.target.transposed((1, 0)) if self.turned else sink.target
-            return plan_second_pass(problem, target, graph.machine)
-
-        operands, (plan, tiles) = graph.planned(
-            self.operands, plan_for, streamed=self.of.long_columns is None
-        )
-        builder = _Builder(self.of.with_operands(operands), plan, graph)
-        name = f"tsqr-result-{token_of(builder.token, self.index, self.turned, repr(tiles), sink.token)}"
+        target = sink.target.transposed((1, 0)) if self.turned else sink.target
+        of, plan, tiles = self.of.planned(graph, target if self.long else None)
+        builder = _Builder(of, plan, graph)
+        name = f"tsqr-result-{token_of(builder.token, self.index, self.turned, self.first, self.shape, repr(tiles), sink.token)}"
         if tiles is None:
             builder.add_small(self, name, sink)
         else:
@@ -161,7 +201,7 @@ class _Builder:
         self.leaf_rows = of.tree.rows(plan.leaf_level)
         self.kept_bytes, self.factor = self._first_pass()
         self.leaves = self._leaves()
-        if f"tsqr-finish-{self.token}" not in graph.tasks:
+        if self.leaves[0].key not in graph.tasks:
             graph.algorithms.append(plan.describe())
             graph.lower_bound_bytes += bytes_once(*self.problem.parts)
         self.tree = TreeTasks(
@@ -201,7 +241,11 @@ class _Builder:
         )
         is_short = 4 * edges[-1] < len(addresses) * next(trees((0, 1), n)).block_rows and len(addresses) > 1
         caveat = f"{'blocks of so few rows take' if is_short else 'an ill-conditioned matrix takes'} longer"
-        kernel, leaves = "tsqr_fit" if isinstance(of.finish, LeastSquares) else "tsqr_r", []
+        # Every routine that reads these rows in this way has the same leaves.
+        reading = plan.leaf_level, plan.panel_level, plan.prefetch, plan.lanes, self.factor.__name__
+        described = [x.operand.describe(by_token) for x in of.parts], of.dtype.str, of.tree.digest
+        token = token_of(described, reading, self.graph.with_device(Tag(0, 0)).device, self.graph.salt)
+        kernel, leaves = "tsqr_fit" if isinstance(of.finish, LeastSquares) else "tsqr_r", list[LeafSpec]()
         for first, stop in itertools.pairwise(of.tree.nodes(plan.leaf_level).tolist()):
             rows = range(edges[first], edges[stop])
             [cuts] = g.clip((panels,), (rows,))
@@ -212,8 +256,19 @@ class _Builder:
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
             ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
             work = Work(kernel, n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
-            task = Task(None, Leaf.given, leaf, inputs)
-            leaves.append(LeafSpec(addresses[first] >> plan.leaf_level, task, cost, work, self.factor))
+            task, key = Task(None, Leaf.given, leaf, inputs), (f"tsqr-leaf-{token}", len(leaves))
+            nbytes = min(len(rows), n) * n * of.dtype.itemsize
+            leaves.append(
+                LeafSpec(
+                    key,
+                    addresses[first] >> plan.leaf_level,
+                    task,
+                    cost,
+                    work,
+                    self.factor,
+                    (len(rows), nbytes),
+                )
+            )
         return leaves
 
     def _flops(self, rows: int, times: int) -> int:
@@ -240,6 +295,7 @@ class _Builder:
         shares, spans = self.tree.shares(self._signed()), g.spans(tiles.rows)
         order = -1 if result.turned else 1
         across = g.whole(result.shape[::order][1:])
+        columns = slice(result.first, result.first + g.size_of(across))
         for number, rows in enumerate(spans):
             if (needed := sink.still_needed((rows, *across)[::order])) is None:
                 continue
@@ -261,5 +317,5 @@ class _Builder:
                 rows,
                 result.turned,
                 len(result.shape),
-                *(List(self.leaves[i].leaf, shares[i]) for i in met),
+                *(List(self.leaves[i].leaf, Task(None, tasks.narrowed, shares[i], columns)) for i in met),
             )

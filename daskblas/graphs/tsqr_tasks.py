@@ -25,7 +25,7 @@ from daskblas.kernels.householder import Block, Matrix, Node, Reflectors, descen
 from daskblas.meter import current_meter, holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, read
-from daskblas.operands.sources import Inputs
+from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Edges
 from daskblas.storage.lanes import prefetched
@@ -154,6 +154,10 @@ def factor_leaf(leaf: Leaf) -> Factor:
         return Factor(_factored(leaf, keep=False).r, len(leaf.rows))
 
 
+def r_of_leaf(leaf: Leaf) -> Matrix:
+    return factor_leaf(leaf).r
+
+
 def factor_and_keep(leaf: Leaf) -> Factor:
     """For a leaf of one block that is not tall, and so gets Householder reflections."""
     with holding(held_bytes(leaf.inputs or {})):
@@ -205,6 +209,10 @@ def pick(parts: Parts, index: int, shape: tuple[Any, ...], dtype: np.dtype[Any])
 def root_share(root: Factor, parts: Parts, unsigned_only: bool) -> list[Share]:
     c = parts[0][:, parts[3]] if unsigned_only else parts[0]
     return [Share(root.r, c.astype(root.r.dtype, copy=False), root.q)]
+
+
+def narrowed(share: Share, columns: slice) -> Share:
+    return share._replace(c=share.c[:, columns])
 
 
 def witness(shares: list[Share]) -> str:

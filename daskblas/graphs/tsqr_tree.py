@@ -14,13 +14,14 @@ from dask.task_spec import Task, TaskRef
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.graphs import tsqr_tasks as tasks
-from daskblas.graphs.graph import Graph
+from daskblas.graphs.graph import Graph, token_of
 from daskblas.kernels.finishes import Finish, Svd, settled
 from daskblas.plan.predict import Work
 from daskblas.plan.summary import Cost
 
 
 class LeafSpec(NamedTuple):
+    key: Any
     address: int
     leaf: Task
     """Becomes the `Leaf`."""
@@ -28,6 +29,8 @@ class LeafSpec(NamedTuple):
     """Of reading and factoring it."""
     work: Work | None = None
     factor: Callable[..., tasks.Factor] = tasks.factor_leaf
+    sizes: tuple[int, int] | None = None
+    """Its rows and the bytes of its R, if they are known."""
 
 
 class _Node(NamedTuple):
@@ -51,9 +54,13 @@ class TreeTasks:
         self._graph, self._token, self._leaves = graph, token, leaves
         self._joining = Tag(EAGER, join_memory, Cost())
         nodes = []
-        for i, (address, leaf, cost, work, factor) in enumerate(leaves):
+        for i, (key, address, leaf, cost, work, factor, sizes) in enumerate(leaves):
             tag = Tag(in_turn(i, len(leaves)), leaf_memory, cost, recycles=True, work=work)
-            nodes.append(_Node(address, graph.add((f"tsqr-leaf-{token}", i), tag, factor, leaf)))
+            task = Task(None, factor, leaf)
+            if sizes and len(leaves) > 1 and graph.is_worth_keeping(cost, sizes[1]):
+                tag, r = graph.kept(token_of(key), tag, sizes[1], Task(None, tasks.r_of_leaf, leaf))
+                task = Task(None, tasks.Factor, r, sizes[0])
+            nodes.append(_Node(address, graph.add(key, tag, task.func, *task.args)))
         for level in itertools.count(1):
             if len(nodes) == 1:
                 break

@@ -22,7 +22,7 @@ from daskblas.kernels.finishes import Finish, Qr, Svd
 from daskblas.kernels.householder import Matrix
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import lazy_like
-from daskblas.operands.sources import Blocks, checked_block
+from daskblas.operands.sources.blocks import Blocks, checked_block
 from daskblas.plan.grid import grid_of
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
@@ -78,7 +78,8 @@ class UnsizedFactorisation:
             graph.depend_on(x.name, x.dask)
         leaves = [self._leaf(i) for i in range(self._arrays[0].numblocks[0])]
         tree = TreeTasks(graph, self._token, leaves, 2, job.memory, job.memory)
-        graph.planned([part.operand for part in self._small], lambda *_: None, streamed=True)
+        for part in self._small:
+            graph.use(part.operand)
         small = [
             Task(None, tasks.read_small, x, graph.inputs([(x.operand, tuple(map(range, x.operand.shape)))]))
             for x in self._small
@@ -101,7 +102,7 @@ class UnsizedFactorisation:
         for x in self._arrays:
             keys = [(x.name, i, j) for j in range(x.numblocks[1])]
             rows.append(List(*(Task(None, checked_block, TaskRef(key), key, x.dtype) for key in keys)))
-        return LeafSpec(i, Task(None, _leaf_of, self._job, i, *rows), Cost())
+        return LeafSpec((f"tsqr-leaf-{self._token}", i), i, Task(None, _leaf_of, self._job, i, *rows), Cost())
 
 
 def _leaf_of(job: _Job, number: int, *arrays: list[Matrix]) -> Leaf:

@@ -20,7 +20,7 @@ from daskblas.graphs.graph import Graph, machine_for, token_of
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.operands.expression import Scalar
 from daskblas.operands.results import lazy_like
-from daskblas.operands.sources import checked_block
+from daskblas.operands.sources.blocks import checked_block
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
 from daskblas.storage.scratch import scratch_until_exit

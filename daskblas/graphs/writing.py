@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
-import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph
-from dask.task_spec import DataNode, TaskRef
+from dask.task_spec import TaskRef
 from numpy.typing import NDArray
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.run import tags_in
+from daskblas.errors import BudgetError
+from daskblas.graphs.accounts import summed
 from daskblas.graphs.forecast import forecast
 from daskblas.graphs.graph import Graph, machine_for, token_of
-from daskblas.graphs.recipes import Recipe
+from daskblas.graphs.identity import cost_of_contents, stored_in, unstamped_in, watched_in
+from daskblas.graphs.recipes import Recipe, in_chunks
+from daskblas.graphs.sharing import shared
 from daskblas.graphs.sinks import StoreSink
-from daskblas.operands.fingerprint import sources_of
+from daskblas.operands.fingerprint import inputs_of, operands_under, recipe_behind
 from daskblas.operands.results import result_layers
-from daskblas.operands.sources import Stored
+from daskblas.operands.sources.formula import Formula
+from daskblas.operands.sources.stored import Stored
 from daskblas.operands.upstream import opened_arrays, reads_by_dask
-from daskblas.plan.grid import count
+from daskblas.plan import grid as g
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import METERED, Cost, Plan
 from daskblas.storage.journal import Journal
@@ -33,70 +38,129 @@ from daskblas.storage.remote import KEYS_PER_PAGE
 from daskblas.storage.scratch import Scratch
 from daskblas.storage.writer import Writer
 
+_SCRATCH_REQUESTS = 5  # to mark a folder, and to remove it
+Job = tuple[Recipe, Writer, NDArray[np.bool_]]
+
+
+def journal_of(writers: Sequence[Writer]) -> Journal:
+    """The scratch of the run that writes these outputs, under a name that a rerun finds again."""
+    return Journal(scratch_root(), token_of(sorted(writer.run for writer in writers)))
+
 
 class WriteGraph:
-    """Building it touches no store."""
+    """Building it touches no store. `partials` are those that earlier attempts at the run have left."""
 
-    def __init__(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
-        operands = [x for recipe, _, _ in jobs for x in recipe.operands]
-        stored = (s for recipe, _, _ in jobs for s, _ in sources_of(recipe) if isinstance(s, Stored))
-        self._inputs = list({source.token: source.array for source in stored}.values())
+    def __init__(self, jobs: Sequence[Job], machine: Machine, partials: Collection[str] = ()) -> None:
+        self._recipes, self._partials = [recipe for recipe, _, _ in jobs], partials
         self._writers = [writer for _, writer, _ in jobs]
+        self._stored = stored_in(self._recipes)
+        self._inputs = [source.array for source in self._stored if isinstance(source, Stored)]
+        self._journal = journal_of(self._writers)
+        operands = [x for recipe in self._recipes for x in recipe.operands]
         machine_for(operands, machine).first_fit(partial(self._build, jobs))
 
-    def _build(self, jobs: Sequence[tuple[Recipe, Writer, NDArray[np.bool_]]], machine: Machine) -> None:
-        salt = uuid.uuid4().hex
-        self.keeps_scratch = any(getattr(recipe, "resumes_from_scratch", False) for recipe, _, _ in jobs)
-        runs = token_of(sorted(writer.run for _, writer, _ in jobs))
-        scratch = Journal(scratch_root(), runs) if self.keeps_scratch else Scratch(scratch_root())
+    def _new_graph(self, machine: Machine) -> Graph:
+        salt = token_of(str(self._journal.folder))
+        return Graph(machine, self._journal, salt, self._partials, self._replanned)
+
+    def _replanned(self, name: str, graph: Any) -> Any:
+        """The results under an array are planned again as part of this run, so that they resume with it."""
+        if name not in graph.layers:
+            return graph
+        graph = graph.cull_layers([name])
+        for below in graph._toposort_layers() if result_layers([graph]) else ():
+            layer = graph.layers[below]
+            if below not in self._results and getattr(layer, "recipe", None) is not None:
+                self._results[below] = None
+                build = partial(self._result, below, self._shared.get(id(layer.recipe), layer.recipe), layer)
+                with suppress(BudgetError):  # the plan that it has may still fit some worker
+                    self._results[below] = machine_for(layer.recipe.operands, self._machine).first_fit(build)
+        layers, dependencies = dict(graph.layers), dict(graph.dependencies)
+        for found in filter(None, map(self._results.get, graph.layers)):
+            layers |= found.layers
+            dependencies |= found.dependencies
+        return HighLevelGraph(layers, dependencies).cull_layers([name])
+
+    def _result(self, name: str, recipe: Recipe, old: Any, machine: Machine) -> Any:
+        graph = in_chunks(
+            recipe, old.collection_annotations["chunks"], self._new_graph(machine), lambda _: name
+        )[1]
+        graph.layers[name].collection_annotations = old.collection_annotations
+        return graph
+
+    def _build(self, jobs: Sequence[Job], machine: Machine) -> None:
         self._machine = machine.for_stores({array.folder.kind for array in self._inputs})
-        builder = Graph(self._machine, scratch, salt)
+        self._results: dict[str, Any] = {}
+        below = (
+            recipe_behind(s) for recipe in self._recipes for x in operands_under(recipe) for s in x.blocks
+        )
+        self._shared = shared([*self._recipes, *below], self._machine)
+        builder = self._new_graph(self._machine)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
         witnesses: list[tuple[set[Any], list[TaskRef]]] = []
-        for (recipe, _, _), sink in zip(jobs, sinks, strict=True):
-            builder.witnesses = _witnesses_below(recipe)
+        for recipe, sink in zip(self._recipes, sinks, strict=True):
+            builder.witnesses, builder.witnesses_below = [], []
             if 0 not in recipe.shape:
-                recipe.build(builder, sink)
-            inputs = {source.token for source, _ in sources_of(recipe)} if builder.witnesses else set()
-            witnesses.append((inputs, sink.add_witness(builder, builder.witnesses)))
+                self._shared.get(id(recipe), recipe).build(builder, sink)
+            digests = [*builder.witnesses_below, *builder.witnesses]
+            witnesses.append((set(inputs_of(recipe) if digests else ()), sink.add_witness(builder, digests)))
         # Factors of one input must fit each other, so each waits for all their witnesses, old ones too.
         self.keys: list[Any] = []
-        for sink, (own, _) in zip(sinks, witnesses, strict=True):
-            self.keys += sink.add_writes(
-                builder, [x for inputs, refs in witnesses if inputs & own for x in refs]
-            )
-        self.scratch = builder.scratch if builder.uses_scratch else None
+        for sink, (own, mine) in zip(sinks, witnesses, strict=True):
+            others = [x for inputs, refs in witnesses if inputs & own and refs is not mine for x in refs]
+            self.keys += sink.add_writes(builder, mine + others)
         self.tiles_skipped = sum(sink.skipped for sink in sinks)
-        self.graph = builder.finished(f"to-zarr-{salt}")
+        self.graph = builder.finished(f"to-zarr-{builder.salt}")
+        self._layers = layers = result_layers([self.graph])
+        ours = [layer for layer in layers if layer.scratch is self._journal]
+        self.scratch: Scratch | None = self._journal if ours else None
+        self.needs_scratch = any(layer.uses_scratch for layer in ours)
+        self.keeps_scratch = any(layer.resumes for layer in ours)
 
-        self._needed = needed = self.graph.cull(set(self.keys)) if self.keys else HighLevelGraph({}, {})
+        self.needed = needed = self.graph.cull(set(self.keys)) if self.keys else HighLevelGraph({}, {})
         self.tags = tags_in(needed)
         costs = [tag.cost for tag in self.tags.values() if tag.cost is not None]
-        layers = result_layers([self.graph])
-        total = sum(costs, reads_by_dask(self.graph, needed) + self._bookkeeping())
+        by_dask = reads_by_dask(self.graph, needed)
+        tasks = sum(costs, by_dask)
+        total = tasks + self._bookkeeping()
+        by_content = unstamped_in(self._recipes) or any(map(watched_in, self._recipes))
+        advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_knowing()]
         self.plan = Plan(
             algorithm="; ".join(dict.fromkeys(layer.algorithm for layer in layers if layer.algorithm))
             or "nothing to compute",
             tasks=len(costs),
-            lower_bound_bytes=sum(layer.lower_bound_bytes for layer in layers),
+            lower_bound_bytes=max(sum(layer.lower_bound_bytes for layer in layers), by_dask.bytes_read),
             task_memory_bytes=max((tag.memory for tag in self.tags.values()), default=0),
+            scratch_bytes=max(0, tasks.bytes_written - sum(sink.bytes_written for sink in sinks)),
+            operands=summed(pair for layer in layers for pair in layer.operands.items()),
+            resumes="by content" if by_content else "by recipe",
+            advice=tuple(dict.fromkeys(advice)),
             **{name: getattr(total, name) for name in METERED},
         )
 
     def _bookkeeping(self) -> Cost:
         """The client's own requests: metadata and listings before the run and after it."""
-        total = Cost()
+        total = cost_of_contents(self._recipes)
         for array in self._inputs:
             total += Cost(
                 bytes_read=metadata_bytes(array.structure),
-                requests=3 + 2 * (count(array.grid) // KEYS_PER_PAGE),
+                requests=3 + 2 * (g.count(array.grid) // KEYS_PER_PAGE),
             )
-        for writer in self._writers:
-            size = metadata_bytes(writer.structure)
-            total += Cost(
-                bytes_read=size, bytes_written=2 * size, requests=8 + count(writer.grid) // KEYS_PER_PAGE
-            )
-        return total
+        for recipe, writer in zip(self._recipes, self._writers, strict=True):
+            size, noted = metadata_bytes(writer.structure), sum(g.count(x.grid) for x in watched_in(recipe))
+            requests = 8 + noted + bool(noted) + (g.count(writer.grid) + noted) // KEYS_PER_PAGE
+            total += Cost(bytes_read=size, bytes_written=2 * size, requests=requests)
+        return total + Cost(requests=_SCRATCH_REQUESTS * (self.scratch is not None))
+
+    def _advice_on_knowing(self) -> Iterator[str]:
+        for source in unstamped_in(self._recipes):
+            if isinstance(source, Formula):
+                yield "a formula is evaluated once more, for a rerun to know it: give from_function a token"
+            elif isinstance(source, Stored):
+                yield (
+                    f"{source.label} cannot tell when it changes, so it is read once more for a rerun to know "
+                    "it: open it by its path or URL, or pass resume=False"
+                )
 
     def timed_plan(self) -> Plan:
         """`plan` with its predicted time, if there are rates. It holds for outputs on their kind of store."""
@@ -104,23 +168,8 @@ class WriteGraph:
             return self.plan
         inputs = [*self._inputs, *opened_arrays([self.graph])]
         stores = {array.folder.kind for array in inputs}
-        if any(layer.uses_scratch for layer in result_layers([self.graph])):
+        if any(layer.uses_scratch for layer in self._layers):
             stores.add(locate(scratch_root()).kind)
         encodings = [x.encoding for x in inputs] + [x.encoding for x in self._writers]
-        seconds, caveats = forecast(self._needed, self.tags, self._machine, stores, encodings)
+        seconds, caveats = forecast(self.needed, self.tags, self._machine, stores, encodings)
         return replace(self.plan, seconds=seconds, caveat="; ".join(caveats), _store=rates.store)
-
-    def use(self, computed: Mapping[Any, Any]) -> None:
-        """Take these blocks, which make up whole arrays, in place of the layers that compute them."""
-        layers: dict[str, dict[Any, Any]] = {}
-        for key, block in computed.items():
-            layers.setdefault(key[0], {})[key] = DataNode(key, block)
-        self.graph = HighLevelGraph.merge(
-            self.graph, HighLevelGraph(layers, {name: set() for name in layers})
-        )
-
-
-def _witnesses_below(recipe: Recipe) -> list[Any]:
-    sources = [source for x in recipe.operands for source in x.blocks if source.token in source.graph.layers]
-    layers = result_layers(source.graph.cull_layers([source.token]) for source in sources)
-    return [key for layer in layers for key in layer.witnesses]

@@ -67,7 +67,7 @@ def jacobi_solve(
     _check_options(rtol, atol, maxiter, callback, block_size, omega)
     machine = current_machine()
     given = {"b": b} if x0 is None else {"b": b, "x0": x0}
-    vectors = [argument(value, name, machine.memory) for name, value in given.items()]
+    vectors = [argument(value, name, machine) for name, value in given.items()]
     with ExitStack() as stack:
         multiplier, dtype = _system(a, vectors, machine, stack)
         if multiplier is None:

@@ -47,7 +47,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     array([1., 2.])
     """
     rcond, machine = tolerance(rcond, "rcond", least=-math.inf), current_machine()
-    x, y = matrix(a, "a", machine), argument(b, "b", machine.memory)
+    x, y = matrix(a, "a", machine), argument(b, "b", machine)
     (m, n), vector = x.array.shape, y.array.ndim == 1
     if y.array.ndim not in (1, 2):
         raise ShapeError(f"b must be a vector or a matrix, but has shape {y.array.shape}")

@@ -76,7 +76,7 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
     array([2., 3.])
     """
     machine, (packed, piv) = current_machine(), pair(lu_and_piv, "lu_and_piv")
-    x, pivots = square(packed, "lu", machine), argument(piv, "piv", machine.memory)
+    x, pivots = square(packed, "lu", machine), argument(piv, "piv", machine)
     if pivots.operand().shape != (len(x.array),):
         raise ShapeError(f"piv must have shape ({len(x.array)},), but has shape {pivots.array.shape}")
     if pivots.array.dtype.kind not in "iu":

@@ -26,7 +26,7 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
     >>> float(norm([[3, 0], [0, -4]], "nuc"))
     7.0
     """
-    array = argument(x, "x", current_machine().memory).array
+    array = argument(x, "x", current_machine()).array
     if array.dtype.kind not in "biufc":
         raise DtypeError(f"x has dtype {array.dtype}, but a norm needs numbers")
     array = array if array.dtype.kind in "fc" else array.astype(float)

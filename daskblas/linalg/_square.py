@@ -31,7 +31,7 @@ def square(value: ArrayLike, name: str, machine: Machine) -> Argument:
 
 
 def right_hand_side(value: ArrayLike, a: Argument, machine: Machine) -> Argument:
-    b = argument(value, "b", machine.memory)
+    b = argument(value, "b", machine)
     if b.array.ndim not in (1, 2):
         raise ShapeError(f"b must be a vector or a matrix, but has shape {b.array.shape}")
     if (rows := b.operand().shape[0]) != len(a.array):

@@ -25,7 +25,7 @@ ArrayLike = Any
 
 
 def matrix(value: ArrayLike, name: str, machine: Machine) -> Argument:
-    x = argument(value, name, machine.memory)
+    x = argument(value, name, machine)
     if x.array.ndim != 2:
         raise ShapeError(f"Array must be 2D, but {name} has shape {x.array.shape}")
     return x

@@ -16,15 +16,21 @@ from dask.array.core import normalize_chunks
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Apply, Operand
-from daskblas.operands.opened import warn_if_packed
-from daskblas.operands.sources import Stored
-from daskblas.operands.tracing import trace
+from daskblas.operands.opened import is_dataset, warn_if_packed
+from daskblas.operands.sliceable import as_dask
+from daskblas.operands.sources.file import File
+from daskblas.operands.sources.hdf5 import Hdf5
+from daskblas.operands.sources.mapped import Mapped
+from daskblas.operands.sources.stored import Stored
+from daskblas.operands.tracing.surface import trace
 from daskblas.operands.upstream import opened_layers
 from daskblas.plan.grid import halve
+from daskblas.plan.machine import Machine
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import PACKING_ATTRIBUTES, StoredArray
 
 Chunks = tuple[tuple[Any, ...], ...]
+_LARGEST_COPIED = 2**28  # bytes of a map that is open for writing, and so may change before it is read
 
 
 @dataclass(frozen=True)
@@ -59,9 +65,10 @@ def stored_as_dask(array: StoredArray) -> da.Array:
     return da.from_array(array, chunks, name=f"from-zarr-{array.token}", fancy=False, asarray=True, meta=meta)
 
 
-def argument(value: Any, name: str, memory: int) -> Argument:
-    """Check `value` without computing or reading any of it. `memory` is what a task may use."""
+def argument(value: Any, name: str, machine: Machine) -> Argument:
+    """Check `value` without computing any of it."""
     refuse_query_planning()
+    memory = machine.memory
     if "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray):
         warn_if_packed(name, [key for key in PACKING_ATTRIBUTES if key in value.attrs])
         if value.chunks is None and not value.variable._in_memory:
@@ -80,7 +87,37 @@ def argument(value: Any, name: str, memory: int) -> Argument:
     if dask.is_dask_collection(value) or isinstance(value, str | bytes | zarr.Group | dict):
         raise DtypeError(f"{name} must be a dask, NumPy, zarr or xarray array, not a {type(value).__name__}")
     _check_plain(value, name)
-    return _from_numpy(np.asarray(value), name, memory)
+    # Workers on other machines may not see the file, unless the user has set up storage that all share.
+    if machine.shares_scratch and (found := _from_file(value, name, memory)) is not None:
+        return found
+    return _from_numpy(_unmasked(value, name), name, memory)
+
+
+def _unmasked(value: Any, name: str) -> np.ndarray[Any, Any]:
+    """`numpy.asarray` would drop a mask, and leave whatever lies under it."""
+    values = None if _holds_mask(value) else np.asanyarray(value)
+    if values is None or np.ma.is_masked(values):
+        raise DtypeError(f"{name} has masked entries, and its mask would be lost: fill it first (ma.filled)")
+    return np.asarray(values)
+
+
+def _holds_mask(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_holds_mask(item) for item in value if not isinstance(item, int | float))
+    return isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
+
+
+def _from_file(value: Any, name: str, memory: int) -> Argument | None:
+    """A memory map or an HDF5 dataset, which tasks read from its file."""
+    source: File | None
+    turned, source = False, Hdf5.of(value) if is_dataset(value) else None
+    if isinstance(value, np.memmap) and (value.mode == "r" or value.nbytes > _LARGEST_COPIED):
+        turned = _is_turned(value)
+        source = Mapped.of(value.T if turned else value)
+    if source is None:
+        return None
+    array = as_dask(source, "file", _small_chunks(source, memory))
+    return Argument(name, array.T if turned else array, _default_chunks(value))
 
 
 def _adopted(array: zarr.Array[Any]) -> da.Array:
@@ -112,15 +149,22 @@ def _warn_of_raw_arrays(array: da.Array) -> None:
 
 
 def _small_chunks(values: Any, memory: int) -> Any:
-    return halve(values.shape, min(memory // 32, 2**25) // values.itemsize) if values.size else -1
+    return -1 if 0 in values.shape else halve(values.shape, min(memory // 32, 2**25) // values.dtype.itemsize)
+
+
+def _default_chunks(values: Any) -> Chunks:
+    return normalize_chunks("auto" if values.size else -1, values.shape, dtype=values.dtype)
+
+
+def _is_turned(values: np.ndarray[Any, Any]) -> bool:
+    """Going by memory order gives x and x.T one source, so that their product is seen to be symmetric."""
+    return values.flags.f_contiguous and not values.flags.c_contiguous
 
 
 def _from_numpy(values: np.ndarray[Any, Any], name: str, memory: int) -> Argument:
     if values.dtype.hasobject or not values.itemsize:
         raise DtypeError(f"{name} has dtype {values.dtype}, which daskblas does not support")
-    # Going by memory order gives x and x.T one source, so that their product is seen to be symmetric.
-    turned = values.flags.f_contiguous and not values.flags.c_contiguous
+    turned = _is_turned(values)
     base = values.T if turned else values
     array = da.from_array(base, _small_chunks(base, memory))
-    chunks = normalize_chunks("auto" if values.size else -1, values.shape, dtype=values.dtype)
-    return Argument(name, array.T if turned else array, chunks)
+    return Argument(name, array.T if turned else array, _default_chunks(values))

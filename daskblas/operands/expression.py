@@ -7,6 +7,7 @@ evaluated from the same box of each leaf, and two operands that compare equal ha
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -14,10 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskblas.operands.sources import Blocks, Source
-from daskblas.plan.grid import Box, Shape
+from daskblas.operands.source import Namer, Source
+from daskblas.operands.sources.blocks import Blocks
+from daskblas.plan.grid import Box, Grid, Shape, refine
+from daskblas.plan.layout import Footprint
+from daskblas.plan.units import Units
 
 CONJUGATE = "numpy.conjugate"
+_COMPUTED_AT_ONCE = 2**20  # elements
+_READ_AT_ONCE = 2**22
+_CHUNKS_AT_ONCE = 6
 
 
 class Pick(NamedTuple):
@@ -50,6 +57,23 @@ class Leaf:
             spans.append(range(start + step * span.start, start + step * span.stop, step)[:: np.sign(step)])
         return tuple(spans)
 
+    def units(self, axes: Sequence[Units], shape: Shape) -> tuple[Units, ...]:
+        """The units of the source's `axes`, under an operand of `shape`."""
+        found = list(map(Units.broadcast, shape))
+        for (axis, start, step), units in zip(self.picks, axes, strict=True):
+            if axis is not None:
+                found[axis] = units.sliced(range(start, start + step * shape[axis], step))
+        return tuple(found)
+
+    def footprint(self, below: Footprint, shape: Shape) -> Footprint:
+        """A footprint of the source, under an operand of `shape`."""
+        item, requests = below.item_bytes, below.requests
+        for (axis, start, _), units in zip(self.picks, below.axes, strict=True):
+            if axis is None:
+                [count], [length] = units.along((start, start + 1))
+                item, requests = item * float(length), requests * float(count)
+        return replace(below, axes=self.units(below.axes, shape), item_bytes=item, requests=requests)
+
 
 @dataclass(frozen=True)
 class Scalar:
@@ -71,6 +95,8 @@ class Apply:
     args: tuple[Node, ...]
     dtype: np.dtype[Any]
     function: Callable[..., Any] = field(compare=False, repr=False)
+    axes: tuple[int, ...] = ()
+    """Those that it reduces instead. Only the operand of a `Spanned` source has such a node."""
 
 
 Node = Leaf | Scalar | Apply
@@ -95,6 +121,9 @@ class Operand:
     def __repr__(self) -> str:
         return f"<operand {self.shape} {self.dtype}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Operand, (self.root, self.shape, self.dtype)
+
     @property
     def size(self) -> int:
         return math.prod(self.shape)
@@ -108,9 +137,45 @@ class Operand:
     def leaves(self) -> list[Leaf]:
         return [node for node in self.nodes if isinstance(node, Leaf)]
 
+    @cached_property
+    def sources(self) -> list[Source]:
+        """The distinct sources at any depth, each after those that it is computed from."""
+        found: dict[Source, None] = {}
+        for leaf in self.leaves:
+            found |= dict.fromkeys(source for x in leaf.source.operands for source in x.sources)
+            found[leaf.source] = None
+        return list(found)
+
     @property
     def blocks(self) -> list[Blocks]:
-        return list(dict.fromkeys(leaf.source for leaf in self.leaves if isinstance(leaf.source, Blocks)))
+        return [source for source in self.sources if isinstance(source, Blocks)]
+
+    @cached_property
+    def footprints(self) -> tuple[Footprint, ...]:
+        return tuple(leaf.footprint(f, self.shape) for leaf in self.leaves for f in leaf.source.footprints)
+
+    @cached_property
+    def main(self) -> Leaf | None:
+        """The heaviest leaf that is not broadcast."""
+        whole = [leaf for leaf in self.leaves if not self.is_broadcast(leaf)]
+        return max(whole, key=lambda leaf: leaf.source.weight, default=None)
+
+    @cached_property
+    def units(self) -> tuple[Units, ...]:
+        """The parts that are best read at once."""
+        if self.main is not None:
+            return self.main.units(self.main.source.units, self.shape)
+        options = [leaf.units(leaf.source.units, self.shape) for leaf in self.leaves]
+        grid = tuple(
+            max([(0, n), *(x[axis].edges for x in options)], key=len) for axis, n in enumerate(self.shape)
+        )
+        return tuple(map(Units.of, refine(grid, _COMPUTED_AT_ONCE)))
+
+    @cached_property
+    def pieces(self) -> Grid:
+        """`units`, cut smaller where that costs nothing, or where they hold too many chunks."""
+        fetched = self.main.source.fetched_size if self.main else 0
+        return refine(tuple(x.edges for x in self.units), max(_READ_AT_ONCE, _CHUNKS_AT_ONCE * fetched))
 
     def is_broadcast(self, leaf: Leaf) -> bool:
         return len(leaf.axes) < sum(n > 1 for n in self.shape)
@@ -123,7 +188,8 @@ class Operand:
     @property
     def is_view_on_device(self) -> bool:
         """Whether that destination may be a CuPy array, with nothing passing through the host."""
-        return self.is_view and any(source.on_device and not source.staged_as for source in self.blocks)
+        source = self.root.source if isinstance(self.root, Leaf) and self.is_view else None
+        return isinstance(source, Blocks) and source.on_device and not source.staged_as
 
     def view(self, picks: Sequence[Pick], shape: Shape) -> Operand:
         """A view of `shape`, with one pick for each present axis. An axis that no pick names is broadcast."""
@@ -141,6 +207,9 @@ class Operand:
 
         root = _map_leaves(self.root, lambda leaf: Leaf(leaf.source, tuple(map(compose, leaf.picks))))
         return Operand(root, shape, self.dtype)
+
+    def part(self, box: Box) -> Operand:
+        return self.view([Pick(axis, s.start, s.step) for axis, s in enumerate(box)], tuple(map(len, box)))
 
     def transpose(self, axes: Sequence[int]) -> Operand:
         """As `numpy.transpose`; axes of length 1 may be left out."""
@@ -160,14 +229,26 @@ class Operand:
             return replace(self, root=self.root.args[0])
         return replace(self, root=Apply(CONJUGATE, (self.root,), self.dtype, np.conjugate))
 
-    def with_sources(self, change: Callable[[Source], Source]) -> Operand:
-        return replace(self, root=_map_leaves(self.root, lambda leaf: Leaf(change(leaf.source), leaf.picks)))
+    def with_leaves(self, change: Callable[[Leaf], Node]) -> Operand:
+        return replace(self, root=_map_leaves(self.root, change))
+
+    @cached_property
+    def has_keys(self) -> bool:
+        return any(source.has_keys for source in self.sources)
 
     def keys(self, box: Box) -> list[Any]:
         """The Dask keys that reading `box` needs."""
         return [key for leaf in self.leaves for key in leaf.source.keys(leaf.source_box(box))]
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]:
+    def under(self, box: Box) -> Iterator[tuple[Source, Box]]:
+        """What reading `box` reads of the sources that are not derived."""
+        for leaf in self.leaves:
+            if not leaf.source.is_derived:
+                yield leaf.source, leaf.source_box(box)
+            for operand, part in leaf.source.below(leaf.source_box(box)):
+                yield from operand.under(part)
+
+    def describe(self, name_of: Namer) -> list[Any]:
         """As JSON. Stored fingerprints hash this, so its form must not change (docs/formats.md)."""
 
         def described(node: Node) -> Any:
@@ -187,7 +268,35 @@ def walk(node: Node) -> Iterator[Node]:
     yield node
 
 
-def _map_leaves(node: Node, change: Callable[[Leaf], Leaf]) -> Node:
+def substituted(
+    operands: Sequence[Operand], change: Callable[[Source], Source | Operand | None]
+) -> list[Operand]:
+    """With each source replaced by what `change` gives. Where that is None, it goes on below the source."""
+    done: dict[Source, Source | Operand] = {}
+
+    def new_source(source: Source) -> Source | Operand:
+        if source not in done:
+            if (found := change(source)) is None:
+                below = list(map(new_operand, source.operands))
+                same = all(map(operator.is_, below, source.operands))
+                found = source if same else source.with_operands(below)
+            done[source] = found
+        return done[source]
+
+    def new_operand(operand: Operand) -> Operand:
+        def new_leaf(leaf: Leaf) -> Node:
+            found = new_source(leaf.source)
+            if isinstance(found, Operand):
+                return found.view(leaf.picks, operand.shape).root
+            return Leaf(found, leaf.picks)
+
+        same = all(new_source(x.source) == x.source for x in operand.leaves)
+        return operand if same else operand.with_leaves(new_leaf)
+
+    return list(map(new_operand, operands))
+
+
+def _map_leaves(node: Node, change: Callable[[Leaf], Node]) -> Node:
     if isinstance(node, Apply):
         return replace(node, args=tuple(_map_leaves(arg, change) for arg in node.args))
     return change(node) if isinstance(node, Leaf) else node

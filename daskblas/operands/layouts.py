@@ -3,68 +3,59 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
 
 from daskblas.operands.expression import Apply, Leaf, Operand
-from daskblas.operands.sources import Stored
-from daskblas.plan.grid import Grid, Shape, axis_overlaps, regular_grid, whole
-from daskblas.plan.layout import Footprint, Layout
+from daskblas.plan.grid import outline, whole
+from daskblas.plan.layout import Layout
 
 
-def layout_of(operand: Operand, name: str) -> Layout:
-    footprints = tuple(f for leaf in operand.leaves for f in _footprints(leaf, operand.shape))
-    if operand.is_view:
-        return Layout(name, operand.shape, footprints)
+def layout_of(operand: Operand, name: str, into: np.dtype[Any] | None = None) -> Layout:
+    """`into` is the dtype of the buffers that it will be read into, if that is known."""
+    leaves, direct = operand.leaves, in_place(operand, into)
+    if direct is not None and not direct.source.is_derived:
+        direct = None  # the memory that is planned for these has a say in stored fingerprints
     copies = tuple(
         (leaf.dtype.itemsize, leaf.dtype.itemsize * math.prod(operand.shape[axis] for axis in leaf.axes))
-        for leaf in operand.leaves
+        for leaf in leaves
+        if leaf is not direct and (leaf.source.is_derived or not operand.is_view)
     )
     # Each result, and one more for what a function makes on its way.
     steps = [node.dtype.itemsize for node in operand.nodes if isinstance(node, Apply)]
-    return Layout(name, operand.shape, footprints, copies, sum(steps) + max(steps, default=0))
-
-
-def _footprints(leaf: Leaf, shape: Shape) -> Iterator[Footprint]:
-    source, item = leaf.source, leaf.dtype.itemsize
-    if not isinstance(source, Stored):
-        held = source.staged_as is None
-        yield _footprint(
-            leaf, shape, source.token, source.grid, None, item, held, 0 if held else 2 * source.block_bytes
-        )
-        return
-    array, encoding = source.array, source.array.encoding
-    yield _footprint(
-        leaf, shape, source.token, source.grid, encoding.chunk.shape, item, False, array.buffer_bytes
+    return Layout(
+        name,
+        operand.shape,
+        operand.footprints,
+        copies,
+        sum(steps) + max(steps, default=0),
+        max((leaf.source.piece_bytes for leaf in leaves), default=0),
+        operand.pieces if _is_computed(operand) else None,
     )
-    if encoding.index is not None:
-        shards = regular_grid(array.shape, encoding.object.shape)
-        yield _footprint(
-            leaf, shape, f"{source.token} index", shards, (1,) * array.ndim, encoding.index.nbytes, False, 0
-        )
 
 
-def _footprint(
-    leaf: Leaf,
-    shape: Shape,
-    name: str,
-    units: Grid,
-    padded: Shape | None,
-    item: float,
-    held: bool,
-    buffer: int,
-) -> Footprint:
-    """`padded` is the shape that every unit has at the source, if the last ones are stored full size."""
-    grid: list[tuple[int, ...]] = [(0, n) for n in shape]
-    lengths: list[tuple[int, ...]] = [(1,)] * len(shape)
-    for i, (pick, edges, span) in enumerate(
-        zip(leaf.picks, units, leaf.source_box(whole(shape)), strict=True)
+def in_place(operand: Operand, dtype: np.dtype[Any] | None) -> Leaf | None:
+    """A leaf that can be read into a destination of `dtype`, and be worked on there."""
+    fitting = (x for x in operand.leaves if dtype is not None and x.dtype == dtype)
+    return max((x for x in fitting if not operand.is_broadcast(x)), key=_is_derived, default=None)
+
+
+def _is_derived(leaf: Leaf) -> bool:
+    return leaf.source.is_derived
+
+
+def _is_computed(operand: Operand) -> bool:
+    """Whether it has far more elements than any array that it reads."""
+    if any(
+        f
+        for x in operand.leaves
+        if not (x.source.is_derived or operand.is_broadcast(x))
+        for f in x.source.footprints
     ):
-        met = list(axis_overlaps(edges, span))
-        sizes = tuple(padded[i] if padded else edges[part + 1] - edges[part] for part, _, _ in met)
-        if pick.axis is None:
-            item *= sizes[0]
-            continue
-        cuts = (0, *(place.stop for _, _, place in met))
-        grid[pick.axis] = cuts if pick.step > 0 else tuple(len(span) - cut for cut in reversed(cuts))
-        lengths[pick.axis] = sizes if pick.step > 0 else sizes[::-1]
-    return Footprint(name, tuple(grid), tuple(lengths), item, held, buffer)
+        return False
+    once, axes = outline(whole(operand.shape)), range(len(operand.shape))
+    return (
+        all(2 * f.reach(axes, once)[1] * f.item_bytes < operand.size for f in operand.footprints)
+        and operand.size > 0
+    )

@@ -1,4 +1,4 @@
-"""Recognising the zarr array in what Dask slices: daskblas's own, zarr's, or xarray's lazy wrappers."""
+"""Recognising the stored array in what Dask slices: daskblas's own, zarr's, h5py's, or xarray's wrappers."""
 
 from __future__ import annotations
 
@@ -15,8 +15,11 @@ import zarr
 
 from daskblas.errors import PackedDataWarning
 from daskblas.operands.expression import Operand, Pick
-from daskblas.operands.functions import applied, labelled
-from daskblas.operands.sources import Stored
+from daskblas.operands.sliceable import Sliceable
+from daskblas.operands.sources.hdf5 import Hdf5
+from daskblas.operands.sources.netcdf import WRAPPERS, NetCdf
+from daskblas.operands.sources.stored import Stored
+from daskblas.operands.tracing.functions import applied, labelled
 from daskblas.plan.grid import Shape
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import StoredArray
@@ -42,10 +45,19 @@ def warn_if_packed(what: object, attributes: Iterable[str]) -> None:
         warn(message, PackedDataWarning)
 
 
-def opened_operand(source: Any) -> Operand | None:
-    """The operand that slicing `source` reads, or None if it is not a zarr array in a known wrapping."""
+def is_dataset(value: Any) -> bool:
+    return "h5py" in sys.modules and type(value) is sys.modules["h5py"].Dataset
+
+
+def opened_operand(source: Any, files: bool = False) -> Operand | None:
+    """The operand that slicing `source` reads, if that is a zarr array or, with `files`, one in a file."""
+    if isinstance(source, Sliceable):
+        return Operand.of(source.source)
+    if files and (is_dataset(source) or type(source).__name__ in WRAPPERS):
+        found = Hdf5.of(source) if is_dataset(source) else NetCdf.of(source)
+        return None if found is None else Operand.of(found)
     if isinstance(source, StoredArray):
-        return Operand.of(Stored(source.token, source))
+        return Operand.of(Stored(source))
     if type(source) is zarr.Array:
         return opened_operand(StoredArray.adopt(source)) if is_regular(document_of(source)) else None
     if not type(source).__module__.startswith("xarray."):
@@ -53,7 +65,7 @@ def opened_operand(source: Any) -> Operand | None:
     kind = type(source).__name__
     if kind == "ZarrArrayWrapper":
         return opened_operand(source.get_array())
-    inner = opened_operand(getattr(source, "array", None))
+    inner = opened_operand(getattr(source, "array", None), files)
     if inner is None or kind in _TRANSPARENT:
         return inner
     if kind == "LazilyIndexedArray":

@@ -3,39 +3,64 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+from dask.array.chunk import astype
 from numpy.typing import NDArray
 
 from daskblas.kernels.buffers import recycled
 from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
-from daskblas.operands.sources import Inputs, Stored
-from daskblas.plan.grid import Box, Shape, as_view, boxes, regular_grid, whole, within
+from daskblas.operands.layouts import in_place
+from daskblas.operands.source import Inputs, Source
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Box, Shape, as_view
 from daskblas.plan.layout import SLAB
+
+CHUNKS = "chunks"
+"""Under this key a task may put a dict into its `Inputs`. Every chunk that it fetches is then kept there."""
+_SHORTEST_ROW = 256  # of a slab; NumPy's loops are slow on shorter ones
+_UFUNCS: dict[Any, np.ufunc] = {
+    operator.add: np.add,
+    operator.sub: np.subtract,
+    operator.mul: np.multiply,
+    operator.truediv: np.true_divide,
+    operator.neg: np.negative,
+}
 
 
 def read(operand: Operand, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int = 1) -> None:
     """out[...] = operand[box]."""
-    if isinstance(operand.root, Leaf) and operand.is_view:
-        _read_leaf(operand.root, box, out, inputs, lanes)
+    root = operand.root
+    if isinstance(root, Leaf) and operand.is_view and (out.dtype == root.dtype or not root.source.is_derived):
+        _read_leaf(root, box, out, inputs, lanes)
         return
-    buffers = {}
+    direct, buffers = in_place(operand, out.dtype), {}
     for leaf in operand.leaves:
         shape = tuple(len(span) if axis in leaf.axes else 1 for axis, span in enumerate(box))
-        buffers[leaf] = _empty(shape, leaf.dtype, _leaf_order(leaf, len(box)))
-    with holding(sum(buffer.nbytes for buffer in buffers.values())):
+        buffers[leaf] = (
+            out if leaf is direct else empty_in_order(shape, leaf.dtype, _leaf_order(leaf, len(box)))
+        )
+    with holding(sum(buffer.nbytes for buffer in buffers.values() if buffer is not out)):
         for leaf, buffer in buffers.items():
             _read_leaf(leaf, box, buffer, inputs, lanes)
         _evaluate(operand, buffers, out)
 
 
+def values_of(operand: Operand, box: Box, inputs: Inputs, lanes: int = 1) -> NDArray[Any]:
+    """operand[box] as a new array."""
+    read(operand, box, out := empty_for(operand, g.shape_of(box)), inputs, lanes)
+    return out
+
+
 def borrow(operand: Operand, box: Box, inputs: Inputs) -> NDArray[Any] | None:
     """operand[box], for reading only, if its source has it at hand."""
     leaf = operand.root
-    if not (isinstance(leaf, Leaf) and hasattr(leaf.source, "lend") and len(leaf.axes) == len(box)):
+    if not (isinstance(leaf, Leaf) and len(leaf.axes) == len(box)):
         return None
     if any(pick.axis is None or pick.step != 1 for pick in leaf.picks):
         return None
@@ -51,48 +76,95 @@ def memory_order(operand: Operand) -> list[int]:
 
 def empty_for(operand: Operand, shape: Shape, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
     """A buffer in that order."""
-    return _empty(shape, dtype or operand.dtype, memory_order(operand))
+    return empty_in_order(shape, dtype or operand.dtype, memory_order(operand))
+
+
+def empty_in_order(shape: Shape, dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
+    return recycled(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
 
 
 def _leaf_order(leaf: Leaf, ndim: int) -> list[int]:
-    picks = leaf.picks
-    if isinstance(leaf.source, Stored):
-        picks = tuple(picks[axis] for axis in leaf.source.array.encoding.chunk.axes)
-    varying = [pick.axis for pick in picks if pick.axis is not None]
+    varying = [axis for i in leaf.source.order if (axis := leaf.picks[i].axis) is not None]
     return [axis for axis in range(ndim) if axis not in varying] + varying
-
-
-def _empty(shape: Shape, dtype: np.dtype[Any], order: Sequence[int]) -> NDArray[Any]:
-    return recycled(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
 
 
 def _read_leaf(leaf: Leaf, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
     others = [axis for axis in range(out.ndim) if axis not in leaf.axes]
     view = out.transpose([*others, *leaf.axes])[as_view([0] * len(others))]
     turns = [None if axis is None else slice(None, None, np.sign(step)) for axis, _, step in leaf.picks]
-    leaf.source.read(leaf.source_box(box), view[as_view(turns)], inputs, lanes)
+    source = leaf.source
+    reader = partial(_read_kept, source) if CHUNKS in inputs and is_kept(source) else source.read
+    reader(leaf.source_box(box), view[as_view(turns)], inputs, lanes)
+
+
+def is_kept(source: Source) -> bool:
+    """Whether its chunks go into `CHUNKS`."""
+    return not source.is_derived and any(not (f.held or f.computed) for f in source.footprints)
+
+
+def _read_kept(source: Source, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+    for index, inside, place in g.overlaps(source.grid, box):
+        if (source.token, index) not in inputs[CHUNKS]:
+            whole = g.part(source.grid, index)
+            chunk = empty_in_order(g.shape_of(whole), source.dtype, source.order)
+            source.read(whole, chunk, inputs, lanes)
+            inputs[CHUNKS][source.token, index] = chunk
+        out[as_view(place)] = inputs[CHUNKS][source.token, index][as_view(inside)]
+
+
+def _into(node: Apply) -> Callable[..., Any] | None:
+    """The function in a form that takes `out`, if it has one."""
+    function = node.function
+    if isinstance(function, partial):
+        [*_, arg] = node.args
+        is_cast = function.func is astype and not isinstance(arg, Scalar) and arg.dtype != node.dtype
+        return _cast if is_cast else None
+    return function if isinstance(function, np.ufunc) else _UFUNCS.get(function)
+
+
+def _cast(values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
+    np.copyto(out, values, casting="unsafe")
+    return out
 
 
 def _evaluate(operand: Operand, buffers: dict[Leaf, NDArray[Any]], out: NDArray[Any]) -> None:
-    nodes = operand.nodes
+    """Slab by slab. Steps write over their results for the slab before: fresh memory is slower than they are."""
+    nodes, last_shape = operand.nodes, None
     values = [node.value if isinstance(node, Scalar) else None for node in nodes]
-    leaves = [(nodes.index(leaf), np.broadcast_to(buffer, out.shape)) for leaf, buffer in buffers.items()]
+    leaves = [(nodes.index(leaf), buffer, leaf.axes) for leaf, buffer in buffers.items()]
     steps = [
-        (i, node.function, [nodes.index(arg) for arg in node.args])
+        (i, node.function, _into(node), [nodes.index(arg) for arg in node.args])
         for i, node in enumerate(nodes)
         if isinstance(node, Apply)
     ]
-    for slab in _slabs(out.shape, memory_order(operand)):
-        for i, buffer in leaves:
-            values[i] = buffer[slab]
-        for i, function, args in steps:
-            values[i] = None
-            values[i] = function(*[values[j] for j in args])
-        out[slab] = values[-1]
+    direct = len(nodes) - 1 if operand.dtype == out.dtype else None
+    for slab in _slabs(out.shape, slab_shape(operand, out.shape)):
+        target = out[as_view(slab)]
+        for i, buffer, axes in leaves:
+            values[i] = buffer[as_view(x if axis in axes else slice(None) for axis, x in enumerate(slab))]
+        for i, function, into, args in steps:
+            if into and i == direct:
+                values[i] = into(*[values[j] for j in args], out=target)
+            elif into and target.shape == last_shape and isinstance(values[i], np.ndarray):
+                into(*[values[j] for j in args], out=values[i])
+            else:
+                values[i] = None
+                values[i] = function(*[values[j] for j in args])
+        if values[-1] is not target:
+            target[...] = values[-1]
+        last_shape = target.shape
 
 
-def _slabs(shape: Shape, order: Sequence[int]) -> Iterator[tuple[Any, ...]]:
-    unit = [1] * len(shape)
+def slab_shape(operand: Operand, shape: Shape) -> Shape:
+    """Small enough for the cache, but whole along the axes that the operand reduces."""
+    spanned = {axis for node in operand.nodes if isinstance(node, Apply) for axis in node.axes}
+    unit, order = [n if axis in spanned else 1 for axis, n in enumerate(shape)], memory_order(operand)
     for axis in reversed(order):
-        unit[axis] = max(1, min(shape[axis], SLAB // math.prod(unit)))
-    return ((*within(box, whole(shape)), ...) for box in boxes(regular_grid(shape, tuple(unit))))
+        if axis not in spanned:
+            least = _SHORTEST_ROW if axis == order[-1] else 1
+            unit[axis] = max(1, min(shape[axis], max(least, SLAB // math.prod(unit))))
+    return tuple(unit)
+
+
+def _slabs(shape: Shape, unit: Shape) -> Iterator[tuple[slice, ...]]:
+    return (g.within(box, g.whole(shape)) for box in g.boxes(g.regular_grid(shape, unit)))

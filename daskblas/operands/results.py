@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Protocol
 
 import dask.array as da
@@ -11,7 +12,8 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from daskblas.kernels.cuda import is_device_array, on_device
 from daskblas.operands.expression import Operand
-from daskblas.operands.sources import Source
+from daskblas.operands.source import Namer
+from daskblas.plan.summary import OperandPlan
 
 
 class Described(Protocol):
@@ -20,7 +22,7 @@ class Described(Protocol):
     @property
     def operands(self) -> tuple[Operand, ...]: ...
 
-    def describe(self, name_of: Callable[[Source], Any]) -> list[Any]: ...
+    def describe(self, name_of: Namer) -> list[Any]: ...
 
 
 class ResultLayer(MaterializedLayer):
@@ -30,7 +32,13 @@ class ResultLayer(MaterializedLayer):
     algorithm: str | None = None
     lower_bound_bytes = 0
     uses_scratch = False
+    scratch: Any = None
+    """That of its tasks, if they use it or leave anything in it for a rerun."""
+    resumes = False
+    """Whether a rerun can go on from what its tasks leave in `scratch`."""
     witnesses: tuple[Any, ...] = ()
+    operands: Mapping[Any, OperandPlan] = MappingProxyType({})
+    advice: tuple[str, ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

@@ -17,8 +17,8 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.opened import opened_operand
 from daskblas.operands.results import result_layers
-from daskblas.operands.sources import Stored
-from daskblas.operands.tracing import sliced_source
+from daskblas.operands.sources.stored import Stored
+from daskblas.operands.tracing.surface import original, sliced_source
 from daskblas.plan.grid import grid_of
 from daskblas.plan.summary import Cost
 from daskblas.storage.folder import Folder
@@ -26,11 +26,13 @@ from daskblas.storage.locate import locate
 from daskblas.storage.reader import StoredArray
 
 
-def opened_layers(graph: Any) -> Iterator[tuple[str, Any, Operand]]:
-    """For each layer that slices a zarr array: its name, what it slices, and that as an operand."""
+def opened_layers(graph: Any, files: bool = False) -> Iterator[tuple[str, Any, Operand]]:
+    """For each layer that slices a zarr array, or with `files` any stored one: its name, what it slices, and
+    that as an operand.
+    """
     for name in graph.layers:
         source = sliced_source(graph, name)
-        if source is not None and (operand := opened_operand(source)) is not None:
+        if source is not None and (operand := opened_operand(source, files)) is not None:
             yield name, source, operand
 
 
@@ -38,16 +40,20 @@ def opened_arrays(graphs: Sequence[Any]) -> list[StoredArray]:
     """The zarr arrays that layers of `graphs` slice, or that the results in them read."""
     operands = [operand for graph in graphs for _, _, operand in opened_layers(graph)]
     operands += [x for layer in result_layers(graphs) if layer.recipe for x in layer.recipe.operands]
-    return [leaf.source.array for x in operands for leaf in x.leaves if isinstance(leaf.source, Stored)]
+    return [source.array for x in operands for source in x.sources if isinstance(source, Stored)]
 
 
 def reads_by_dask(graph: Any, culled: Any) -> Cost:
-    """What Dask's own tasks in `culled`, a part of `graph`, fetch from zarr arrays."""
-    kept = {layer.output: len(layer) for layer in culled.layers.values() if isinstance(layer, Blockwise)}
+    """What Dask's own tasks in `culled`, a part of `graph`, fetch from stored arrays."""
+    kept = {
+        x.output: len(layer)
+        for layer in culled.layers.values()
+        if isinstance(x := original(layer), Blockwise)
+    }
     total = Cost()
-    for name, _, operand in opened_layers(graph):
+    for name, _, operand in opened_layers(graph, files=True) if kept else ():
         if name in kept and operand.size:
-            layer = graph.layers[name]
+            layer = original(graph.layers[name])
             [slices] = layer.io_deps.values()
             grid = grid_of(slices.chunks)
             total += Cost(*(n * kept[name] // len(layer) for n in layout_of(operand, name).cost(grid)))
@@ -87,6 +93,7 @@ def everything_read(graphs: Iterable[Any], hints: set[str]) -> tuple[list[Stored
     """The zarr arrays anywhere in `graphs`, and the folders of those and of any path that holds a hint."""
     finder = _Finder(hints)
     for layer in {name: layer for graph in graphs for name, layer in graph.layers.items()}.values():
+        layer = original(layer)
         for part in [layer.task, *layer.indices] if isinstance(layer, Blockwise) else layer.values():
             with suppress(Exception):  # a task for threads need not be picklable
                 finder.dump(part)

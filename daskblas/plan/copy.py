@@ -43,9 +43,8 @@ def _memory(
     source: Layout, item_bytes: int, target: Target, tiles: g.Grid, readers: int, writers: int
 ) -> int:
     elements = math.prod(g.largest(tiles))
-    held = sum(f.reach(range(len(tiles)), tiles)[2] * f.item_bytes for f in source.footprints if f.held)
     moving = max(source.reading_bytes(elements, readers), writers * target.buffer_bytes)
-    return math.ceil(elements * item_bytes + held + moving)
+    return math.ceil(elements * item_bytes + source.held_bytes(tiles) + moving)
 
 
 def _seconds(source: Layout, item_bytes: int, target: Target, tiles: g.Grid, machine: Machine) -> float:

@@ -19,7 +19,7 @@ import numpy as np
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Edges, Grid
 from daskblas.plan.layout import Layout, Target, bytes_once, too_small
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 
 KERNEL_ROWS = 512
 """Kernels that cannot accumulate in place make their temporary products for this many rows at a time."""
@@ -49,6 +49,7 @@ def order_of_steps(panels: int, strips: int, holds_two: bool) -> list[tuple[int,
 _MOST_AHEAD = 4
 _LONGEST_SIDE = 2**31 - 1  # BLAS takes 32-bit sizes
 _MOST_FAN_IN = 8
+_MOST_LINKS = 50_000  # in all; a graph of more would take minutes to build and to send
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
 _BLAS_DEPTH = 512  # and gains nothing from deeper panels
 _THRIFT = 0.1  # a store is shared and billed: 10% less traffic is worth 1% more time
@@ -158,11 +159,11 @@ def _spread(values: Any, dimension: int) -> Any:
     return np.array(values, dtype=float).reshape([-1 if d == dimension else 1 for d in range(7)])
 
 
-def _reach(layout: Layout, *options: _Options) -> list[tuple[bool, Any, Any, list[Any], list[Any]]]:
-    """Per footprint: held?, item bytes, units met in all; by decision, the volume in all and at most."""
+def _reach(layout: Layout, *options: _Options) -> list[tuple[int, Any, Any, list[Any], list[Any]]]:
+    """Per footprint: copies held, item bytes, units met in all; by decision, the volume in all and at most."""
     found = []
     for f in layout.footprints:
-        units, totals, peaks, start = 1.0, [], [], 0
+        units, totals, peaks, start = f.requests, [], [], 0
         for option in options:
             axes = range(start, start := start + len(option.grids[0]))
             reach = zip(*(f.reach(axes, grid) for grid in option.grids), strict=True)
@@ -240,9 +241,24 @@ class _Search:
         per_chain = np.ceil(self.panels.count / np.concatenate(wanted, axis=_SPLITS))
         self.splits = np.ceil(self.panels.count / per_chain)
         links = _spread((1, 2, 4, 16, 64, 2**62) if held else (1,), _LINKS)
-        self.panels_per_task = np.ceil(per_chain / links)
+        self.panels_per_task = np.minimum(np.ceil(per_chain / links), self._most_panels())
         self.links = np.ceil(per_chain / self.panels_per_task)
         self.tile_bytes = self.batch.size * self.rows.size * self.cols.size * self.problem.items.tile
+
+    def _most_panels(self) -> Any:
+        """As many as a task gets through in a few minutes."""
+        problem, machine, items = self.problem, self.machine, self.problem.items
+        flops = (
+            problem.flops_per_term
+            * float(math.prod(problem.a.shape))
+            * math.prod(problem.b.shape[problem.batch_ndim :][: problem.ndims[2]])
+        )
+        if flops / (1 + self.triangular) / machine.flops_per_second > _MOST_LINKS * LONGEST_TASK_SECONDS:
+            return np.inf
+        computing = self.rows.size * self.cols.size * problem.flops_per_term / machine.flops_per_second
+        reading = (self.rows.size * items.a + self.cols.size * items.b) / machine.store_bytes_per_second
+        seconds = self.batch.size * self.panels.size * np.maximum(computing, reading)
+        return np.maximum(1, LONGEST_TASK_SECONDS // seconds)
 
     def _memory(self) -> Any:
         problem, items, tile = self.problem, self.problem.items, self.tile_bytes
@@ -265,11 +281,11 @@ class _Search:
         if problem.c is not None:
             streaming = np.maximum(streaming, problem.c.reading_bytes(tile / items.tile, self.read_lanes))
 
-        held: Any = sum(item * math.prod(peaks) for is_held, item, _, _, peaks in self.c_reach if is_held)
-        for is_held, item, _, totals, peaks in self.a_reach + self.b_reach:
-            if is_held:
+        held: Any = sum(copies * item * math.prod(peaks) for copies, item, _, _, peaks in self.c_reach)
+        for times, item, _, totals, peaks in self.a_reach + self.b_reach:
+            if times:
                 inner = np.minimum(totals[2].min(), peaks[2] * self.panels_per_task)
-                held = held + item * peaks[0] * peaks[1] * inner
+                held = held + times * item * peaks[0] * peaks[1] * inner
 
         self.writing = self.write_lanes * self.target.buffer_bytes
         copies = np.maximum(self.target.tile_copies, np.where(self.links > 1, 2, 1))

@@ -154,3 +154,18 @@ def groupings(grid: Grid, limit: int) -> list[Grid]:
     steps = {round(units ** (i / limit)) for i in range(limit + 1)}
     sizes = {ceil_div(units, ceil_div(units, most)) for most in steps}
     return list(dict.fromkeys(group(grid, most) for most in sorted(sizes)))
+
+
+def part(grid: Grid, index: Shape) -> Box:
+    """The box of `grid` with this index."""
+    return tuple(range(edges[i], edges[i + 1]) for edges, i in zip(grid, index, strict=True))
+
+
+def pieces(grid: Grid, box: Box) -> Iterator[tuple[Box, tuple[slice, ...]]]:
+    """`box` as `grid` cuts it: each piece, and its index in an array that holds `box`."""
+    for _, _, place in overlaps(grid, box):
+        yield tuple(span[cut] for span, cut in zip(box, place, strict=True)), place
+
+
+def reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+    return tuple(1 if axis in axes else n for axis, n in enumerate(shape))

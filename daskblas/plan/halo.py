@@ -102,10 +102,10 @@ def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[F
     worked = n + sum(float((side - side * (side / max(2 * halo, 1))).sum()) for side in (before, after))
     fetched = []
     for footprint in footprints:
-        lengths = np.zeros(len(start), np.int64)
+        lengths = np.zeros(len(start))
         for lap in range(int(low.min()) // n, g.ceil_div(int(high.max()), n)):
             ends = np.clip(np.stack([low, high], axis=1) - lap * n, 0, n)
-            lengths += footprint.along(axis, tuple(ends.ravel()))[1][::2] * (ends[:, 0] < ends[:, 1])
+            lengths += footprint.axes[axis].along(tuple(ends.ravel()))[1][::2] * (ends[:, 0] < ends[:, 1])
         fetched.append((int(lengths.sum()), int(lengths.max())))
     windows = high - low
     return _Cut(edges, longest, int(windows.max()), int(windows.sum()), worked, tuple(fetched), unblocked)

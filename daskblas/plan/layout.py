@@ -3,69 +3,84 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from daskblas.errors import BudgetError
-from daskblas.plan.grid import Edges, Grid, Shape, largest, outline, whole
+from daskblas.plan.grid import Grid, Shape, largest, outline, whole
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
+from daskblas.plan.units import Units
 
 SLAB = 2**15
 """Element-wise work is done on this many elements at a time, so that temporaries stay in cache."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Footprint:
-    """The units (stored chunks, or Dask's) of one source, as they lie under an operand.
+    """The units (stored chunks, or Dask's) of one source, as they lie under each axis of an operand.
 
-    A unit is fetched whole. Along each operand axis a new one begins at each of `grid`'s edges, and
-    `lengths` says how long it is at the source. `item_bytes` is the size of a unit of length 1 everywhere.
+    `item_bytes` is the size of a unit of length 1 everywhere.
     """
 
     source: str
-    grid: Grid
-    lengths: tuple[tuple[int, ...], ...]
+    axes: tuple[Units, ...]
     item_bytes: float
-    held: bool = False
-    """The units are Dask dependencies: they take memory for the whole task, and no store is read."""
+    held: int = 0
+    """If the units are Dask dependencies, no store is read, and a task needs room for this many copies."""
     buffer_bytes: int = 0
     """Memory that one fetch in flight takes."""
+    requests: float = 1
+    """For a unit that counts 1 along every axis."""
+    computed: bool = False
+    """The units are made by the task. That is priced as reading them, but moves nothing."""
 
-    @cached_property
-    def _tables(self) -> list[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-        return [(np.array(e), np.cumsum((0, *n))) for e, n in zip(self.grid, self.lengths, strict=True)]
-
-    def along(self, axis: int, cuts: Edges) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """For each part of `cuts`: the number of units that it meets, and their summed length."""
-        edges, sums = self._tables[axis]
-        first = edges.searchsorted(cuts[:-1], "right") - 1
-        stop = edges.searchsorted(cuts[1:], "left")
-        return stop - first, sums[stop] - sums[first]
+    @property
+    def grid(self) -> Grid:
+        return tuple(axis.edges for axis in self.axes)
 
     def reach(self, axes: range, cuts: Grid) -> tuple[float, float, float]:
         """Over the boxes of `cuts` on `axes`: all units met, all their volume, and the most for one box."""
-        parts = [self.along(axis, edges) for axis, edges in zip(axes, cuts, strict=True)]
+        parts = [self.axes[axis].along(edges) for axis, edges in zip(axes, cuts, strict=True)]
         return (
             math.prod(float(units.sum()) for units, _ in parts),
             math.prod(float(lengths.sum()) for _, lengths in parts),
             math.prod(float(lengths.max(initial=0)) for _, lengths in parts),
         )
 
+    def held_bytes(self, cuts: Grid) -> float:
+        """The most memory that Dask's blocks take for a box of `cuts`."""
+        return self.held and self.held * self.reach(range(len(cuts)), cuts)[2] * self.item_bytes
+
     def cost(self, cuts: Grid) -> Cost:
         """The cost of reading each box of `cuts` on its own."""
         units, volume, _ = self.reach(range(len(cuts)), cuts)
         if self.held:
             return Cost(bytes_received=round(volume * self.item_bytes))
-        return Cost(bytes_read=round(volume * self.item_bytes), requests=round(units))
+        if self.computed:
+            return Cost(bytes_evaluated=round(volume * self.item_bytes))
+        return Cost(bytes_read=round(volume * self.item_bytes), requests=round(units * self.requests))
+
+    def cut(self, pieces: Grid) -> Footprint:
+        """For a reader that takes each box of `pieces` on its own."""
+        return self if self.held else replace(self, axes=tuple(map(Units.cut, self.axes, pieces)))
+
+    def spanning(self, lengths: Mapping[int, int]) -> Footprint:
+        """With new lengths for some axes, any part of which needs all that lay along the old one."""
+        axes = list(self.axes)
+        for i, length in lengths.items():
+            axes[i] = replace(
+                axes[i].cut((0, int(axes[i].bounds[-1]))), bounds=np.array([0, length]), exact=False
+            )
+        return replace(self, axes=tuple(axes))
 
     @property
     def unit_bytes(self) -> int:
-        return round(self.item_bytes * math.prod(max(n, default=0) for n in self.lengths))
+        return round(self.item_bytes * math.prod(axis.lengths.max(initial=0) for axis in self.axes))
 
 
 @dataclass(frozen=True)
@@ -78,26 +93,39 @@ class Layout:
     copies: tuple[tuple[int, int], ...] = ()
     """For each input of element-wise work: its item size, and its bytes in all."""
     temporary_item_bytes: int = 0
+    piece_bytes: int = 0
+    """Memory that a source takes to compute one piece of itself."""
+    computed: Grid | None = None
+    """How to cut an operand that is computed from much smaller arrays, whose chunks say little."""
 
     @cached_property
     def grids(self) -> list[Grid]:
         """Grids that cost no double reading of some source, the heaviest source first."""
         once = outline(whole(self.shape))
         heaviest = sorted(self.footprints, key=lambda f: -f.reach(range(len(once)), once)[1] * f.item_bytes)
-        return list(dict.fromkeys(f.grid for f in heaviest))[:2] or [once]
+        grids = [self.computed] * (self.computed is not None) + [f.grid for f in heaviest]
+        return list(dict.fromkeys(filter(None, grids)))[:2] or [once]
 
-    @property
+    @cached_property
     def buffer_bytes(self) -> int:
-        return max((f.buffer_bytes for f in self.footprints), default=0)
+        return max([self.piece_bytes, *(f.buffer_bytes for f in self.footprints)])
 
     def reading_bytes(self, elements: Any, lanes: int) -> Any:
         """Memory, beside the destination, for reading a box of `elements` (a number or an array of them)."""
         copies = sum(np.minimum(item * elements, most) for item, most in self.copies)
         return copies + np.minimum(elements, SLAB) * self.temporary_item_bytes + lanes * self.buffer_bytes
 
+    def held_bytes(self, cuts: Grid) -> float:
+        """The most memory that Dask's blocks take for a box of `cuts`."""
+        return sum(f.held_bytes(cuts) for f in self.footprints)
+
     def cost(self, cuts: Grid) -> Cost:
         made = self.temporary_item_bytes * math.prod(edges[-1] - edges[0] for edges in cuts)
         return sum((f.cost(cuts) for f in self.footprints), Cost(bytes_evaluated=made))
+
+    def priced_bytes(self, cuts: Grid) -> float:
+        """What reading each box of `cuts` fetches from stores, or makes in their place."""
+        return sum(f.reach(range(len(cuts)), cuts)[1] * f.item_bytes for f in self.footprints if not f.held)
 
     def bytes_once(self) -> dict[str, int]:
         """By source, the stored bytes under the operand."""

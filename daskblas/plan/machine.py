@@ -16,6 +16,8 @@ DEVICE_COPIES = 2
 """On a GPU a task takes at most this many times its planned memory: little there works in place."""
 _TASKS_PER_MIXED_SLOT = 4
 MOST_LANES = 16
+LONGEST_TASK_SECONDS = 240
+"""Planners keep tasks shorter than this, at the machine's rates, since a kill loses the unfinished ones."""
 _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is better spent on the tile
 
 

@@ -105,8 +105,7 @@ def _plan(
     """A plan that does not fit has no spare memory."""
     tile = math.prod(g.largest(tiles))
     panel = min(tile, reading.panel_units * math.prod(g.largest(units)))
-    blocks = sum(f.reach(range(2), tiles)[2] * f.item_bytes for f in a.footprints if f.held)
-    fetching = math.ceil(blocks + a.reading_bytes(panel, reading.lanes))
+    fetching = math.ceil(a.held_bytes(tiles) + a.reading_bytes(panel, reading.lanes))
     casting = min(tile, reading.slab) * _WIDEST_ITEM
     if not kept:
         memory = (1 + reading.prefetch) * panel * item_bytes + fetching + casting

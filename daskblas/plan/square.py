@@ -25,7 +25,7 @@ ROW_BYTES = 48
 def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
     n, item = a.shape[0], setting.item_bytes
     search = Search(setting, n * n * item / 2, a)
-    for edges in tilings(n, *a.grids[0]):
+    for edges in tilings(n, *a.grids[0], widest=setting.widest(n)):
         count, cuts = len(edges) - 1, (edges, edges)
         if search.rules_out(below := math.comb(count, 2), count):
             continue
@@ -63,7 +63,7 @@ def plan_lu(a: Layout, setting: Setting, mirrored: bool, pinned: g.Grid | None) 
                 memory = (held or ROW_BYTES * n) + elements * item + reading
                 search.offer(seconds, TilePlan(rows, cols, lookahead, held, lanes, memory))
 
-    for cols in [pinned[1]] if pinned else tilings(n, *a.grids[0]):
+    for cols in [pinned[1]] if pinned else tilings(n, *a.grids[0], widest=setting.widest(n)):
         if not search.rules_out(math.comb(len(cols) - 1, 2), len(cols) - 1):
             for [rows] in [pinned[:1]] if pinned else g.groupings((cols,), 6):
                 consider(rows, cols)

@@ -9,7 +9,7 @@ import operator
 import os
 from collections.abc import Mapping
 from copy import copy
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from daskblas.meter import PHASES
 from daskblas.plan.trace import Event, chrome_trace
 
 _FLOPS_PER_BYTE = 100
+_AS_PLANNED = "algorithm", "lower_bound_bytes", "operands", "scratch_bytes", "resumes", "advice"
 
 
 class Cost(NamedTuple):
@@ -59,6 +60,32 @@ def format_bytes(nbytes: float, up: bool = False) -> str:
     return with_prefix(nbytes, "B", up)
 
 
+@dataclass(frozen=True)
+class OperandPlan:
+    """How an operand reaches the tasks: an entry of `Plan.operands`.
+
+    Attributes
+    ----------
+    name : the argument's
+    tier : 1 if tasks read or compute all of it themselves, 2 if part of it is held in memory as a dependency,
+        3 if Dask computes a large part, which is streamed or goes through scratch
+    why : that, in words
+    passes : how many times the run reads it
+    scratch_bytes : what it takes in scratch
+    """
+
+    name: str
+    tier: int
+    why: str
+    passes: float
+    scratch_bytes: int
+
+    def __str__(self) -> str:
+        passes = f"{self.passes:.3g} pass{'es' * (self.passes != 1)}"
+        scratch = f"{format_bytes(self.scratch_bytes)} of scratch" if self.scratch_bytes else "no scratch"
+        return f"{self.name}: tier {self.tier}, {passes}, {scratch}; {self.why}"
+
+
 @dataclass(frozen=True, repr=False, kw_only=True)
 class _Figures:
     algorithm: str
@@ -69,10 +96,15 @@ class _Figures:
     requests: int
     lower_bound_bytes: int
     task_memory_bytes: int
+    operands: tuple[OperandPlan, ...] = ()
+    scratch_bytes: int = 0
+    resumes: str = "by recipe"
+    advice: tuple[str, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as plain values, fit for JSON."""
-        return {f.name: copy(getattr(self, f.name)) for f in fields(self) if not f.name.startswith("_")}
+        plain = {f.name: copy(getattr(self, f.name)) for f in fields(self) if not f.name.startswith("_")}
+        return plain | {"operands": list(map(asdict, self.operands)), "advice": list(self.advice)}
 
     def _rows(self) -> dict[str, str]:
         bound = format_bytes(self.lower_bound_bytes)
@@ -89,12 +121,15 @@ class _Figures:
             "task memory": format_bytes(self.task_memory_bytes),
         }
 
+    def _lines(self) -> list[tuple[str, str]]:
+        return list(self._rows().items())
+
     def __repr__(self) -> str:
-        lines = [f"  {label:<15}{value}" for label, value in self._rows().items()]
+        lines = [f"  {label:<15}{value}" for label, value in self._lines()]
         return "\n".join([type(self).__name__, *lines])
 
     def _repr_html_(self) -> str:
-        rows = "".join(f"<tr><th>{k}</th><td>{html.escape(v)}</td></tr>" for k, v in self._rows().items())
+        rows = "".join(f"<tr><th>{k}</th><td>{html.escape(v)}</td></tr>" for k, v in self._lines())
         return f"<table><caption>{type(self).__name__}</caption>{rows}</table>"
 
 
@@ -114,6 +149,10 @@ class Plan(_Figures):
     seconds : the predicted wall-clock time, if the setting `daskblas.rates` names measured rates that cover
         the run, and else None. The outputs are taken to be on the kind of store that was measured.
     caveat : what that prediction leaves out, or why the rates allow none
+    operands : for each operand its `name`, `tier`, `why`, `passes` and `scratch_bytes`
+    scratch_bytes : what is written to scratch in all
+    resumes : how a rerun knows its inputs again: "by recipe", or "by content", for which it computes them
+    advice : small changes that would save a pass
     """
 
     seconds: float | None = None
@@ -125,6 +164,10 @@ class Plan(_Figures):
         left_out = ("seconds", "caveat") if self.seconds is None and not self.caveat else ()
         return {name: value for name, value in super().to_dict().items() if name not in left_out}
 
+    def _lines(self) -> list[tuple[str, str]]:
+        lines = [*super()._lines(), ("scratch", format_bytes(self.scratch_bytes)), ("resumes", self.resumes)]
+        return lines + [("operand", str(x)) for x in self.operands] + [("advice", x) for x in self.advice]
+
     def _rows(self) -> dict[str, str]:
         if self.seconds is None:
             return super()._rows() | ({"seconds": f"unknown: {self.caveat}"} if self.caveat else {})
@@ -135,7 +178,9 @@ class Plan(_Figures):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report(_Figures):
-    """What a run did cost, as `to_zarr` returns it. It has the fields of `Plan`, measured, and more.
+    """What a run did cost, as `to_zarr` returns it. It has the fields of `Plan`, and more.
+
+    The counts of tasks, flops, bytes read and written, requests and memory are measured.
 
     Attributes
     ----------
@@ -172,8 +217,7 @@ def report_of(
     """The report of a run of `plan`, from its summed meters."""
     phases = {name: float(counts.get(f"seconds_{name}", 0)) for name in PHASES}
     return Report(
-        algorithm=plan.algorithm,
-        lower_bound_bytes=plan.lower_bound_bytes,
+        **{name: getattr(plan, name) for name in _AS_PLANNED},
         task_memory_bytes=int(counts.get("peak_bytes", 0)),
         seconds=seconds,
         seconds_by_phase={name: spent for name, spent in phases.items() if spent or name != "device"},

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Layout, Target, too_small
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 
 _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
+_MOST_TILES = 256  # along a side, for the sake of short steps
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
 _SCRATCH_GAIN = 1.5  # how many times quicker its tiles must be, for scratch to be used where memory would do
 _LOCAL_BYTES_PER_SECOND = 2e9
@@ -35,6 +36,11 @@ class Setting:
         packing = 1 + _PACKING / 3 * (1 / m + 1 / n + 1 / k)
         compute = m * n * k * self.flops_per_term * packing / self.machine.flops_per_second
         return compute + self.moving(m * k) + self.moving(n * k)
+
+    def widest(self, n: int) -> int:
+        """The side of a tile whose sum over `n` terms takes a few minutes."""
+        terms = LONGEST_TASK_SECONDS * self.machine.flops_per_second / self.flops_per_term
+        return min(_WIDEST, max(n // _MOST_TILES, math.isqrt(int(terms / max(n, 1)))))
 
     def step(self, elements: float) -> float:
         """Beside its products, a step allocates, reads, copies, hashes and writes its tile."""
@@ -79,12 +85,12 @@ def links(depth: int, lookahead: Sequence[int]) -> list[range]:
     return g.spans((0, *cuts, depth))
 
 
-def tilings(n: int, *preferred: g.Edges) -> list[g.Edges]:
+def tilings(n: int, *preferred: g.Edges, widest: int = _WIDEST) -> list[g.Edges]:
     """One tile, and then runs of whole chunks, parts of chunks, and even cuts, in geometric steps."""
     sides = {g.ceil_div(n, round(2 ** (i / 3))) for i in range(3 * n.bit_length())}
     chunks = {edges: max(g.largest((edges,))) for edges in map(tuple, map(dict.fromkeys, preferred))}
-    found: list[g.Edges] = [(0, n)] if n <= _WIDEST else []
-    for side in sorted((x for x in sides if x <= _WIDEST), reverse=True):
+    found: list[g.Edges] = [(0, n)] if n <= widest else []
+    for side in sorted((x for x in sides if x <= widest), reverse=True):
         for edges, longest in chunks.items():
             found.append(
                 g.coarsen(edges, side // longest) if side >= longest else g.refine((edges,), side)[0]
@@ -99,7 +105,7 @@ def reading_bytes(layout: Layout | None, cuts: g.Grid, lanes: int, reach: g.Grid
     """Memory, beside the tile, for reading a box of `cuts` in a task that meets a box of `reach`."""
     if layout is None:
         return 0
-    held = sum(f.reach(range(2), reach or cuts)[2] * f.item_bytes for f in layout.footprints if f.held)
+    held = layout.held_bytes(reach or cuts)
     return math.ceil(held + layout.reading_bytes(math.prod(g.largest(cuts)), lanes))
 
 

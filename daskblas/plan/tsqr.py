@@ -12,7 +12,7 @@ from daskblas.errors import BudgetError
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Edges
 from daskblas.plan.layout import Layout, Target, too_small
-from daskblas.plan.machine import Machine
+from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 from daskblas.plan.summary import format_bytes
 from daskblas.plan.tree import Tree
 
@@ -88,7 +88,9 @@ class _Level:
             for f in part.footprints:
                 units, volume, peak = f.reach(range(2), (edges, (0, part.shape[1])))
                 rate = machine.link_bytes_per_second if f.held else machine.store_bytes_per_second
-                self.read_seconds += volume * f.item_bytes / rate + units * machine.request_seconds
+                self.read_seconds += (
+                    volume * f.item_bytes / rate + units * f.requests * machine.request_seconds
+                )
                 self.held += f.held * peak * f.item_bytes
 
 
@@ -126,6 +128,8 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 rounds = g.ceil_div(leaf.count, machine.slots)
                 # A tenth of a leaf more stands for the slots that idle at the end.
                 seconds = total * ((rounds - 1) / leaf.count + 1.1 * leaf.rows / m) + rounds * each
+                if total * leaf.rows > LONGEST_TASK_SECONDS * m:
+                    seconds *= 2
                 needed = max(first, last * second, join * (leaf.count > 1), problem.finish_bytes)
                 yield math.ceil(needed), seconds, plan
 

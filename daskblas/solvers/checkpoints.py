@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 
@@ -47,16 +47,23 @@ class Checkpoints:
         self._fingerprint: str | None = None
         self._found: bytes | None = None
 
-    def begin(self, fresh: Progress, fingerprint: str | None, inputs: Iterable[StoredArray]) -> Progress:
-        """The progress to go on from. This only checks: `commit` makes the first change."""
+    def begin(
+        self, fresh: Progress, identify: Callable[[str | None], str | None], inputs: Iterable[StoredArray]
+    ) -> Progress:
+        """The progress to go on from. This only checks: `commit` makes the first change.
+
+        `identify` gives the problem's fingerprint, from the one on record if there is any.
+        """
         for array in inputs:
             if self.folder.holds(array.folder) or array.folder.holds(self.folder):
                 raise OverlapError(f"the checkpoint {self.folder} overlaps the input {array.folder}")
         self._found = data = self._document()
         if data is None and not all(map(_is_transient, self.folder.names())):
             raise OutputExistsError(f"{self.folder} holds files but no checkpoint: choose another place")
-        self._fingerprint = fingerprint
-        return fresh if data is None or self._overwrite else self._resumable(data) or fresh
+        if data is not None and not self._overwrite and (progress := self._resumable(data, identify)):
+            return progress
+        self._fingerprint = identify(None)
+        return fresh
 
     def claimed(self) -> AbstractContextManager[None]:
         """Within the block, no other run starts here. Raises if one is here, or has been since `begin`."""
@@ -70,7 +77,7 @@ class Checkpoints:
     def _document(self) -> bytes | None:
         return None if (data := self.folder.get(_DOCUMENT)) is None else bytes(data)
 
-    def _resumable(self, data: bytes) -> Progress | None:
+    def _resumable(self, data: bytes, identify: Callable[[str | None], str | None]) -> Progress | None:
         advice = "pass overwrite=True to replace it"
         try:
             document = json.loads(data)
@@ -87,6 +94,7 @@ class Checkpoints:
             raise StoreError(f"the checkpoint {self.folder} is damaged: {advice}") from None
         if not progress.sweeps:
             return None
+        self._fingerprint = identify(fingerprint)
         if None in (fingerprint, self._fingerprint):
             reason = "and its inputs cannot be fingerprinted to tell if they were these"
             raise OutputExistsError(f"{self.folder} holds a checkpoint, {reason}: {advice}")

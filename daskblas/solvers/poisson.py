@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import dask.array as da
 import numpy as np
@@ -14,19 +15,21 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from daskblas.cluster.machine import current_machine, scratch_root
-from daskblas.cluster.run import run
-from daskblas.errors import LinAlgError, ShapeError, StoreError
+from daskblas.errors import LinAlgError, ShapeError
 from daskblas.graphs.halo import Steps
+from daskblas.graphs.identity import Identity, stored_in, watched_in
+from daskblas.graphs.recipes import Copy
 from daskblas.kernels.stencil import Acceleration
 from daskblas.operands.arguments import stored_as_dask
-from daskblas.operands.fingerprint import Fingerprints, sources_of
+from daskblas.operands.expression import Operand, substituted
+from daskblas.operands.fingerprint import digest_of_values
 from daskblas.operands.opened import warn
-from daskblas.operands.sources import Stored
-from daskblas.operands.upstream import opened_arrays
+from daskblas.operands.source import Source
+from daskblas.operands.sources.stored import Stored
 from daskblas.plan.chebyshev import Chebyshev, gap_of
 from daskblas.plan.machine import Machine
 from daskblas.solvers.checkpoints import Checkpoints, Progress
-from daskblas.solvers.rounds import Round, fields_of, with_stored_operands
+from daskblas.solvers.rounds import Round, fields_of, stored_copies
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.scratch import Scratch
 
@@ -94,13 +97,7 @@ def solve(
     def goes_on(progress: Progress) -> bool:
         return not stopping.is_met(progress) and progress.sweeps <= maxiter
 
-    inputs = Fingerprints([problem], machine.memory // 4, lambda graph, keys: run(graph, keys, {})[0])
-    fingerprint = inputs.of(problem)
-    if kept is not None and fingerprint is None:
-        warn(
-            "the inputs cannot be fingerprinted, so the checkpoint will not resume: store them",
-            RuntimeWarning,
-        )
+    inputs = Identity([problem], machine, by_content=kept is not None)
     own = Scratch(scratch_root())
     states = kept or Checkpoints(own.folder.child("states"))
     try:
@@ -111,15 +108,17 @@ def solve(
         ):
             if kept is None:
                 own.create()
-            progress = states.begin(Progress(gap), fingerprint, _stored_inputs(problem))
+            copies = cache(partial(stored_copies, problem, staging.folder, machine))
+            identify = partial(_fingerprint, problem, inputs, copies) if kept else lambda _: None
+            stored = [source.array for source in stored_in([problem]) if isinstance(source, Stored)]
+            progress = states.begin(Progress(gap), identify, stored)
             if kept is not None and goes_on(progress):  # a finished checkpoint may be read-only
                 claim.enter_context(kept.claimed())
-            problem = with_stored_operands(problem, staging.folder, inputs.computed, machine)
+            problem = problem.with_operands(substituted(problem.operands, copies().get))
             while goes_on(progress):
                 count = min(length + (progress.sweeps == 0), maxiter + 1 - progress.sweeps)
                 progress = _next_round(problem, diagonal, progress, count, states)
-                if (changed := inputs.changed_input()) is not None:
-                    raise StoreError(f"the input {changed.folder} changed during the run: start again")
+                inputs.check_unchanged()
                 progress = _narrowed(progress, narrowest)
                 states.commit(progress)
                 _show(bar, progress, stopping.rtol)
@@ -135,9 +134,14 @@ def solve(
     return result
 
 
-def _stored_inputs(problem: Steps) -> list[StoredArray]:
-    direct = [source.array for source, _ in sources_of(problem) if isinstance(source, Stored)]
-    return direct + opened_arrays([source.graph for x in problem.operands for source in x.blocks])
+def _fingerprint(
+    problem: Steps, inputs: Identity, copies: Callable[[], dict[Source, Source]], on_record: str | None
+) -> str | None:
+    """What Dask computes with functions that may be impure goes by the values of its one stored copy."""
+    sources = (
+        source for x in problem.operands for source in x.blocks if watched_in(Copy(Operand.of(source)))
+    )
+    return inputs.of(problem, on_record, {x: digest_of_values(copies()[x], {}) for x in sources})
 
 
 def _next_round(

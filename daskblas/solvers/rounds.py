@@ -17,7 +17,9 @@ from daskblas.graphs.halo_tasks import Patch
 from daskblas.graphs.recipes import Copy
 from daskblas.graphs.writing import WriteGraph
 from daskblas.operands.expression import Operand, Pick
-from daskblas.operands.sources import Blocks, Inputs, Source, Stored
+from daskblas.operands.source import Source
+from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.sources.stored import Stored
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Target
 from daskblas.plan.machine import Machine
@@ -37,7 +39,7 @@ def state_chunks(shape: g.Shape, item_bytes: int, machine: Machine) -> g.Shape:
 
 
 def fields_of(state: StoredArray) -> tuple[Operand, ...]:
-    both, shape = Operand.of(Stored(state.token, state)), state.shape[1:]
+    both, shape = Operand.of(Stored(state)), state.shape[1:]
     return tuple(both.view([Pick(None, i), *map(Pick, range(len(shape)))], shape) for i in range(2))
 
 
@@ -47,16 +49,15 @@ def _output(folder: Folder, shape: g.Shape, dtype: np.dtype[Any], chunks: g.Shap
     return output
 
 
-def with_stored_operands(steps: Steps, folder: Folder, computed: Inputs, machine: Machine) -> Steps:
+def stored_copies(steps: Steps, folder: Folder, machine: Machine) -> dict[Source, Source]:
     """Write below `folder`, in one run, whatever Dask would have to compute or send again for each round."""
     outputs: dict[Blocks, Output] = {}
     for source in dict.fromkeys(source for x in steps.operands for source in x.blocks):
         chunks = state_chunks(source.shape, source.dtype.itemsize, machine)
         outputs[source] = _output(folder.child(f"input-{len(outputs)}"), source.shape, source.dtype, chunks)
     if not outputs:
-        return steps
+        return {}
     work = WriteGraph([(Copy(Operand.of(s)), o.writer, o.missing) for s, o in outputs.items()], machine)
-    work.use(computed)
     with work.scratch or nullcontext():
         for output in outputs.values():
             output.begin()
@@ -65,8 +66,8 @@ def with_stored_operands(steps: Steps, folder: Folder, computed: Inputs, machine
     for source, output in outputs.items():
         output.finish()
         array = StoredArray.open(output.folder)
-        stored[source] = Stored(array.token, array)
-    return steps.with_operands([x.with_sources(lambda s: stored.get(s, s)) for x in steps.operands])
+        stored[source] = Stored(array)
+    return stored
 
 
 class Round:

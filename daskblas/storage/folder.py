@@ -36,6 +36,11 @@ class Folder(ABC):
         """A path that is the same however the folder was named, or None if there is no telling."""
 
     @property
+    def has_versions(self) -> bool:
+        """Whether a listing can be expected to tell when an object has changed."""
+        return self.identity is not None
+
+    @property
     def token(self) -> str:
         """What tells this folder from any other."""
         return self.identity or str(self)

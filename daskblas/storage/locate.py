@@ -74,6 +74,8 @@ def _on_filesystem(fs: Any, path: str) -> Folder:
 class StoreFolder(Folder):
     """Any other zarr store. It cannot tell when an object changed."""
 
+    has_versions = False
+
     def __init__(self, store: Store, path: str) -> None:
         sync(store._ensure_open())
         self._store, self._path = store, path

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from zarr.storage import MemoryStore
 
 from daskblas.errors import DtypeError, OutputExistsError, StoreError, UsageError
+from daskblas.meter import current_meter
 from daskblas.plan.grid import Shape
 from daskblas.storage import claim
 from daskblas.storage.encoding import (
@@ -27,6 +28,7 @@ from daskblas.storage.encoding import (
     structure_of,
 )
 from daskblas.storage.folder import Folder, Stamp
+from daskblas.storage.ledger import Block, Digests, Ledger, blocks_in, content_of, is_entry
 from daskblas.storage.local import PARTIAL_SUFFIX
 from daskblas.storage.locate import component_parts
 from daskblas.storage.metadata import describe_group, is_group, read_node
@@ -119,8 +121,8 @@ class Output:
         """Decide between creating, resuming and refusing; set `writer` and `missing`."""
         formats = [node["zarr_format"] for node in self._parent_nodes if node is not None]
         options = {"zarr_format": formats[-1], **options} if formats else options
-        self._resuming = self.existing is not None and not overwrite
-        if self.existing is not None and self._resuming:
+        self.is_resuming = self.existing is not None and not overwrite
+        if self.existing is not None and self.is_resuming:
             self._record = self._resumable(self.existing, resume)
             encoding = encoding_of(structure_of(self.existing))
             # The chunks that the first run chose stand, whatever today's workers would suggest.
@@ -134,7 +136,10 @@ class Output:
             self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None)
             self._document = new_document(shape, dtype, chunks, options)
         self.writer = Writer(self.folder, structure_of(self._document), self._record.run)
-        self.missing = self._absent(self.folder.listing() if self._resuming else {})
+        self.ledger = Ledger(self.folder, self._record.run)
+        listing = self.folder.listing() if self.is_resuming else {}
+        self.missing, self._noted = self._absent(listing), self.ledger.entries(listing)
+        self._digests: Digests = {}
 
     def _resumable(self, existing: Document, resume: bool) -> Record:
         record = record_in(existing, self.folder)
@@ -142,13 +147,29 @@ class Output:
             raise self._refusal("already exists")
         return record
 
-    def identify(self, fingerprint: str | None) -> None:
-        """Say what will be written; refuse if what is there came from anything else."""
+    @property
+    def fingerprint(self) -> str | None:
+        """That of the run which is to be resumed."""
+        return self._record.fingerprint
+
+    def identify(
+        self, fingerprint: str | None, digests: Callable[[list[Block]], Digests] | None = None
+    ) -> None:
+        """Say what will be written; refuse if what is there came from anything else.
+
+        `digests` computes the blocks on record, of operands that are known by their content.
+        """
         held = "holds a finished result" if self._record.complete else "holds an unfinished result"
-        if self._resuming and None in (fingerprint, self._record.fingerprint):
+        if self.is_resuming and None in (fingerprint, self._record.fingerprint):
             raise self._refusal(f"{held}, and its inputs cannot be fingerprinted to tell if they were these")
-        if self._resuming and fingerprint != self._record.fingerprint:
+        if self.is_resuming and fingerprint != self._record.fingerprint:
             raise self._refusal(f"{held} of another computation, or of inputs that have changed")
+        used = blocks_in(self._record.content)
+        if digests and (blocks := sorted({*used, *(block for block, _ in self._noted)})):
+            self._digests = now = digests(blocks)
+            differs = content_of({block: now[block] for block in used}) != self._record.content
+            if differs or any(now[block] != digest for block, digest in self._noted):
+                raise self._refusal(f"{held} of an operand whose blocks now have other values")
         self._record = replace(self._record, fingerprint=fingerprint)
 
     def _refusal(self, reason: str) -> OutputExistsError:
@@ -188,11 +209,11 @@ class Output:
                 parent.put(".zgroup", b'{"zarr_format": 2}')
             elif node is None:
                 parent.put("zarr.json", json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
-        if self.existing is not None and not self._resuming:
+        if self.existing is not None and not self.is_resuming:
             # Killed at any point, this leaves an array that neither looks finished nor resumes.
             self._save(Record(False, self._record.run, None), self.existing)
             self._delete_objects()
-        if not self._resuming or self._record.complete or not self._has_attributes:
+        if not self.is_resuming or self._record.complete or not self._has_attributes:
             self._save(replace(self._record, complete=False), self._document)
         if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:
             self.folder.delete(reversed(document_files(self.existing)))
@@ -204,6 +225,7 @@ class Output:
                 key
                 for key in self.folder.listing()
                 if _CHUNK_KEY.fullmatch(key.rsplit(".", 2)[0] if key.endswith(PARTIAL_SUFFIX) else key)
+                or is_entry(key)
             ]
             if attempt and not left:
                 return
@@ -214,12 +236,24 @@ class Output:
         """Mark the array finished, if the store really has every object."""
         record, _ = self.writer.check_ownership()
         listing = self.folder.listing()
+        entries = self.ledger.entries(listing)
+        current_meter().add(requests=len(set(entries) - set(self._noted)))
+        digests = self._digests | dict(entries)
+        # What a twin of this run has finished with is no longer listed, and so cannot be compared.
+        if len({*entries, *self._digests.items()}) > len(digests) or (entries and record.complete):
+            self.abandon()
+            raise StoreError(
+                f"a block of an operand of {self.folder} was computed twice, and may have had other values the "
+                "second time: make its function pure or write it with to_zarr first, and pass overwrite=True"
+            )
         if absent := int(self._absent(listing).sum()):
             raise StoreError(
                 f"{absent} objects of {self.folder} did not arrive: is it on storage that all share?"
             )
         self.folder.delete(key for key in listing if key.endswith(PARTIAL_SUFFIX))
-        self._save(replace(record, complete=True), self._document)
+        content = record.content if record.complete else content_of(digests)
+        self._save(replace(record, complete=True, content=content), self._document)
+        self.folder.delete(filter(is_entry, listing))
 
     def abandon(self) -> None:
         """Make sure that what is stored is never resumed."""

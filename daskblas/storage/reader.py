@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import operator
+from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -24,7 +25,22 @@ from daskblas.storage.record import record_in
 
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 _ABSENT = 2**64 - 1
-_LANES_OF_A_DASK_CHUNK = 8
+LANES_OF_A_DASK_CHUNK = 8
+
+
+def read_index(
+    shape: Shape, dtype: np.dtype[Any], read: Callable[[Box, NDArray[Any]], None], index: Any
+) -> NDArray[Any]:
+    """array[index] for slices and integers, where `read` fills a buffer with an ascending box of the array."""
+    index = index if isinstance(index, tuple) else (index,)
+    index += (slice(None),) * (len(shape) - len(index))
+    picks = [
+        range(n)[i if isinstance(i, slice) else operator.index(i)] for n, i in zip(shape, index, strict=True)
+    ]
+    spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
+    box = tuple(span if span.step > 0 else span[::-1] for span in spans)
+    read(box, out := np.empty(shape_of(box), dtype))
+    return out[(*(slice(None, None, np.sign(p.step)) if isinstance(p, range) else 0 for p in picks), ...)]
 
 
 class StoredArray:
@@ -84,17 +100,7 @@ class StoredArray:
         return codec.nbytes * max(1 + codec.stages, 1 if self.folder.is_local else 2)
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        index = index if isinstance(index, tuple) else (index,)
-        index += (slice(None),) * (self.ndim - len(index))
-        picks = [
-            range(n)[i if isinstance(i, slice) else operator.index(i)]
-            for n, i in zip(self.shape, index, strict=True)
-        ]
-        spans = [pick if isinstance(pick, range) else range(pick, pick + 1) for pick in picks]
-        box = tuple(span if span.step > 0 else span[::-1] for span in spans)
-        out = np.empty(shape_of(box), self.dtype)
-        self.read(box, out, _LANES_OF_A_DASK_CHUNK)
-        return out[(*(slice(None, None, np.sign(p.step)) if isinstance(p, range) else 0 for p in picks), ...)]
+        return read_index(self.shape, self.dtype, partial(self.read, lanes=LANES_OF_A_DASK_CHUNK), index)
 
     def read(self, box: Box, out: NDArray[Any], lanes: int = 1) -> None:
         """out[...] = self[box], for ascending ranges, with up to `lanes` requests in flight."""

@@ -22,6 +22,8 @@ class Record:
     """Of the recipe and the inputs. With None the array never resumes."""
     witness: str | None = None
     """A digest of the intermediate values that the stored tiles rest on, where rounding decides those."""
+    content: Any = None
+    """For inputs that are known by their content: which blocks were used, and their digest."""
 
     def added_to(self, document: Document) -> Document:
         fields = {
@@ -29,7 +31,7 @@ class Record:
             "complete": self.complete,
             "run": self.run,
             "fingerprint": self.fingerprint,
-        } | ({} if self.witness is None else {"witness": self.witness})
+        } | {name: x for name in ("witness", "content") if (x := getattr(self, name)) is not None}
         return document | {"attributes": document["attributes"] | {ATTRIBUTE: fields}}
 
     def save(self, folder: Folder, document: Document) -> None:
@@ -50,6 +52,7 @@ def record_in(document: Document, where: object) -> Record | None:
         str(fields.get("run")),
         fields.get("fingerprint"),
         fields.get("witness"),
+        fields.get("content"),
     )
 
 

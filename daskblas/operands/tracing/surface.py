@@ -1,6 +1,7 @@
-"""From a dask array to an operand, by reading its layers.
+"""The element-wise work, slices and transposes at the top of a dask array, over zarr arrays and `Blocks`.
 
-These are Dask's internals. Whatever is not recognised with certainty becomes `Blocks`, which is always right.
+Stored fingerprints of format 1 describe an operand in this form, so it must not see further than it does.
+`deep` looks behind the blocks.
 """
 
 from __future__ import annotations
@@ -19,10 +20,10 @@ from dask.task_spec import DataNode, TaskRef
 
 from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Leaf, Operand, walk
-from daskblas.operands.functions import applied, is_scalar, label_of
 from daskblas.operands.opened import opened_operand
-from daskblas.operands.slices import recover_slice
-from daskblas.operands.sources import Blocks
+from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.tracing.functions import applied, is_scalar, label_of
+from daskblas.operands.tracing.slices import recover_slice
 from daskblas.plan.grid import Grid, grid_of
 
 _DEEPEST = 48
@@ -37,19 +38,24 @@ def trace(array: da.Array) -> Operand:
         return Operand.of(
             Blocks(array.name, grid_of(array.chunks), array.dtype, lazy, array.dask, on_device=True)
         )
-    return _Tracer(array.dask).operand(array.name, grid_of(array.chunks), array.dtype, 0)
+    return Tracer(array.dask).operand(array.name, grid_of(array.chunks), array.dtype, 0)
+
+
+def original(layer: Any) -> Any:
+    """The layer as Dask made it, if daskblas has put one in its place that keeps its annotations."""
+    return getattr(layer, "original", layer)
 
 
 def sliced_source(graph: Any, name: str) -> Any:
     """What the layer `name` takes its blocks from, if it is one that `dask.array.from_array` made."""
-    layer = graph.layers[name]
+    layer = original(graph.layers[name])
     if not isinstance(layer, Blockwise) or layer.task.func not in (getter, getter_nofancy, getter_inline):
         return None
     if len(layer.indices) != 2 or not isinstance(layer.io_deps.get(layer.indices[1][0]), ArraySliceDep):
         return None
     source = layer.indices[0][0]
     if isinstance(source, TaskRef):
-        source = graph.layers.get(source.key, {}).get(source.key)
+        source = original(graph.layers.get(source.key, {})).get(source.key)
     return source.value if isinstance(source, DataNode) else source
 
 
@@ -82,27 +88,46 @@ def _computed_leaves(
     }
 
 
-class _Tracer:
+class Tracer:
     def __init__(self, graph: Any) -> None:
-        self._graph = graph
+        self._graph, self._layers = graph, {name: original(layer) for name, layer in graph.layers.items()}
         self._done: dict[str, Operand] = {}
 
     def operand(self, name: str, grid: Grid, dtype: np.dtype[Any], depth: int) -> Operand:
         if name not in self._done:
-            dtype, layer = dtype.newbyteorder("="), self._graph.layers.get(name)
+            dtype, layer = dtype.newbyteorder("="), self._layers.get(name)
             shape = tuple(edges[-1] for edges in grid)
             found = None
             if layer is not None and depth < _DEEPEST and 0 not in shape:
-                recognise = self._blockwise if isinstance(layer, Blockwise) else self._rearranged
-                found = recognise(layer, name, grid, depth)
+                found = self._recognised(layer, name, grid, dtype, depth)
             if found is None or (found.shape, found.dtype) != (shape, dtype):
-                lazy = layer is None or not (literal_blocks(layer) or _persisted(layer))
+                lazy = layer is None or not self._is_in_memory(layer)
                 found = Operand.of(Blocks(name, grid, dtype, lazy, self._graph))
             self._done[name] = found
         return self._done[name]
 
+    def _recognised(
+        self, layer: Any, name: str, grid: Grid, dtype: np.dtype[Any], depth: int
+    ) -> Operand | None:
+        return (self._blockwise if isinstance(layer, Blockwise) else self._rearranged)(
+            layer, name, grid, depth
+        )
+
+    def _is_in_memory(self, layer: Any) -> bool:
+        return literal_blocks(layer) or _persisted(layer)
+
+    def _opened(self, source: Any) -> Operand | None:
+        return opened_operand(source)
+
+    def _label(self, function: Any, arity: int, keywords: dict[str, Any]) -> str | None:
+        return label_of(function, arity, keywords)
+
+    def _is_worth_keeping(self, operand: Operand) -> bool:
+        """With several computed inputs, keeping the one result is cheaper than keeping them all."""
+        return len(_computed_leaves(operand)) > 1
+
     def _child(self, name: Any, depth: int) -> tuple[Operand, Grid] | None:
-        facts = getattr(self._graph.layers.get(name), "collection_annotations", None) or {}
+        facts = getattr(self._layers.get(name), "collection_annotations", None) or {}
         if facts.get("chunk_type") != "numpy.ndarray" or any(map(math.isnan, facts["shape"])):
             return None
         grid = grid_of(facts["chunks"])
@@ -124,7 +149,7 @@ class _Tracer:
 
     def _blockwise(self, layer: Any, name: str, grid: Grid, depth: int) -> Operand | None:
         if (source := sliced_source(self._graph, name)) is not None:
-            return opened_operand(source)
+            return self._opened(source)
         task, out = layer.task, layer.output_indices
         by_token = {blockwise_token(i): pair for i, pair in enumerate(layer.indices)}
         if layer.new_axes or not all(isinstance(arg, TaskRef) and arg.key in by_token for arg in task.args):
@@ -141,7 +166,7 @@ class _Tracer:
             child = self._child(pairs[0][0], depth)
             return child and child[0].transpose(axes)
 
-        if (label := label_of(task.func, len(pairs), task.kwargs)) is None:
+        if (label := self._label(task.func, len(pairs), task.kwargs)) is None:
             return None
         args = []
         for value, index in pairs:
@@ -157,12 +182,7 @@ class _Tracer:
                 return None
             args.append(child[0])
         found = applied(label, task.func, task.kwargs, args, tuple(edges[-1] for edges in grid))
-        # With several computed inputs, keeping the one result is cheaper than keeping them all.
-        if (
-            found is None
-            or any(islice(walk(found.root), _MOST_NODES, None))
-            or len(_computed_leaves(found)) > 1
-        ):
+        if found is None or any(islice(walk(found.root), _MOST_NODES, None)) or self._is_worth_keeping(found):
             return None
         return found
 

@@ -1,84 +1,70 @@
-"""Where an operand's elements come from: a zarr array, Dask's blocks, or those blocks in scratch."""
+"""The blocks of a dask array, as dependencies of a task or in scratch."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from dask.utils import key_split
 from numpy.typing import NDArray
 
 from daskblas.errors import DtypeError, ShapeError
 from daskblas.kernels.cuda import is_device_array, on_device, on_host
-from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps
+from daskblas.operands.source import ON_CLIENT, Inputs, Source
+from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps, part, shape_of
+from daskblas.plan.layout import Footprint
 from daskblas.storage.lanes import for_each
-from daskblas.storage.reader import StoredArray
-
-Inputs = Mapping[Any, Any]
-"""The values of a task's dependencies, by key."""
 
 
-@dataclass(frozen=True)
-class Stored:
-    token: str
-    array: StoredArray = field(compare=False)
-
-    @property
-    def grid(self) -> Grid:
-        return self.array.grid
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.array.dtype
-
-    def keys(self, box: Box) -> list[Any]:
-        return []
-
-    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
-        self.array.read(box, out, lanes)
-
-
-@dataclass(frozen=True)
-class Blocks:
-    """The blocks of any dask array: computed once, by Dask. `token` is the array's name."""
+@dataclass(frozen=True, eq=False)
+class Blocks(Source):
+    """They are computed once, by Dask. `token` is the array's name."""
 
     token: str
     grid: Grid = field(repr=False)
     dtype: np.dtype[Any]
     lazy: bool
     """False if the blocks are in memory already, here or on the workers."""
-    graph: Any = field(default=None, compare=False, repr=False)
-    """The array's graph. It stays on the client."""
+    graph: Any = field(default=None, repr=False, metadata=ON_CLIENT)
     staged_as: str | None = None
     """If the blocks go through scratch, the key of the task that lists them there."""
     on_device: bool = False
     """The blocks are CuPy arrays."""
+    copies: int = 1
+    """A worker needs room for this many times a task's blocks, if those of the next are made meanwhile."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Blocks, (self.token, self.grid, self.dtype, self.lazy, None, self.staged_as, self.on_device)
+    has_keys = True
+
+    @cached_property
+    def identity(self) -> Any:
+        return self.token, self.staged_as, self.copies
 
     @property
-    def shape(self) -> Shape:
-        return tuple(edges[-1] for edges in self.grid)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    def label(self) -> str:
+        return f"the dask array {key_split(self.token)!r}"
 
     @property
     def block_bytes(self) -> int:
         return math.prod(largest(self.grid)) * self.dtype.itemsize
 
+    @property
+    def fetched_size(self) -> int:
+        return 0 if self.staged_as is None else math.prod(largest(self.grid))
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        held, buffer = (self.copies, 0) if self.staged_as is None else (0, 2 * self.block_bytes)
+        return [Footprint(self.token, self.units, self.dtype.itemsize, held, buffer)]
+
     def block_shape(self, index: Shape) -> Shape:
-        return tuple(edges[i + 1] - edges[i] for edges, i in zip(self.grid, index, strict=True))
+        return shape_of(part(self.grid, index))
 
-    def staged(self, key: str) -> Blocks:
-        return replace(self, staged_as=key)
-
-    def keys(self, box: Box) -> list[Any]:
+    def keys(self, box: Box) -> Iterable[Any]:
         if self.staged_as is not None:
             return [self.staged_as]
         return [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
@@ -97,21 +83,18 @@ class Blocks:
         if self.staged_as is None:
             for index, inside, place in overlaps(self.grid, box):
                 key = (self.token, *index)
-                part = _checked(inputs[key], key, self.dtype, self.block_shape(index))[as_view(inside)]
-                if is_device_array(part) != is_device_array(out):
-                    part = on_host(part) if is_device_array(part) else on_device(part)
-                out[as_view(place)] = part
+                values = _checked(inputs[key], key, self.dtype, self.block_shape(index))[as_view(inside)]
+                if is_device_array(values) != is_device_array(out):
+                    values = on_host(values) if is_device_array(values) else on_device(values)
+                out[as_view(place)] = values
             return
         scratch, names = inputs[self.staged_as]
 
-        def load(part: Any) -> None:
-            index, inside, place = part
+        def load(overlap: Any) -> None:
+            index, inside, place = overlap
             scratch.load(names[index], self.block_shape(index), self.dtype, inside, out[as_view(place)])
 
         for_each(load, overlaps(self.grid, box), 1 if scratch.folder.is_local else lanes)
-
-
-Source = Stored | Blocks
 
 
 def checked_block(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None = None) -> NDArray[Any]:

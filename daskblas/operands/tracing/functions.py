@@ -58,12 +58,7 @@ def labelled(name: str, keywords: Mapping[str, Any]) -> str | None:
     return None if None in texts.values() else " ".join([name, *(f"{k}={v}" for k, v in texts.items())])
 
 
-def label_of(function: Any, arity: int, keywords: Mapping[str, Any]) -> str | None:
-    """The label of an allowed call, or None."""
-    if function is _enforce_dtype:
-        rest = dict(keywords)
-        inner = label_of(rest.pop("enforce_dtype_function", None), arity, {})
-        return inner and (labelled(inner, rest) if rest.keys() == {"enforce_dtype"} else None)
+def _entry(function: Any) -> tuple[str, int, set[str]] | None:
     known = next((entry for candidate, entry in _KNOWN.items() if candidate is function), None)
     if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
         # Those made by `frompyfunc` run any Python code, so a ufunc must be found under its name.
@@ -71,6 +66,20 @@ def label_of(function: Any, arity: int, keywords: Mapping[str, Any]) -> str | No
         for module in ("numpy", "scipy.special"):
             if getattr(sys.modules.get(module), name, None) is function:
                 known = known or (f"{module}.{name}", nin, {"dtype"})
+    return known
+
+
+def is_known(function: Any) -> bool:
+    return _entry(function) is not None
+
+
+def label_of(function: Any, arity: int, keywords: Mapping[str, Any]) -> str | None:
+    """The label of an allowed call, or None."""
+    if function is _enforce_dtype:
+        rest = dict(keywords)
+        inner = label_of(rest.pop("enforce_dtype_function", None), arity, {})
+        return inner and (labelled(inner, rest) if rest.keys() == {"enforce_dtype"} else None)
+    known = _entry(function)
     if known is None or known[1] != arity or not keywords.keys() <= known[2]:
         return None
     return labelled(known[0], keywords)

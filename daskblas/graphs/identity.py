@@ -1,0 +1,263 @@
+"""Knowing a run again: by its recipe and the stamps of its inputs where that is possible, else by content."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import xxhash
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+
+from daskblas.cluster.machine import scratch_root
+from daskblas.cluster.run import run, tags_in
+from daskblas.cluster.tags import EAGER, Tag
+from daskblas.errors import StoreError
+from daskblas.graphs.graph import Graph
+from daskblas.kernels.cuda import is_device_array, on_host
+from daskblas.meter import current_meter
+from daskblas.operands.expression import Operand
+from daskblas.operands.fingerprint import (
+    digest_of_values,
+    fingerprint_of,
+    inputs_of,
+    literal_values,
+    operands_under,
+    recipe_behind,
+)
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.results import Described, layered
+from daskblas.operands.source import Inputs, Source, digest
+from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.sources.file import File
+from daskblas.operands.upstream import opened_layers
+from daskblas.plan import grid as g
+from daskblas.plan.machine import MOST_LANES, Machine
+from daskblas.plan.summary import Cost
+from daskblas.storage.journal import digest_of
+from daskblas.storage.lanes import for_each
+from daskblas.storage.ledger import Block, Digests, Ledger
+from daskblas.storage.scratch import Scratch
+
+_HASHED_IN_A_TASK = 2**24  # elements; part of the stored format
+
+
+def watched_in(recipe: Described) -> list[Blocks]:
+    """The inputs that Dask computes, with functions that may be impure. Their blocks are noted as they come."""
+    return [x for x in inputs_of(recipe) if isinstance(x, Blocks) and x.lazy]
+
+
+def unstamped_in(recipes: Sequence[Described]) -> list[Source]:
+    """The other inputs that only their content tells apart. It is read before the run."""
+    sources = dict.fromkeys(x for recipe in recipes for x in inputs_of(recipe))
+    return [x for x in sources if not (x.has_stamp or _is_lazy(x) or literal_values(x) is not None)]
+
+
+def stored_in(recipes: Sequence[Described]) -> list[Source]:
+    """Every input that is not in Dask's hands, also behind the operations that are."""
+    sources = [x for recipe in recipes for x in inputs_of(recipe)]
+    graphs = [x.graph.cull_layers([x.token]) for x in sources if _is_lazy(x) and x.token in x.graph.layers]  # type: ignore[attr-defined]
+    sources += [s for graph in graphs for _, _, x in opened_layers(graph, files=True) for s in x.sources]
+    return [x for x in dict.fromkeys(sources) if not isinstance(x, Blocks)]
+
+
+def _is_lazy(source: Source) -> bool:
+    return isinstance(source, Blocks) and source.lazy
+
+
+class Identity:
+    """The state of the inputs of some recipes, taken now. Without `by_content`, nothing is read for it."""
+
+    def __init__(self, recipes: Sequence[Described], machine: Machine, by_content: bool = True) -> None:
+        self._machine, self._stored = machine, stored_in(recipes)
+        self._stamps = self._look(checks=True)
+        self._names = dict(self._stamps)
+        inputs = dict.fromkeys(x for recipe in recipes for x in inputs_of(recipe) if not _is_lazy(x))
+        for source in inputs:
+            if (blocks := literal_values(source)) is not None:
+                self._names[source] = digest_of_values(source, blocks)
+        unknown = [source for source in inputs if self._names.get(source) is None]
+        self._contents = {
+            id(x): _contents(x, unknown, machine) if by_content else dict.fromkeys(unknown) for x in recipes
+        }
+
+    def of(
+        self, recipe: Described, on_record: str | None = None, known: Mapping[Source, str] | None = None
+    ) -> str | None:
+        """Its fingerprint; or `on_record`, if that is the one which release 0.1 gave it.
+
+        Sources that are `known` go by those names.
+        """
+        watched: dict[Source, str] = {
+            x: digest(["content", i, x.grid, x.dtype.str]) for i, x in enumerate(watched_in(recipe))
+        }
+        fingerprint = fingerprint_of(
+            recipe, {**self._names, **self._contents[id(recipe)], **watched, **(known or {})}
+        )
+        return (
+            on_record
+            if on_record not in (None, fingerprint) and on_record == self._by_values(recipe)
+            else fingerprint
+        )
+
+    def _by_values(self, recipe: Described) -> str | None:
+        """The first fingerprints knew files, and small lazy arrays that are broadcast, by their values."""
+        small: dict[Blocks, bool] = {}
+        files = set()
+        for operand in operands_under(recipe, deep=False):
+            for leaf in operand.leaves:
+                if isinstance(x := leaf.source, File):
+                    files.add(x)
+                elif isinstance(x, Blocks) and x not in self._names and recipe_behind(x) is None:
+                    fits = operand.is_broadcast(leaf) and x.nbytes <= self._machine.memory // 4
+                    small[x] = small.get(x, False) or fits
+        if not (small or files) or not all(small.values()):
+            return None
+        keys = [
+            key
+            for x in small
+            for key in np.ndindex(*(len(e) - 1 for e in x.grid))
+            for key in [(x.token, *key)]
+        ]
+        values = run(HighLevelGraph.merge(*(x.graph for x in small)), keys, {})[0] if keys else []
+        blocks = dict(zip(keys, values, strict=True))
+        return fingerprint_of(
+            recipe, self._names | {x: digest_of_values(x, blocks) for x in (*small, *files)}
+        )
+
+    def check_unchanged(self) -> None:
+        """Raise if a stored input is no longer as it was."""
+        now = self._look(checks=False)
+        for source in self._stored:
+            if now[source] != self._stamps[source]:
+                raise ChangedInputError(
+                    f"the input {source.label} changed during the run: run again with overwrite=True"
+                )
+
+    def _look(self, checks: bool) -> dict[Source, str | None]:
+        found: dict[Source, str | None] = {}
+
+        def look(source: Source) -> None:
+            if checks:
+                source.check_unchanged()
+            found[source] = source.stamp()
+
+        for_each(look, self._stored, 1 if all(x.is_local for x in self._stored) else MOST_LANES)
+        return found
+
+
+class ChangedInputError(StoreError):
+    """What has been computed from it must never be resumed."""
+
+
+def _parts_read(recipe: Described, sources: Sequence[Source]) -> dict[Source, list[g.Box]]:
+    """For each of `sources` that the recipe reads: what it reads, in boxes that suit a task."""
+    derived = {
+        id(x) for operand in operands_under(recipe) for leaf in operand.leaves for x in leaf.source.operands
+    }
+    found: dict[Source, dict[g.Box, None]] = defaultdict(dict)
+    for operand in operands_under(recipe):
+        if id(operand) not in derived and operand.size and not set(sources).isdisjoint(operand.sources):
+            for source, box in operand.under(g.whole(operand.shape)):
+                if source in sources:
+                    coarse = g.group(
+                        source.grid, max(1, _HASHED_IN_A_TASK // math.prod(g.largest(source.grid)))
+                    )
+                    found[source] |= dict.fromkeys(piece for piece, _ in g.pieces(coarse, box))
+    return {source: list(boxes) for source, boxes in found.items()}
+
+
+def cost_of_contents(recipes: Sequence[Described]) -> Cost:
+    """Of reading the inputs that have no stamp, to know them."""
+    sources = unstamped_in(recipes)
+    parts = (pair for recipe in recipes if sources for pair in _parts_read(recipe, sources).items())
+    return sum((_cost(source, box) for source, boxes in parts for box in boxes), Cost())
+
+
+def _cost(source: Source, box: g.Box) -> Cost:
+    return layout_of(Operand.of(source), "").cost(tuple((span[0], span[-1] + 1) for span in box))
+
+
+def _contents(recipe: Described, sources: Sequence[Source], machine: Machine) -> dict[Source, str]:
+    graph = Graph(machine, Scratch(scratch_root()), uuid.uuid4().hex)
+    numbers, keys = itertools.count(), defaultdict(list)
+    for source, boxes in _parts_read(recipe, sources).items() if sources else ():
+        operand = Operand.of(source)
+        graph.use(operand)
+        memory = (
+            layout_of(operand, "").buffer_bytes + math.prod(g.largest(source.grid)) * source.dtype.itemsize
+        )
+        # Blocks that lie on the workers are hashed where they are.
+        for box in [x for box in boxes for x, _ in g.pieces(source.grid, box)] if operand.blocks else boxes:
+            key, tag = (
+                (f"digest-{graph.salt}", next(numbers)),
+                Tag(EAGER, memory, _cost(source, box), device="cpu"),
+            )
+            inputs = graph.by_keys(source.keys(box))
+            keys[source].append(graph.add(key, tag, _digest_of_box, source, box, inputs).key)
+    found: dict[Any, str] = {}
+    if wanted := [key for own in keys.values() for key in own]:
+        tasks = graph.finished(f"digests-{graph.salt}")
+        values, counts = run(tasks, wanted, tags_in(tasks))
+        current_meter().add(**{name: counts[name] for name in ("bytes_read", "requests")})
+        found = dict(zip(wanted, values, strict=True))
+    return {x: digest([x.shape, x.dtype.str, [found[key] for key in keys[x]]]) for x in sources}
+
+
+def _digest_of_box(source: Source, box: g.Box, inputs: Inputs) -> str:
+    hasher = xxhash.xxh3_128(repr(box).encode())
+    for piece, _ in g.pieces(source.grid, box):
+        source.read(piece, values := np.empty(g.shape_of(piece), source.dtype), inputs, 1)
+        hasher.update(values.reshape(-1).view(np.uint8).data)
+    return hasher.hexdigest()
+
+
+def _digest_of_block(block: Any) -> str:
+    values = on_host(block) if is_device_array(block) else block
+    if type(values) is not np.ndarray and not isinstance(values, np.generic | np.memmap):
+        return tokenize(values)
+    described = (
+        values.shape,
+        values.dtype.str,
+        tokenize(values) if values.dtype.hasobject else digest_of(np.asarray(values)),
+    )
+    return digest(described)[:32]
+
+
+def _key_of(source: Blocks, number: int) -> Any:
+    return source.token, *map(int, np.unravel_index(number, [len(edges) - 1 for edges in source.grid]))
+
+
+def digests_now(recipe: Described, blocks: Sequence[Block]) -> Digests:
+    """Compute these blocks of the watched inputs, and keep nothing of them but their digests."""
+    sources, name = watched_in(recipe), f"digest-{uuid.uuid4().hex}"
+    layer = {
+        (name, i): Task((name, i), _digest_of_block, TaskRef(_key_of(sources[source], number)))
+        for i, (source, number) in enumerate(blocks)
+    }
+    graph = layered(name, MaterializedLayer(layer), {x.token: x.graph for x in sources})
+    return dict(zip(blocks, run(graph, list(layer), {})[0], strict=True))
+
+
+def watchers(jobs: Sequence[tuple[Described, Ledger]]) -> dict[Any, Callable[[Any], Any]]:
+    """By Dask key, a function that notes the block in every ledger that needs it, and hands it on."""
+    places: dict[Any, list[tuple[Ledger, Block]]] = defaultdict(list)
+    for recipe, ledger in jobs:
+        for i, source in enumerate(watched_in(recipe)):
+            for number, index in enumerate(np.ndindex(*(len(edges) - 1 for edges in source.grid))):
+                places[source.token, *index].append((ledger, (i, number)))
+    return {key: partial(_noted, own) for key, own in places.items()}
+
+
+def _noted(places: Sequence[tuple[Ledger, Block]], values: Any) -> Any:
+    found = _digest_of_block(values)
+    for ledger, block in places:
+        ledger.note(block, found)
+    return values

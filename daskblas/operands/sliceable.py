@@ -1,0 +1,31 @@
+"""A source as a dask array, in which tracing finds it again."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.operands.source import Source
+from daskblas.storage.reader import LANES_OF_A_DASK_CHUNK, read_index
+
+
+class Sliceable:
+    """What Dask's own tasks slice. The source must not be derived."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.shape, self.dtype, self.ndim = source, source.shape, source.dtype, len(source.shape)
+        self._inputs = {source.attachment_key: source.attachment}
+
+    def __getitem__(self, index: Any) -> NDArray[Any]:
+        reader = partial(self.source.read, inputs=self._inputs, lanes=LANES_OF_A_DASK_CHUNK)
+        return read_index(self.shape, self.dtype, reader, index)
+
+
+def as_dask(source: Source, label: str, chunks: Any) -> da.Array:
+    meta, name = np.empty((0,) * len(source.shape), source.dtype), f"{label}-{source.token}"
+    name += f"-{da.core.tokenize(chunks)[:8]}"
+    return da.from_array(Sliceable(source), chunks, name=name, fancy=False, asarray=True, meta=meta)

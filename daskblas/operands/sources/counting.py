@@ -1,0 +1,35 @@
+"""The numbers 0, 1, 2, ..., from which identity matrices follow by comparing."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.operands.source import Inputs, Source
+from daskblas.plan.grid import Box, Grid
+
+
+@dataclass(frozen=True, eq=False)
+class Counting(Source):
+    length: int
+
+    dtype = np.dtype(np.int64)
+    label = "a range of numbers"
+    has_stamp = True
+
+    @property
+    def token(self) -> str:
+        return f"counting {self.length}"
+
+    @property
+    def grid(self) -> Grid:
+        return ((0, self.length),)
+
+    def stamp(self) -> str:
+        return self.token
+
+    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        out[...] = np.arange(box[0].start, box[0].stop, box[0].step)

@@ -1,0 +1,344 @@
+"""Reshapes, integer lists and masks, as one map of indices."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+from numpy.typing import NDArray
+
+from daskblas.kernels.buffers import recycled
+from daskblas.meter import holding
+from daskblas.operands.expression import Leaf, Operand, Pick
+from daskblas.operands.reading import empty_in_order, memory_order, read
+from daskblas.operands.source import Inputs, Namer
+from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
+from daskblas.plan import grid as g
+from daskblas.plan import units as u
+from daskblas.plan.grid import Box, Grid, Shape
+from daskblas.plan.layout import SLAB, Footprint
+from daskblas.plan.units import Units
+
+Index = slice | NDArray[np.intp]
+_SHORTEST_RUN = 512  # elements; shorter runs are quicker to scatter by a list of indices
+_INDEX_BYTES = 64  # that sorting one index into its piece takes
+
+
+class Indices:
+    """A list of indices. It travels as its compressed differences, which for a mask are a bit or so each."""
+
+    def __init__(self, values: NDArray[Any] | None, packed: bytes | None = None) -> None:
+        self.__dict__.update({"packed": packed} if values is None else {"values": values.astype("<i8")})
+
+    @cached_property
+    def values(self) -> NDArray[np.int64]:
+        steps = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(8, -1)
+        return np.cumsum(np.ascontiguousarray(steps.T).view("<i8")[:, 0])
+
+    @cached_property
+    def packed(self) -> bytes:
+        return zlib.compress(np.diff(self.values, prepend=0).view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.values.data).hexdigest()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Indices, (None, self.packed)
+
+
+class _Part(NamedTuple):
+    """What one piece gives along a group of axes: `box`, flattened, at `taken` goes to `place`."""
+
+    box: Box
+    taken: Index
+    place: Index
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Neighbouring axes of the operand, flattened in C order, taken at `indices` and shaped as `outer`."""
+
+    inner: Shape
+    outer: Shape
+    indices: Indices | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        return self.indices is None and self.inner == self.outer
+
+    def units(self, axes: Sequence[Units]) -> list[Units]:
+        if self.indices is not None:
+            return [u.taken(axes, self.indices.values)]
+        return list(axes) if self.is_plain else u.unflattened(u.flattened(axes), self.outer)
+
+    def parts(self, box: Box, pieces: Grid) -> list[_Part]:
+        if self.is_plain:
+            cuts = [place for _, _, place in g.axis_overlaps(pieces[0], box[0])]
+            return [_Part((box[0][cut],), slice(None), cut, cut.stop - cut.start) for cut in cuts]
+        flat = np.ravel_multi_index(
+            np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box)), self.outer
+        ).ravel()
+        coordinates = np.unravel_index(
+            flat if self.indices is None else self.indices.values[flat], self.inner
+        )
+        numbers = [np.searchsorted(e, x, "right") - 1 for e, x in zip(pieces, coordinates, strict=True)]
+        ids = np.ravel_multi_index(numbers, [len(edges) - 1 for edges in pieces])
+        order, found = np.argsort(ids, kind="stable"), []
+        for place in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
+            inside = [x[place] for x in coordinates]
+            bounds = tuple(range(int(x.min()), int(x.max()) + 1) for x in inside)
+            taken = np.ravel_multi_index(
+                [x - s.start for x, s in zip(inside, bounds, strict=True)], g.shape_of(bounds)
+            )
+            found.append(_Part(bounds, _as_slice(taken), _as_slice(place), len(place)))
+        return found
+
+
+def _as_slice(indices: NDArray[np.intp]) -> Index:
+    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
+    is_even = step > 0 and (np.diff(indices) == step).all()
+    return slice(int(indices[0]), int(indices[-1]) + 1, step) if is_even else indices
+
+
+@dataclass(frozen=True, eq=False)
+class Gathered(Derived):
+    operand: Operand
+    groups: tuple[Group, ...]
+
+    label = "a map of indices"
+    _SENT = (*Derived._SENT, "_pieces")
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.operand.dtype
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.operand,)
+
+    @property
+    def is_shuffled(self) -> bool:
+        return any(x.indices is not None and (np.diff(x.indices.values) < 0).any() for x in self.groups)
+
+    def with_operands(self, operands: Sequence[Operand]) -> Gathered:
+        return replace(self, operand=operands[0])
+
+    def describe(self, name_of: Namer) -> list[Any]:
+        groups = [[x.inner, x.outer, x.indices and x.indices.digest] for x in self.groups]
+        return ["gathered", self.operand.describe(name_of), groups]
+
+    @cached_property
+    def _inner(self) -> list[range]:
+        """The operand's axes, by group."""
+        return g.spans((0, *itertools.accumulate(len(x.inner) for x in self.groups)))
+
+    @cached_property
+    def _outer(self) -> list[range]:
+        return g.spans((0, *itertools.accumulate(len(x.outer) for x in self.groups)))
+
+    @cached_property
+    def _pieces(self) -> Grid:
+        return self.operand.pieces
+
+    def _mapped(self, axes: Sequence[Units]) -> tuple[Units, ...]:
+        pairs = zip(self.groups, self._inner, strict=True)
+        return tuple(x for group, inner in pairs for x in group.units(axes[inner.start : inner.stop]))
+
+    @cached_property
+    def units(self) -> tuple[Units, ...]:
+        return self._mapped(list(map(Units.of, self._pieces)))
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        return [replace(f, axes=self._mapped(f.axes)) for f in by_pieces(self.operand)]
+
+    @cached_property
+    def piece_bytes(self) -> int:
+        sides = g.largest(self.grid)
+        indices = sum(
+            math.prod(sides[i] for i in x)
+            for x, y in zip(self._outer, self.groups, strict=True)
+            if not y.is_plain
+        )
+        return reading_bytes(self.operand, 2) + _INDEX_BYTES * indices
+
+    @cached_property
+    def _group_order(self) -> list[int]:
+        order = memory_order(self.operand)
+        return sorted(range(len(self.groups)), key=lambda i: max(map(order.index, self._inner[i])))
+
+    @cached_property
+    def order(self) -> Shape:
+        return tuple(axis for i in self._group_order for axis in self._outer[i])
+
+    def _parts(self, box: Box) -> Iterator[tuple[_Part, ...]]:
+        groups = zip(self.groups, self._inner, self._outer, strict=True)
+        return itertools.product(
+            *(x.parts(box[o.start : o.stop], self._pieces[i.start : i.stop]) for x, i, o in groups)
+        )
+
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        return ((self.operand, sum((part.box for part in parts), ())) for parts in self._parts(box))
+
+    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        order = self._group_order
+        inner = [axis for i in order for axis in self._inner[i]]
+        shapes = [tuple(len(box[axis]) for axis in self._outer[i]) for i in order]
+        out = out.transpose(self.order)
+
+        def copy(parts: tuple[_Part, ...]) -> None:
+            piece = sum((part.box for part in parts), ())
+            values = empty_in_order(g.shape_of(piece), self.dtype, inner)
+            with holding(2 * values.nbytes):
+                read(self.operand, piece, values, inputs)
+                values = values.transpose(inner).reshape([g.size_of(parts[i].box) for i in order])
+                _copy(values, [parts[i] for i in order], out, shapes)
+
+        self.each(copy, self._parts(box) if out.size else (), lanes)
+
+
+def _copy(values: NDArray[Any], parts: list[_Part], out: NDArray[Any], shapes: list[Shape]) -> None:
+    """out[places] = values[taken], where `out` has axes of these `shapes` for each axis of `values`."""
+    lengths = [part.length for part in parts]
+    axis = int(np.argmax(np.divide(lengths, values.shape)))
+    if math.prod(lengths) > max(values.size, SLAB):  # repeated indices would make the copy outgrow the piece
+        box, taken, place, length = parts[axis]
+        for half in (slice(length // 2), slice(length // 2, None)):
+            taken_here, here = (_listed(x, length)[half] for x in (taken, place))
+            parts[axis] = _Part(box, taken_here, _as_slice(here), len(here))
+            _copy(values, list(parts), out, shapes)
+        return
+    for axis, part in enumerate(parts):
+        if isinstance(part.taken, slice):
+            values = values[(slice(None),) * axis + (part.taken,)]
+        else:
+            shape = (*values.shape[:axis], part.length, *values.shape[axis + 1 :])
+            space = recycled((max(values.size, math.prod(shape)),), values.dtype)[: math.prod(shape)]
+            values = values.take(part.taken, axis, space.reshape(shape), mode="clip")  # "raise" copies twice
+    listed = [axis for axis, part in enumerate(parts) if not isinstance(part.place, slice)]
+    flat = _merged(out, shapes)
+    if flat is None or len(listed) > 1:
+        grids = np.ix_(*(_listed(part.place, part.length) for part in parts))
+        out[
+            tuple(x for grid, shape in zip(grids, shapes, strict=True) for x in np.unravel_index(grid, shape))
+        ] = values
+    elif listed:
+        _scatter(values, listed[0], [part.place for part in parts], flat)
+    else:
+        flat[tuple(part.place for part in parts)] = values
+
+
+def _listed(index: Index, length: int) -> NDArray[np.intp]:
+    return (index.start or 0) + (index.step or 1) * np.arange(length) if isinstance(index, slice) else index
+
+
+def _merged(out: NDArray[Any], shapes: list[Shape]) -> NDArray[Any] | None:
+    """A view with one axis for each of `shapes`, if the strides allow one."""
+    strides, rest = [], iter(out.strides)
+    for shape in shapes:
+        axes = [(n, stride) for n, stride in zip(shape, rest, strict=False) if n > 1] or [(1, 0)]
+        if any(outer != n * inner for (_, outer), (n, inner) in itertools.pairwise(axes)):
+            return None
+        strides.append(axes[-1][1])
+    return out if out.ndim == len(shapes) else as_strided(out, list(map(math.prod, shapes)), strides)
+
+
+def _scatter(values: NDArray[Any], axis: int, places: list[Any], out: NDArray[Any]) -> None:
+    """out[places] = values, where the place along `axis` is a rising list."""
+    place = places[axis]
+    runs = g.spans((0, *(np.flatnonzero(np.diff(place) != 1) + 1).tolist(), len(place)))
+    if values.size < _SHORTEST_RUN * len(runs):
+        out[tuple(places)] = values
+        return
+    for run in runs:
+        places[axis] = slice(place[run.start], place[run.start] + len(run))
+        out[tuple(places)] = values[(slice(None),) * axis + (slice(run.start, run.stop),)]
+
+
+def taken(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:
+    """As `numpy.take`."""
+    shape = (*operand.shape[:axis], len(indices), *operand.shape[axis + 1 :])
+    step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
+    if (np.diff(indices) == step).all():
+        picks = [Pick(i) for i in range(len(shape))]
+        picks[axis] = Pick(axis, int(indices[0]), step) if step else Pick(None, int(indices[0]))
+        return operand.view(picks, shape)
+    first, length = int(indices.min()), int(np.ptp(indices)) + 1
+    if length < operand.shape[axis] and not any(isinstance(x.source, Gathered) for x in operand.leaves):
+        picks = [Pick(i, first * (i == axis)) for i in range(len(shape))]
+        operand, indices = operand.view(picks, (*shape[:axis], length, *shape[axis + 1 :])), indices - first
+
+    def of_leaf(leaf: Leaf) -> Leaf:
+        if axis not in leaf.axes:
+            return leaf
+        [place] = (i for i, pick in enumerate(leaf.picks) if pick.axis == axis)
+        source, (_, start, step) = leaf.source, leaf.picks[place]
+        if isinstance(source, Gathered) and range(place, place + 1) in source._outer:
+            number = source._outer.index(range(place, place + 1))
+            groups = _with_indices(source.groups, number, start + step * indices)
+            picks = (*leaf.picks[:place], Pick(axis), *leaf.picks[place + 1 :])
+            return Leaf(replace(source, groups=groups), picks)
+        return _root(_indexed(Operand(leaf, operand.shape, leaf.dtype), axis, indices))
+
+    # Below element-wise work only where that gathers no more: it is then done on fewer, narrower elements.
+    whole = [leaf for leaf in operand.leaves if axis in leaf.axes]
+    if (
+        not whole
+        or (len(whole) == 1 and not operand.is_broadcast(whole[0]))
+        or isinstance(operand.root, Leaf)
+    ):
+        return Operand(operand.with_leaves(of_leaf).root, shape, operand.dtype)
+    return _indexed(operand, axis, indices)
+
+
+def _root(operand: Operand) -> Leaf:
+    assert isinstance(operand.root, Leaf)
+    return operand.root
+
+
+def _indexed(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:
+    """Axes along which nothing varies stay broadcast."""
+    varying = {axis, *(i for leaf in operand.leaves for i in leaf.axes)}
+    lengths = tuple(n if i in varying else 1 for i, n in enumerate(operand.shape))
+    groups = _with_indices(tuple(Group((n,), (n,)) for n in lengths), axis, indices)
+    source = Gathered(operand.view([Pick(i) for i in range(len(lengths))], lengths), groups)
+    return Operand.of(source).broadcast_to((*operand.shape[:axis], len(indices), *operand.shape[axis + 1 :]))
+
+
+def _with_indices(groups: tuple[Group, ...], number: int, indices: NDArray[Any]) -> tuple[Group, ...]:
+    old = groups[number]
+    new = Group(
+        old.inner, (len(indices),), Indices(indices if old.indices is None else old.indices.values[indices])
+    )
+    return (*groups[:number], new, *groups[number + 1 :])
+
+
+def groups_of(inner: Shape, outer: Shape) -> list[Group]:
+    """The finest groups of a reshape between two shapes with no axis of length 1.
+
+    >>> [(x.inner, x.outer) for x in groups_of((2, 3, 4), (2, 12))]
+    [((2,), (2,)), ((3, 4), (12,))]
+    """
+    ends = [{math.prod(shape[:i]): i for i in range(len(shape) + 1)} for shape in (inner, outer)]
+    shared = itertools.pairwise(sorted(ends[0].keys() & ends[1].keys()))
+    return [Group(inner[ends[0][a] : ends[0][b]], outer[ends[1][a] : ends[1][b]]) for a, b in shared]
+
+
+def reshaped(operand: Operand, shape: Shape) -> Operand:
+    """As `numpy.reshape`."""
+    inner = operand.transpose([axis for axis, n in enumerate(operand.shape) if n > 1])
+    axes = [axis for axis, n in enumerate(shape) if n > 1]
+    outer = tuple(shape[axis] for axis in axes)
+    if inner.shape != outer and inner.leaves:
+        inner = Operand.of(Gathered(inner, tuple(groups_of(inner.shape, outer))))
+    return inner.view([Pick(axis) for axis in axes], shape)

@@ -1,0 +1,226 @@
+"""Reductions along some axes, and the expressions that use them where a region spans those axes."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.kernels.reductions import Reduction, State
+from daskblas.meter import holding
+from daskblas.operands.expression import Apply, Leaf, Node, Operand, Pick, substituted
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.reading import memory_order, read, slab_shape, values_of
+from daskblas.operands.source import ON_CLIENT, Inputs, Namer, Source
+from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Box, Grid, Shape
+from daskblas.plan.layout import Footprint
+from daskblas.plan.units import Units
+
+SHRINKS = 8
+"""An array that is this many times smaller than what it is made of is worth computing once."""
+
+
+class _Spanning(Derived):
+    """A source of which every element needs all of `operand` along `axes`."""
+
+    operand: Operand
+    axes: tuple[int, ...]
+    _SENT = (*Derived._SENT, "_pieces")
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return (self.operand,)
+
+    @cached_property
+    def order(self) -> Shape:
+        return tuple(memory_order(self.operand))
+
+    @cached_property
+    def _pieces(self) -> Grid:
+        return self.operand.pieces
+
+    def _widened(self, box: Box) -> Box:
+        return tuple(range(n) if i in self.axes else box[i] for i, n in enumerate(self.operand.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Reduced(_Spanning):
+    """It keeps the reduced axes, with length 1."""
+
+    operand: Operand
+    reduction: Reduction
+    by_dask: Operand | None = field(default=None, repr=False, metadata=ON_CLIENT)
+    """The same values, as the blocks that Dask would compute."""
+
+    @property
+    def axes(self) -> tuple[int, ...]:  # type: ignore[override]
+        return self.reduction.axes
+
+    @property
+    def label(self) -> str:
+        return f"a {self.reduction.kind}"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.reduction.dtype
+
+    @property
+    def is_small(self) -> bool:
+        return math.prod(self.operand.shape[axis] for axis in self.axes) >= SHRINKS
+
+    @property
+    def weight(self) -> float:
+        return self.nbytes if self.is_small else super().weight
+
+    def with_operands(self, operands: Sequence[Operand]) -> Reduced:
+        return replace(self, operand=operands[0])
+
+    def describe(self, name_of: Namer) -> list[Any]:
+        return ["reduced", self.operand.describe(name_of), self.reduction.describe()]
+
+    @cached_property
+    def units(self) -> tuple[Units, ...]:
+        return tuple(Units.of((0, 1) if i in self.axes else edges) for i, edges in enumerate(self._pieces))
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        return [f.spanning(dict.fromkeys(self.axes, 1)) for f in by_pieces(self.operand)]
+
+    @cached_property
+    def piece_bytes(self) -> int:
+        return working_bytes(self.operand, [self.reduction], self._pieces)
+
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        return [(self.operand, self._widened(box))]
+
+    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        def states(part: Box) -> Iterator[State]:
+            for piece, _ in g.pieces(self._pieces, self._widened(part)):
+                yield self.reduction.partial(values_of(self.operand, piece, inputs))
+
+        def fill(pair: tuple[Box, tuple[slice, ...]]) -> None:
+            with holding(g.size_of(pair[0]) * self.reduction.state_bytes):
+                out[g.as_view(pair[1])] = self.reduction.finished(
+                    reduce(self.reduction.merged, states(pair[0]))
+                )
+
+        self.each(fill, g.pieces(self.grid, box), lanes)
+
+
+def working_bytes(operand: Operand, reductions: Sequence[Reduction], pieces: Grid) -> int:
+    """The memory for reading one piece and adding it to the states of these reductions."""
+    shape, item = g.largest(pieces), operand.dtype.itemsize
+    states = sum(
+        math.prod(g.reduced(shape, x.axes)) * (x.state_bytes if x.dtype.kind in "fc" else x.dtype.itemsize)
+        for x in reductions
+    )
+    copies = max(
+        x.skips_nan * (1 + item) + (x.kind == "var") * 2 * max(item, x.dtype.itemsize) for x in reductions
+    )
+    return reading_bytes(operand, 1, pieces) + copies * math.prod(shape) + 3 * states
+
+
+@dataclass(frozen=True, eq=False)
+class Spanned(_Spanning):
+    """An expression, such as x − x.mean(1), that takes its reductions from the very region that it has read."""
+
+    operand: Operand
+    axes: tuple[int, ...]
+
+    label = "a reduction along an axis that the task spans"
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.operand.dtype
+
+    def with_operands(self, operands: Sequence[Operand]) -> Spanned:
+        return replace(self, operand=operands[0])
+
+    def describe(self, name_of: Namer) -> list[Any]:
+        return ["spanned", self.operand.describe(name_of)]
+
+    @cached_property
+    def _pieces(self) -> Grid:
+        return tuple(
+            (0, x.edges[-1]) if i in self.axes else x.edges for i, x in enumerate(self.operand.units)
+        )
+
+    @cached_property
+    def units(self) -> tuple[Units, ...]:
+        return tuple(map(Units.of, self._pieces))
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        lengths = {axis: self.shape[axis] for axis in self.axes}
+        return [f.spanning(lengths) for f in by_pieces(self.operand, self._pieces)]
+
+    @cached_property
+    def piece_bytes(self) -> int:
+        slab = math.prod(slab_shape(self.operand, g.largest(self._pieces)))
+        return (
+            reading_bytes(self.operand, 0, self._pieces)
+            + 2 * slab * layout_of(self.operand, "").temporary_item_bytes
+        )
+
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        return [(self.operand, self._widened(box))]
+
+    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        """Plans are chosen so that boxes span the axes. Any other box takes a whole piece of memory more."""
+        for part, place in g.pieces(self._pieces, box):
+            if (wide := self._widened(part)) == part:
+                read(self.operand, part, out[g.as_view(place)], inputs, lanes)
+                continue
+            cuts = (
+                slice(s.start, s.stop, s.step) if i in self.axes else slice(None) for i, s in enumerate(part)
+            )
+            with holding(g.size_of(wide) * self.dtype.itemsize):
+                out[g.as_view(place)] = values_of(self.operand, wide, inputs, lanes)[g.as_view(cuts)]
+
+
+def with_spans(operands: Sequence[Operand]) -> list[Operand]:
+    """Wherever an expression reduces what it reads anyway, with a `Spanned` source that reads it once."""
+
+    def below(source: Source) -> Source | None:
+        if not source.operands or (isinstance(source, Reduced) and source.is_small):
+            return source
+        inner = with_spans(source.operands)
+        return source if inner == list(source.operands) else source.with_operands(inner)
+
+    return substituted([_spanned(x) for x in operands], below)
+
+
+def _spanned(operand: Operand) -> Operand:
+    read_anyway = {leaf for leaf in operand.leaves if not operand.is_broadcast(leaf)}
+
+    def along(leaf: Leaf) -> Node:
+        source = leaf.source
+        if not (isinstance(source, Reduced) and operand.is_broadcast(leaf)):
+            return leaf
+        shape, reduced = source.operand.shape, [i for i in source.axes if source.operand.shape[i] > 1]
+        free = [i for i, n in enumerate(operand.shape) if n > 1 and i not in leaf.axes]
+        for axes in itertools.permutations(free, len(reduced)) if reduced else ():
+            if any(operand.shape[i] != shape[j] for i, j in zip(axes, reduced, strict=True)):
+                continue
+            picks = list(leaf.picks)
+            for i, j in zip(axes, reduced, strict=True):
+                picks[j] = Pick(i)
+            if (inner := source.operand.view(picks, operand.shape)).main in read_anyway:
+                reduction = replace(source.reduction, axes=tuple(sorted(axes)))
+                args = (inner.with_leaves(along).root,)
+                return Apply(str(reduction.describe()), args, reduction.dtype, reduction, reduction.axes)
+        return leaf
+
+    if any(isinstance(node, Apply) and node.axes for node in operand.nodes):
+        return operand
+    found = operand.with_leaves(along)
+    axes = sorted({axis for node in found.nodes if isinstance(node, Apply) for axis in node.axes})
+    return Operand.of(Spanned(found, tuple(axes))) if axes else operand

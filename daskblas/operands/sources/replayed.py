@@ -1,0 +1,135 @@
+"""An array whose blocks a task makes by running Dask's own tasks for them."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.meter import holding
+from daskblas.operands.expression import Operand
+from daskblas.operands.reading import read
+from daskblas.operands.source import ON_CLIENT, Inputs, Namer
+from daskblas.operands.sources.blocks import checked_block
+from daskblas.operands.sources.derived import Derived, reading_bytes
+from daskblas.plan import grid as g
+from daskblas.plan.grid import Box, Grid, Shape
+from daskblas.plan.layout import Footprint
+from daskblas.plan.units import Units
+
+
+class Script(NamedTuple):
+    """How one block is made: from these blocks of the inputs, by these tasks in turn. The last gives it."""
+
+    reads: Sequence[tuple[Any, int, Shape]]
+    """The key of each, the number of its input, and its index."""
+    tasks: Sequence[tuple[Any, Any]]
+
+
+@dataclass(frozen=True, eq=False)
+class Replayed(Derived):
+    """All its tasks are pure, and `recipe` is their digest. `grids` cuts each of `inputs` into its blocks."""
+
+    name: str
+    recipe: str
+    blocks: Grid
+    dtype: np.dtype[Any]
+    inputs: tuple[Operand, ...]
+    grids: tuple[Grid, ...]
+    scripts: Mapping[Shape, Script] = field(repr=False, metadata=ON_CLIENT)
+
+    @property
+    def label(self) -> str:
+        return f"Dask's {self.name}"
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return self.inputs
+
+    def with_operands(self, operands: Sequence[Operand]) -> Replayed:
+        return replace(self, inputs=tuple(operands))
+
+    def describe(self, name_of: Namer) -> list[Any]:
+        return [
+            "replayed",
+            self.recipe,
+            self.blocks,
+            self.dtype.str,
+            [x.describe(name_of) for x in self.inputs],
+        ]
+
+    @property
+    def attachment(self) -> Any:
+        return self.scripts
+
+    @cached_property
+    def units(self) -> tuple[Units, ...]:
+        return tuple(map(Units.of, self.blocks))
+
+    @cached_property
+    def order(self) -> Shape:
+        return tuple(range(len(self.blocks)))
+
+    @property
+    def fetched_size(self) -> int:
+        return math.prod(g.largest(self.blocks))
+
+    @property
+    def weight(self) -> float:
+        return self.nbytes
+
+    @cached_property
+    def footprints(self) -> Sequence[Footprint]:
+        """What the blocks read is taken to be spread evenly over them."""
+        reads = Counter(number for script in self.scripts.values() for _, number, _ in script.reads)
+        found = [Footprint(self.token, self.units, self.dtype.itemsize, requests=0, computed=True)]
+        for number, (operand, grid) in enumerate(zip(self.inputs, self.grids, strict=True)):
+            times, cuts = reads[number] / g.count(grid), tuple(tuple(dict.fromkeys(edges)) for edges in grid)
+            for f in operand.footprints:
+                units, volume, _ = f.reach(range(len(cuts)), cuts)
+                item = times * volume * f.item_bytes / math.prod(self.shape)
+                requests = times * units * f.requests / g.count(self.grid)
+                found.append(replace(f, axes=self.units, item_bytes=item, requests=requests))
+        return found
+
+    @cached_property
+    def piece_bytes(self) -> int:
+        """Twice the inputs and the block, for what the tasks make on their way."""
+        sizes = [
+            math.prod(g.largest(grid)) * x.dtype.itemsize
+            for x, grid in zip(self.inputs, self.grids, strict=True)
+        ]
+        given = max(sum(sizes[number] for _, number, _ in script.reads) for script in self.scripts.values())
+        reading = max(
+            (reading_bytes(x, 0, grid) for x, grid in zip(self.inputs, self.grids, strict=True)), default=0
+        )
+        return 2 * (given + self.fetched_size * self.dtype.itemsize) + reading
+
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        for index, _, _ in g.overlaps(self.blocks, box):
+            for _, number, block in self.scripts[index].reads:
+                yield self.inputs[number], g.part(self.grids[number], block)
+
+    def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+        scripts = self.attached(inputs)
+
+        def fill(overlap: g.Overlap) -> None:
+            (index, inside, place), values = overlap, {}
+            with holding(self.piece_bytes):
+                for key, number, block in scripts[index].reads:
+                    operand, part = self.inputs[number], g.part(self.grids[number], block)
+                    values[key] = np.empty(g.shape_of(part), operand.dtype)
+                    if values[key].size:
+                        read(operand, part, values[key], inputs)
+                for key, task in scripts[index].tasks:
+                    values[key] = task(values)
+                shape = g.shape_of(g.part(self.blocks, index))
+                out[g.as_view(place)] = checked_block(values[key], key, self.dtype, shape)[g.as_view(inside)]
+
+        self.each(fill, g.overlaps(self.blocks, box), lanes)

@@ -1,0 +1,81 @@
+"""Partial results that a run leaves in its scratch, so that a rerun need not compute them again."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.errors import StoreError
+from daskblas.meter import phase
+from daskblas.storage.journal import FORMAT, digest_of
+from daskblas.storage.scratch import Scratch
+
+NOTE_BYTES = 160
+_PIECES = 8
+_LARGEST_WHOLE = 2**22
+_NOTE = ".kept.json"
+
+
+class LostPartialError(StoreError):
+    """A partial result is damaged or gone, or rests on other values. It is no longer listed."""
+
+
+def partials_in(scratch: Scratch) -> set[str]:
+    """The names of those that are complete."""
+    with suppress(StoreError):
+        return {key.removesuffix(_NOTE) for key in scratch.folder.listing() if key.endswith(_NOTE)}
+    return set()
+
+
+def pieces_for(nbytes: int) -> int:
+    """A large array is stored in pieces, so that only one at a time has to be made contiguous."""
+    return 1 if nbytes <= _LARGEST_WHOLE else _PIECES
+
+
+def _pieces(name: str, values: NDArray[Any], count: int) -> list[tuple[str, NDArray[Any]]]:
+    if count == 1:
+        return [(name, values)]
+    return [
+        (f"{name}-{i}", x) for i, x in enumerate(np.array_split(values, count, int(np.argmax(values.shape))))
+    ]
+
+
+def save_partial(scratch: Scratch, name: str, values: NDArray[Any], rests_on: str, pieces: int = 1) -> None:
+    """The elements of each piece go into an object, in C order. The note comes last."""
+    with phase("write"):
+        scratch.check_visible()
+        digests = []
+        for key, piece in _pieces(name, values, pieces):
+            scratch.put(key, piece := np.asarray(piece, order="C"))
+            digests.append(digest_of(piece))
+        note = {
+            "shape": values.shape,
+            "dtype": values.dtype.str,
+            "digest": digest_of(np.array(digests)),
+            "pieces": pieces,
+        }
+        scratch.folder.put(name + _NOTE, json.dumps({"format": FORMAT, "rests_on": rests_on} | note).encode())
+
+
+def load_partial(scratch: Scratch, name: str, rests_on: str) -> NDArray[Any]:
+    with phase("read"), suppress(StoreError, ValueError, KeyError, TypeError):
+        note = json.loads(bytes(scratch.folder.get(name + _NOTE) or b""))
+        if (note["format"], note["rests_on"]) == (FORMAT, rests_on):
+            values, digests = np.empty(note["shape"], note["dtype"]), []
+            for key, piece in _pieces(name, values, note["pieces"]):
+                if piece.size:
+                    scratch.load(key, piece.shape, piece.dtype, ..., piece)
+                digests.append(digest_of(piece))
+            if digest_of(np.array(digests)) == note["digest"]:
+                return values
+    scratch.folder.delete([name + _NOTE])
+    raise LostPartialError(f"the partial result {name} in {scratch.folder} cannot be used")
+
+
+def discard_partials(scratch: Scratch, names: Iterable[str]) -> None:
+    scratch.discard(x + end for x in names for end in (_NOTE, "", *(f"-{i}" for i in range(_PIECES))))

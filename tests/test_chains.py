@@ -1,0 +1,55 @@
+"""Whatever an operand is made of, and however it is cut, every routine sees the matrix that NumPy has."""
+
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import daskblas
+from daskblas.errors import BudgetError
+from daskblas.linalg import solve, svdvals
+from tests.chains import matrices
+from tests.helpers import budget, folder, load
+
+pytestmark = pytest.mark.filterwarnings("ignore::dask.array.PerformanceWarning")
+
+
+def _ridge(gram, x):
+    n = x.shape[1]
+    return gram(x) + (1 + (x**2).sum()) * np.eye(n), np.arange(n) + 1.0
+
+
+ROUTINES = {
+    "copy": (lambda x: x, lambda a: a),
+    "gram": (lambda x: daskblas.gram(x, dtype="f8"), lambda a: a.T @ a),
+    "product": (lambda x: daskblas.matmul(x[:30], x[::-1].T, dtype="f8"), lambda a: a[:30] @ a[::-1].T),
+    "svdvals": (lambda x: svdvals(x.astype("f8")), lambda a: np.linalg.svd(a, compute_uv=False)),
+    "solve": (
+        lambda x: solve(*_ridge(daskblas.gram, x[:, :12].astype("f8")), assume_a="pos"),
+        lambda a: np.linalg.solve(*_ridge(lambda b: b.T @ b, a[:, :12])),
+    ),
+    "jacobi": (lambda x: daskblas.jacobi(x.astype("f8"), 2), lambda a: daskblas.jacobi(a, 2).compute()),
+}
+
+
+@given(
+    st.data(), st.sampled_from(list(ROUTINES)), st.sampled_from([60_000, 200_000, 10**9]), st.integers(1, 3)
+)
+def test_any_chain_of_operations(data, routine, memory, workers):
+    ours, theirs = ROUTINES[routine]
+    with folder() as path:
+        (path / "in").mkdir()
+        x, a = data.draw(matrices(path / "in"))
+        wanted, got = theirs(a.astype("f8")), None
+        while got is None:
+            with budget(memory, workers), suppress(BudgetError):
+                result = ours(x)
+                daskblas.to_zarr(result, path / "out")
+                assert daskblas.to_zarr(ours(x), path / "out").tasks == 0
+                got = load(path / "out"), result.compute()
+            memory *= 4
+            assert memory < 10**10
+    for values in got:
+        np.testing.assert_allclose(values, wanted, rtol=0, atol=1e-11 * max(1, np.abs(wanted).max()))
