@@ -135,6 +135,48 @@ def test_the_checks_of_factors_see_their_form():
             check(*(da.from_array(x, (4, 5)) for x in factors))
 
 
+@pytest.mark.parametrize("name", ["P1", "P2", "P3", "P4", "P6"])
+def test_the_check_of_a_job_passes_dask_and_catches_one_wrong_entry(name, tmp_path):
+    problem, folder = all_cases(TINY)[name].problem, str(tmp_path)
+    for package in problem.job.needs:
+        pytest.importorskip(package)
+    with dask.config.set(scheduler="sync"):
+        opened = [x.open(x.write(folder, None, "raw"), None) for x in problem.inputs]
+        check = problem.checker(*opened)
+        found = problem.ways["dask"](*problem.job.prepare(*opened)).compute()
+        check(da.asarray(found))
+        found.flat[1] += 1e-3 * np.abs(found).max()
+        with pytest.raises(WrongResultError):
+            check(da.asarray(found))
+
+
+def test_a_peer_that_passes_the_limit_costs_no_other_figures(bench, shared_cluster, tmp_path):
+    where = "--scheduler", shared_cluster.scheduler_address, "--contenders=dask,daskblas,plain"
+    status, out, _ = bench("P6", "--no-rates", "--repeats=1", "--limit=1e-6", *where)
+    assert status == 0 and "daskblas / plain: " in out and "dask in P6: TimeoutError: it was stopped" in out
+    assert [name for _, name in runs(json.loads(saved(tmp_path).read_text()))] == ["daskblas", "plain"]
+
+
+def test_a_job_names_the_package_that_it_lacks(monkeypatch):
+    monkeypatch.setitem(sys.modules, "xarray", None)
+    assert Venue().obstacle(all_cases(TINY)["P2"]) == "it needs xarray: pip install xarray"
+
+
+def test_kept_files_are_made_again_if_changed_and_foreign_ones_left_alone(tmp_path):
+    pytest.importorskip("netCDF4")
+    write = partial(all_cases(TINY)["P3"].problem.inputs[0].write, str(tmp_path), None, "raw")
+    file = Path(write(), "000000.nc")
+    before = file.stat()
+    write()
+    assert file.stat().st_mtime_ns == before.st_mtime_ns
+    os.truncate(file, 10)
+    write()
+    file.with_name("daskblas-bench").unlink()
+    with pytest.raises(OutputExistsError, match="not made by daskblas bench"):
+        write()
+    assert file.stat().st_size == before.st_size
+
+
 def test_an_interrupt_is_not_taken_for_a_failure(bench, monkeypatch):
     def interrupt(a, b):
         try:
@@ -228,6 +270,7 @@ def test_what_needs_minio_or_matplotlib_says_so(bench, monkeypatch):
     [
         ("W9", "no case is named 'W9'"),
         ("--repeats=0", "--repeats must be"),
+        ("--limit=0", "--limit must be"),
         ("--shrink=nan", "--shrink must be"),
         ("--contenders=dask,julia", "not 'julia'"),
         (f"--output={__file__}", "--output must be a folder"),
@@ -243,6 +286,8 @@ def test_bad_input_is_refused_before_any_work(bench, tmp_path, argument, words):
 
 def test_names_select_cases():
     assert [x.name for x in select(["W?"])] == [f"W{i}" for i in range(1, 9)]
+    assert [x.name for x in select(["P?"])] == ["P1", "P2", "P3", "P4", "P6"]
+    assert all(list(x.problem.ways) == ["daskblas"] for x in select(["P?-long"]))
     assert [x.name for x in select(["W1"])] == ["W1"]
     assert len(select(["zstd"])) == 6 and all(x.name.endswith("-qr") for x in select(["qr"]))
     for setting, nbytes in (("100kB", 1e5), ("200MB", 2e8)):

@@ -1,4 +1,4 @@
-"""The cases by name: the workloads W1 to W8, and every setting crossed with every routine."""
+"""The cases by name: the workloads W1 to W8, the whole jobs, and every setting crossed with every routine."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from daskblas.bench import problems
+from daskblas.bench import jobs, problems
 from daskblas.bench.clusters import Workers
 from daskblas.bench.inputs import Encoding
 from daskblas.bench.problems import Axis, Problem
 from daskblas.errors import UsageError
 
-CONTENDERS = ("daskblas", "dask", "ram", "cubed")
+CONTENDERS = ("daskblas", "dask", "ram", "cubed", "plain")
+OURS = ("daskblas", "plain")
+"""The contenders that are no peers."""
 DEFAULT = ("rates", "disk", "s3-matmul", "memory-matmul")
 SLOW_LATENCY_SECONDS, SLOW_BYTES_PER_SECOND = 0.030, 100e6
 
@@ -60,6 +62,7 @@ def _square(n: int, chunk: int, cholesky: int, tall: Axis, columns: int = 128) -
 
 
 DISK = Setting("zarr to zarr")
+_JOB = Setting("result to zarr")
 _S3 = Setting("on MinIO", "s3")
 _SLOW = Setting("on MinIO behind 30 ms and 100 MB/s for each process", "slow")
 _ONE, _TWO = (5000, 5000), (10_000, 5000)
@@ -108,6 +111,10 @@ class _Shrink:
     def tall(self, rows: Axis, columns: int) -> tuple[Axis, int]:
         return self(rows, power=2, least=columns), columns
 
+    def few(self, axis: Axis, least: int = 32, count: int = 2) -> Axis:
+        """For expressions with many tasks a chunk: only `count` chunks, once they are tiny."""
+        return (count * least, least) if axis[1] / self.factor < least else self(axis, least=least)
+
     def steps(self, steps: int) -> int:
         return max(2, round(steps / self.factor))
 
@@ -154,9 +161,44 @@ def _workloads(shrink: _Shrink) -> list[Case]:
     ]
 
 
+def _jobs(shrink: _Shrink) -> list[Case]:
+    def case(name: str, problem: Problem) -> Case:
+        return Case(name, problem, _JOB, tuple(problem.ways))
+
+    def alone(name: str, problem: Problem) -> Case:
+        return case(name, replace(problem, ways={"daskblas": problem.ways["daskblas"]}))
+
+    def side(n: int) -> Axis:
+        return shrink.few((n, 1024))
+
+    def variants(n: int) -> Axis:
+        return shrink.few((n, 4096), least=128)
+
+    def field(latitudes: int) -> tuple[Axis, Axis, Axis]:
+        """xarray makes a block of each month of each chunk, so a tiny map is a single chunk."""
+        rows, columns = shrink.few((latitudes, 90), 8, count=1), shrink.few((1080, 270), 24, count=1)
+        return shrink.few((600, 120), least=12), rows, columns
+
+    files, more_files = (shrink.tall((rows, 2**17), 128)[0] for rows in (2**21, 10 * 2**21))
+    return [
+        case("P1", jobs.kinship(variants(65536), side(4096))),
+        case("P2", jobs.eofs(*field(720))),
+        case("P3", jobs.regression(files, 127)),
+        case("P4", jobs.kriging(side(12288))),
+        case("P6", jobs.chain(side(6144))),
+        case("P2-lazy", jobs.eofs(*field(720), lazy_means=True)),
+        case("P4-formula", jobs.kriging(side(12288), formula=True)),
+        alone("P1-long", jobs.kinship(variants(655_360), side(4096))),
+        alone("P2-long", jobs.eofs(*field(7200))),
+        alone("P3-long", jobs.regression(more_files, 127)),
+        alone("P4-long", jobs.kriging(side(38 * 1024))),
+        alone("P6-long", jobs.chain(side(19 * 1024))),
+    ]
+
+
 def all_cases(shrink: float = 1) -> dict[str, Case]:
     """With every length divided by `shrink`. Those that share a cluster are neighbours."""
-    cases = _workloads(_Shrink(shrink))
+    cases = _workloads(_Shrink(shrink)) + _jobs(_Shrink(shrink))
     for prefix, (setting, sizes) in _SETTINGS.items():
         wanted = {"disk": CONTENDERS, "slow": CONTENDERS[:3]}.get(prefix, CONTENDERS[:2])
         for routine, problem in _routines(sizes, _Shrink(shrink)).items():
@@ -166,7 +208,7 @@ def all_cases(shrink: float = 1) -> dict[str, Case]:
 
 
 def describe_names() -> str:
-    workloads = ", ".join(case.name for case in _workloads(_Shrink(1)))
+    workloads = ", ".join(case.name for case in _workloads(_Shrink(1)) + _jobs(_Shrink(1)))
     return (
         f"rates, scaling, a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
         f"({', '.join(_routines(_Sizes(), _Shrink(1)))}), SETTING-ROUTINE, or a pattern such as 'W?'"

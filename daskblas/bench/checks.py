@@ -25,41 +25,41 @@ class WrongResultError(DaskblasError):
     pass
 
 
-def _below(most: float, *errors: Any) -> float:
+def below(most: float, *errors: Any) -> float:
     if not (error := float(np.max(errors))) < most:
         raise WrongResultError(f"the result is wrong by {error:.1e}")
     return error
 
 
 def _exactly_zero(*errors: Any) -> None:
-    _below(float(np.finfo(float).smallest_subnormal), *(np.abs(x).max() for x in errors))
+    below(float(np.finfo(float).smallest_subnormal), *(np.abs(x).max() for x in errors))
 
 
-def _distance(got: Any, wanted: Any) -> Any:
+def distance(got: Any, wanted: Any) -> Any:
     return np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
 
 
-def _probe(a: da.Array) -> Any:
+def probe(a: da.Array) -> Any:
     return np.random.default_rng(0).standard_normal(a.shape[1]).astype(a.dtype)
 
 
 def product(a: da.Array, b: da.Array) -> Check:
     """C·x against A·(B·x)."""
-    x = _probe(b)
+    x = probe(b)
     wanted = (a @ (b @ x).compute()).compute()
-    return lambda c: _below(100 * np.finfo(x.dtype).eps, _distance((c @ x).compute(), wanted))
+    return lambda c: below(100 * np.finfo(x.dtype).eps, distance((c @ x).compute(), wanted))
 
 
 def qr(a: da.Array) -> Check:
     """Q·R·x against A·x, Qᵀ·Q·x against x, and that R is triangular."""
-    x = _probe(a)
+    x = probe(a)
     wanted = (a @ x).compute()
 
     def check(q: da.Array, r: da.Array) -> float:
         triangle = r.compute()
         _exactly_zero(np.tril(triangle, -1))
         qrx, qqx = dask.compute(q @ (triangle @ x), (q @ x) @ q)
-        return _below(1e-13, _distance(qrx, wanted), _distance(qqx, x))
+        return below(1e-13, distance(qrx, wanted), distance(qqx, x))
 
     return check
 
@@ -68,26 +68,26 @@ def lstsq(a: da.Array, b: da.Array) -> Check:
     """The normal equations, with columns scaled to one length."""
     gram, wanted = dask.compute(a.T @ a, b @ a)
     lengths = np.sqrt(np.diag(gram))
-    return lambda x, *_: _below(1e-11, _distance(gram @ x.compute() / lengths, wanted / lengths))
+    return lambda x, *_: below(1e-11, distance(gram @ x.compute() / lengths, wanted / lengths))
 
 
 def _largest_stray(block: Any, block_info: Any) -> Any:
     """Of the entries below the matrix's diagonal, and the negative ones on it."""
     (top, _), (left, _) = block_info[0]["array-location"]
-    below, negative = np.tril(block, top - left - 1), np.minimum(block.diagonal(top - left), 0)
-    return np.full((1, 1), np.abs(below).max() - negative.min(initial=0))
+    lower, negative = np.tril(block, top - left - 1), np.minimum(block.diagonal(top - left), 0)
+    return np.full((1, 1), np.abs(lower).max() - negative.min(initial=0))
 
 
 def cholesky(a: da.Array) -> Check:
     """Uᵀ·U·x against A·x, and that U is triangular with no negative number on its diagonal."""
-    x = _probe(a)
+    x = probe(a)
     wanted = (a @ x).compute()
 
     def check(u: da.Array) -> float:
         strays = u.map_blocks(_largest_stray, chunks=(1, 1), meta=np.empty((0, 0)))
         ux, strays = dask.compute(u @ x, strays)
         _exactly_zero(strays)
-        return _below(100 * np.finfo(x.dtype).eps, _distance((ux @ u).compute(), wanted))
+        return below(100 * np.finfo(x.dtype).eps, distance((ux @ u).compute(), wanted))
 
     return check
 
@@ -98,7 +98,7 @@ def solve(a: da.Array, b: da.Array, most: float = 1e-14) -> Check:
     def check(solution: da.Array) -> float:
         x = solution.compute()
         residual, norm = dask.compute(abs(a @ x - b).max(), abs(a).sum(1).max())
-        return _below(most, residual / (norm * np.abs(x).max()))
+        return below(most, residual / (norm * np.abs(x).max()))
 
     return check
 
@@ -128,6 +128,6 @@ def jacobi(u: da.Array, steps: int) -> Check:
 
     def check(x: da.Array) -> float:
         _exactly_zero(*(x[band].compute() - y for band, y in zip(bands, wanted, strict=True)))
-        return _below(1e-13, np.abs(down.T @ (x @ across).compute() - amplitudes) / length)
+        return below(1e-13, np.abs(down.T @ (x @ across).compute() - amplitudes) / length)
 
     return check

@@ -31,13 +31,19 @@ class Input:
     values: Callable[[], da.Array]
     small: bool = False
 
+    def name(self) -> str:
+        x = self.values()
+        sizes = ["x".join(map(str, lengths)) for lengths in (x.shape, x.chunksize)]
+        return f"{self.kind}-{sizes[0]}-in-{sizes[1]}"
+
+    def open(self, url: str, options: dict[str, Any] | None) -> Any:
+        return da.from_zarr(url, storage_options=options)
+
     def write(
         self, folder: str, options: dict[str, Any] | None, encoding: Encoding, empty: bool = False
     ) -> str:
         """Store it with zarr alone, unless it is there intact, and give its URL. `empty` omits chunks."""
-        x = self.values()
-        sizes = ["x".join(map(str, lengths)) for lengths in (x.shape, x.chunksize)]
-        url = f"{folder}/{self.kind}-{sizes[0]}-in-{sizes[1]}-{encoding}.zarr"
+        x, url = self.values(), f"{folder}/{self.name()}-{encoding}.zarr"
         place = locate(url, None, options)
         objects = place.listing()  # first, since its errors name the place and the cause
         try:

@@ -20,6 +20,22 @@ Axis = tuple[int, int]
 
 
 @dataclass(frozen=True)
+class Job:
+    """What a whole job has beyond a routine. Its inputs are opened without daskblas, before the clock."""
+
+    plain_inputs: Sequence[Input]
+    """Those of the contender "plain". They are stored only if it runs."""
+    prepare: Callable[..., Sequence[Any]] = lambda *opened: opened
+    """From the opened inputs to the arguments of the other contenders. It is not timed."""
+    plain_first: Callable[..., Any] | None = None
+    """A first step of "plain", whose result is stored and becomes its last argument."""
+    needs: tuple[str, ...] = ()
+    """Optional packages."""
+    is_local: bool = False
+    """Its inputs cannot be opened at a URL."""
+
+
+@dataclass(frozen=True)
 class Problem:
     title: str
     inputs: Sequence[Input]
@@ -35,6 +51,7 @@ class Problem:
     """For a peer that is known to be less accurate."""
     dask_chunks: int | None = None
     """The chunks in which dask.array reads the inputs, if others suit it better than the stored ones."""
+    job: Job | None = None
 
 
 def _matrix(rows: Axis, columns: Axis, seed: int = 0) -> Input:

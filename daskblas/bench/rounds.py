@@ -12,7 +12,7 @@ from typing import Any
 import dask
 from threadpoolctl import threadpool_limits
 
-from daskblas.bench.cases import Case, Setting
+from daskblas.bench.cases import OURS, Case, Setting
 from daskblas.bench.clusters import CORES, Workers
 from daskblas.bench.rates import measure_rates
 from daskblas.bench.samples import Note, Results, Sample, describe_process, unit_of
@@ -20,6 +20,7 @@ from daskblas.bench.trial import Trial
 from daskblas.bench.venue import Venue
 from daskblas.storage.remote import redact
 
+LIMIT_SECONDS = 900
 _IN_MEMORY_ROUNDS = 3  # for each repeat, since they take a fraction of a second
 
 
@@ -32,7 +33,10 @@ def _follows_an_interrupt(error: BaseException | None) -> bool:
 
 @dataclass(frozen=True)
 class Rounds:
-    """A peer is not run again once its runs of a case have taken `patience` seconds."""
+    """A peer is not run again once its runs of a case have taken `patience` seconds.
+
+    `limit` is that of `Trial`. `keep` is called before a peer's first run, which may end this process.
+    """
 
     venue: Venue
     results: Results
@@ -42,6 +46,8 @@ class Rounds:
     contenders: Sequence[str] | None = None
     with_rates: bool = True
     say: Callable[[str], None] = lambda text: None
+    limit: float = LIMIT_SECONDS
+    keep: Callable[[], None] = lambda: None
 
     def measure(self, case: Case) -> None:
         """Add to the results. A contender that fails gets a note, and the others go on."""
@@ -54,13 +60,15 @@ class Rounds:
         if case.setting.store == "memory" and self.repeats > 1:
             repeats = range(-1, _IN_MEMORY_ROUNDS * self.repeats)  # the first is not counted
         settings = {} if rates is None else {"daskblas.rates": str(rates)}
-        with dask.config.set(settings), Trial(case, self.venue) as trial:
+        with dask.config.set(settings), Trial(case, self.venue, limit=self.limit) as trial:
             metadata = {"title": case.title, "encoding": case.setting.encoding, "rates": rates and rates.name}
             metadata |= self._describe(case.setting)
             for repeat, contender in itertools.product(repeats, list(running)):
-                is_slow = contender != "daskblas" and repeat > 0 and spent[contender] >= self.patience
+                is_slow = contender not in OURS and repeat > 0 and spent[contender] >= self.patience
                 if is_slow or contender not in running:
                     continue
+                if contender not in OURS and repeat == repeats[0]:
+                    self.keep()
                 try:
                     figures = trial.run(contender)
                 except Exception as error:

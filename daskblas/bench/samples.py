@@ -20,7 +20,7 @@ from distributed.system import MEMORY_LIMIT
 from threadpoolctl import threadpool_info
 
 FORMAT = 1
-_PACKAGES = ("daskblas", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "s3fs", "cubed")
+_PACKAGES = ("daskblas", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "s3fs", "cubed", "xarray")
 
 
 class Sample(NamedTuple):

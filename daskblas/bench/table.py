@@ -53,6 +53,8 @@ def _remarks(results: Results, case: str) -> Iterator[str]:
     def ours(metric: str) -> float:
         return median(results.values(case, metric).get("daskblas", [0]))
 
+    if {"daskblas", "plain"} <= (times := results.values(case)).keys():
+        yield f"daskblas / plain: {Ratio.of(times['daskblas'], times['plain'])}"
     if phases := [f"{x} {s:.2f}" for x in ("read", "kernel", "write") if (s := ours(f"{x}_seconds"))]:
         yield f"daskblas's seconds in tasks: {', '.join(phases)}"
     if predicted := ours("predicted_seconds"):
@@ -60,7 +62,7 @@ def _remarks(results: Results, case: str) -> Iterator[str]:
     if transfer := ours("transfer_seconds"):
         down, up = ours("download_seconds"), ours("upload_seconds")
         text = f"transfer {transfer:.2f} s (down {down:.2f}, up {up:.2f})"
-        if in_ram := results.values(case).get("ram"):
+        if in_ram := times.get("ram"):
             share = ours("seconds") / max(transfer, median(in_ram))
             text += f", compute {median(in_ram):.2f} s: daskblas takes {share:.2f}x the larger"
         yield text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import time
 import warnings
@@ -19,7 +20,7 @@ from threadpoolctl import threadpool_limits
 
 import daskblas
 from daskblas.bench import loops
-from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, Case
+from daskblas.bench.cases import OURS, SLOW_BYTES_PER_SECOND, Case
 from daskblas.bench.checks import Check
 from daskblas.bench.clusters import CORES, Workers, counting, paused, warm_up
 from daskblas.bench.venue import Venue
@@ -36,11 +37,20 @@ def timed(work: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-class Trial:
-    """With `empty`, the stored inputs have no chunks, which is enough for `build` and `plan`."""
+def _load(packages: tuple[str, ...]) -> None:
+    for name in packages:
+        importlib.import_module(name)
 
-    def __init__(self, case: Case, venue: Venue, empty: bool = False) -> None:
-        self._problem, self._setting = case.problem, case.setting
+
+class Trial:
+    """With `empty`, the stored inputs have no chunks, which is enough for `build` and `plan`.
+
+    dask.array is stopped when it has worked on a whole job for `limit` seconds.
+    """
+
+    def __init__(self, case: Case, venue: Venue, empty: bool = False, limit: float | None = None) -> None:
+        self._problem, self._setting, self._job = case.problem, case.setting, case.problem.job
+        self._venue, self._limit = venue, limit
         self.client, self.store = venue.client(case.setting.workers), venue.store(case.setting)
         self._is_remote = self.client is not None and self.client.cluster is None
         self.cores = CORES if self.client is None else sum(self.client.nthreads().values())
@@ -50,7 +60,9 @@ class Trial:
         with self._untimed():
             encoding = case.setting.encoding
             self._urls = [x.write(folder, self.store.direct, encoding, empty) for x in case.problem.inputs]
-            self._stored = [da.from_zarr(url, storage_options=self.store.direct) for url in self._urls]
+            self._stored = [
+                x.open(url, self.store.direct) for x, url in zip(case.problem.inputs, self._urls, strict=True)
+            ]
             self._held = [
                 x.compute() if source.small else None
                 for x, source in zip(self._stored, case.problem.inputs, strict=True)
@@ -83,7 +95,15 @@ class Trial:
             loops.load_kernels()
             if self.client is not None:
                 self.client.run(loops.load_kernels)
+        if self._job is not None and self.client is not None:
+            self.client.run(_load, self._job.needs)
         self._warm = workers
+
+    def _renew_cluster(self) -> None:
+        """A peer that failed may leave workers dead, paused or still busy."""
+        if self.client is not None and not self._is_remote:
+            self._venue.close_cluster()
+            self.client, self._warm = self._venue.client(self._setting.workers), None
 
     def _untimed(self) -> AbstractContextManager[Any]:
         """Threads are quicker than a local cluster, and leave its workers' memory as it is."""
@@ -105,12 +125,26 @@ class Trial:
         results = self._problem.ways[contender](*arguments)
         return list(results) if isinstance(results, tuple) else [results]
 
+    @cached_property
+    def _plain_urls(self) -> list[str]:
+        assert self._job is not None
+        with self._untimed():
+            return [x.write(self.store.folder, self.store.direct, "raw") for x in self._job.plain_inputs]
+
+    def _open(self, contender: str) -> list[Any]:
+        options = self.store.options
+        if contender == "plain":
+            return [daskblas.from_zarr(url, storage_options=options) for url in self._plain_urls]
+        if self._job is not None:
+            sources = dict(zip(self._urls, self._problem.inputs, strict=True))
+            return list(self._job.prepare(*self._arguments(lambda url: sources[url].open(url, options))))
+        if contender == "daskblas":
+            return self._arguments(daskblas.from_zarr, storage_options=options)
+        return self._arguments(da.from_zarr, storage_options=options, chunks=self._problem.dask_chunks)
+
     def build(self, contender: str = "daskblas") -> list[da.Array]:
         """The lazy results of daskblas or of dask.array, from the opening of the inputs on."""
-        library: Any = daskblas if contender == "daskblas" else da
-        options = {} if contender == "daskblas" else {"chunks": self._problem.dask_chunks}
-        arguments = self._arguments(library.from_zarr, storage_options=self.store.options, **options)
-        return self._call(contender, arguments)
+        return self._call(contender, self._open(contender))
 
     def plan(self) -> daskblas.Plan:
         return daskblas.explain(*self.build())
@@ -119,10 +153,18 @@ class Trial:
         """Raises `WrongResultError` rather than give the figures of a wrong result."""
         self._warm_up()
         with self.store.new_folder() as folder, warnings.catch_warnings():
-            if contender != "daskblas":
+            if contender not in OURS:
                 warnings.simplefilter("ignore")
             measure = {"ram": self._in_ram, "cubed": self._with_cubed}.get(contender, self._with_dask)
-            figures, results = measure(contender, folder)
+            is_fragile = contender == "dask" and self._job is not None
+            try:
+                figures, results = measure(contender, folder)
+            except Exception:
+                if is_fragile:
+                    self._renew_cluster()
+                raise
+            if is_fragile and figures.get("restarts"):
+                self._renew_cluster()
             return figures | {"error": self._error(contender, results)}
 
     def _error(self, contender: str, results: list[Any]) -> float:
@@ -179,20 +221,27 @@ class Trial:
     def _with_dask(self, contender: str, folder: str) -> tuple[Figures, list[Any]]:
         """Without a client, dask.array gets one BLAS thread a task, as it advises. daskblas sees to that."""
         figures: Figures = {}
+        opened = [] if self._job is None else self._open(contender)
+        first = self._job.plain_first if self._job is not None and contender == "plain" else None
 
         def work() -> tuple[list[da.Array], list[Any]]:
+            earlier = [] if first is None else [first(*opened)]
+            urls = self._finish(contender, earlier, f"{folder}/first", figures) if earlier else []
             start = time.perf_counter()
-            lazy = self.build(contender)
+            stored = [daskblas.from_zarr(url, storage_options=self.store.options) for url in urls]
+            lazy = self._call(contender, opened + stored) if opened else self.build(contender)
             figures["build_seconds"] = time.perf_counter() - start
-            return lazy, self._finish(contender, lazy, folder, figures)
+            return earlier + lazy, self._finish(contender, lazy, folder, figures)
 
         before = self.store.counters()
-        threads = min(self.cores, CPU_COUNT) if contender == "daskblas" else 1
+        threads = min(self.cores, CPU_COUNT) if contender in OURS else 1
         with threadpool_limits(threads, user_api="blas"), counting(self.client) as counts:
             figures["seconds"], (lazy, results) = timed(work)
         figures |= counts | {name: count - before[name] for name, count in self.store.counters().items()}
         if "://" in self.store.folder:  # the system's count leaves out sockets
             figures.pop("file_bytes_read", None)
+        if self._job is not None and "bytes_read" in figures:  # it leaves out what Dask's own tasks read
+            figures["reported_bytes_read"] = figures.pop("bytes_read")
         if self._setting.store == "slow":
             figures |= self._transfer_times(figures)
         if contender == "dask":
@@ -211,14 +260,27 @@ class Trial:
             wait(held := list(dask.persist(*lazy)))
             return held
         outputs, options = {f"{folder}/{i}.zarr": x for i, x in enumerate(lazy)}, self.store.options
-        if contender == "daskblas":
+        if contender in OURS:
             report = daskblas.to_zarr_many(outputs, options)
-            figures |= {name: getattr(report, name) for name in _COUNTS}
-            figures |= {f"{name}_seconds": spent for name, spent in report.seconds_by_phase.items()}
+            found = {name: getattr(report, name) for name in _COUNTS}
+            found |= {f"{name}_seconds": spent for name, spent in report.seconds_by_phase.items()}
+            figures |= {name: figures.get(name, 0) + amount for name, amount in found.items()}
         else:
             how = {"storage_options": options, "compressors": None, "compute": False}
-            dask.compute([x.to_zarr(url, **how) for url, x in outputs.items()])
+            self._compute_in_time([x.to_zarr(url, **how) for url, x in outputs.items()])
         return list(outputs)
+
+    def _compute_in_time(self, writes: list[Any]) -> None:
+        if self._job is None or self.client is None:
+            dask.compute(writes)
+            return
+        futures = self.client.compute(writes)
+        try:
+            wait(futures, timeout=self._limit)
+        except TimeoutError:
+            self.client.cancel(futures)
+            raise TimeoutError(f"it was stopped after {self._limit:g} s: raise --limit to wait") from None
+        self.client.gather(futures)
 
     def _transfer_times(self, figures: Figures) -> Figures:
         """What the bytes through the proxy take, if all workers use their bandwidth all the time."""

@@ -90,6 +90,11 @@ class Venue(ExitStack):
                 return "it needs minio on PATH (conda-forge has it as minio-server)"
         if workers and not self._is_given(workers) and workers.count * workers.memory > MEMORY_LIMIT:
             return f"it needs {format_bytes(workers.count * workers.memory)} of memory"
+        if (job := case.problem.job) is not None:
+            if missing := [name for name in job.needs if importlib.util.find_spec(name) is None]:
+                return f"it needs {' and '.join(missing)}: pip install {' '.join(missing)}"
+            if job.is_local and "://" in (self._place or ""):
+                return "its files must be on disk: give --data a folder"
         if contender == "ram" and 3 * sum(x.values().nbytes for x in case.problem.inputs) > MEMORY_LIMIT:
             return "it does not fit this machine's memory"
         if contender == "cubed":
@@ -106,10 +111,14 @@ class Venue(ExitStack):
         """Makes it the active one, and closes any other."""
         wanted = Workers() if self._is_given(workers) else workers
         if self._running is None or self._running[0] != wanted:
-            self._running = None
-            self._cluster.close()
+            self.close_cluster()
             self._running = wanted, self._start(wanted)
         return self._running[1]
+
+    def close_cluster(self) -> None:
+        """Of a given one, only the client."""
+        self._running = None
+        self._cluster.close()
 
     def _start(self, workers: Workers | None) -> Client | None:
         if workers is not None and not self._is_given(workers):

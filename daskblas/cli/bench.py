@@ -15,14 +15,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 import dask
 
-from daskblas.bench.cases import CONTENDERS, DEFAULT, DISK, Case, describe_names, select
+from daskblas.bench.cases import CONTENDERS, DEFAULT, DISK, OURS, Case, describe_names, select
 from daskblas.bench.clusters import BLAS_OVERRIDES
 from daskblas.bench.rates import measure_rates
-from daskblas.bench.rounds import Rounds
+from daskblas.bench.rounds import LIMIT_SECONDS, Rounds
 from daskblas.bench.samples import Results, describe_process
 from daskblas.bench.scaling import scaling, scaling_table
 from daskblas.bench.table import table
@@ -42,6 +43,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=20,
         metavar="SECONDS",
         help="repeat no peer whose runs of a case have taken this long (20)",
+    )
+    add(
+        "--limit",
+        type=float,
+        default=LIMIT_SECONDS,
+        metavar="SECONDS",
+        help=f"stop dask.array when it has worked this long on a whole job ({LIMIT_SECONDS})",
     )
     add("--contenders", metavar="A,B", help=f"some of {','.join(CONTENDERS)} (default: the case's own)")
     add("--shrink", type=float, default=1, metavar="FACTOR", help="divide every length by this (1)")
@@ -85,17 +93,29 @@ def _run(args: argparse.Namespace) -> None:
         started = datetime.now(UTC)
         results = Results({"started": f"{started:%FT%TZ}", "shrink": args.shrink} | describe_process())
         folder = _new_folder(Path(args.output), f"{started:%Y%m%d-%H%M%S}")
-        rounds = Rounds(venue, results, folder, args.repeats, args.patience, contenders, args.rates, _say)
+        save = partial(results.save, folder)
+        rounds = Rounds(
+            venue,
+            results,
+            folder,
+            args.repeats,
+            args.patience,
+            contenders,
+            args.rates,
+            _say,
+            args.limit,
+            save,
+        )
         try:
             if "rates" in names and args.rates:
                 rounds.rates(DISK)
             for case in cases:
                 rounds.measure(case)
-                results.save(folder)
+                save()
         finally:
-            results.save(folder)
+            save()
             _present(results, folder, args.json)
-    if failed := [x.case for x in results.notes if (x.contender, x.outcome) == ("daskblas", "failed")]:
+    if failed := {x.case: x for x in results.notes if x.contender in OURS and x.outcome == "failed"}:
         raise DaskblasError(f"daskblas failed in {', '.join(failed)}")
 
 
@@ -106,6 +126,8 @@ def _checked_contenders(args: argparse.Namespace) -> list[str] | None:
         raise UsageError(f"--shrink must be a positive number, not {args.shrink}")
     if not args.patience >= 0:
         raise UsageError(f"--patience must be 0 or more seconds, not {args.patience}")
+    if not 0 < args.limit < math.inf:
+        raise UsageError(f"--limit must be a positive number of seconds, not {args.limit}")
     if args.contenders is None:
         return None
     names = list(dict.fromkeys(args.contenders.split(",")))
