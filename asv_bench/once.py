@@ -13,9 +13,12 @@ from asv_runner.discovery import disc_benchmarks
 
 def main() -> None:
     benchmarks = list(disc_benchmarks(str(Path(__file__).parent / "benchmarks")))
-    with sys.modules["benchmarks._harness"].venue():
+    harness = sys.modules["benchmarks._harness"]
+    contenders = harness.CONTENDERS
+    with harness.venue():
         for name, family in groupby(benchmarks, key=lambda x: x.name.rsplit(".", 1)[0]):
             start, members, values = time.perf_counter(), list(family), []
+            harness.CONTENDERS = [x for x in contenders if _is_worth_its_time(name, x)]
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 cache = members[0].do_setup_cache()
                 for benchmark in members:
@@ -23,6 +26,11 @@ def main() -> None:
                         values.append(_value(benchmark, arguments if cache is None else (cache, *arguments)))
             figures = sum(not math.isnan(value) for value in values)
             print(f"{name:<34}{figures:4} figures{time.perf_counter() - start:6.1f} s", flush=True)
+
+
+def _is_worth_its_time(family: str, contender: str) -> bool:
+    """The whole jobs have many tasks at any size, so their peer and their costlier variants are left out."""
+    return not family.startswith("jobs.") or (contender != "dask" and not family.endswith(("Long", "Lazy")))
 
 
 def _value(benchmark, arguments) -> float:

@@ -25,7 +25,7 @@ from daskblas.bench.venue import Venue
 SHRINK = int(os.environ.get("DASKBLAS_BENCH_SHRINK", "1"))
 """Every length is divided by this, for a quick check that the benchmarks run."""
 REPEATS = int(os.environ.get("DASKBLAS_BENCH_REPEATS", "3"))
-CONTENDERS = os.environ.get("DASKBLAS_BENCH_CONTENDERS", "daskblas,dask,ram,cubed").split(",")
+CONTENDERS = os.environ.get("DASKBLAS_BENCH_CONTENDERS", "daskblas,plain,dask,ram,cubed").split(",")
 CASES = all_cases(SHRINK)
 
 Sample = dict[str, float]
@@ -55,7 +55,7 @@ def cluster() -> Iterator[Client]:
 def measure(names: Sequence[str], contenders: Sequence[str], repeats: int = REPEATS) -> Results:
     results = Results({})
     with venue() as here:
-        for name in names:
+        for name in filter(CASES.__contains__, names):  # an older commit has fewer
             if wanted := [x for x in contenders if x in CONTENDERS and x in CASES[name].contenders]:
                 Rounds(here, results, Path(), repeats, contenders=wanted, with_rates=False).measure(
                     CASES[name]

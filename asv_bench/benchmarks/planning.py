@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import dask
+import dask.array as da
+import numpy as np
 import zarr
 
 import daskblas
@@ -62,3 +64,21 @@ class Planning(Workload):
             },
             "bound": {"bytes": plan.lower_bound_bytes},
         }
+
+
+class Biobank(Workload):
+    """P1's expression, call and `explain` for 1,000,000 variants by 100,000 samples. The target is 5 s."""
+
+    params = (["build.seconds", "plan.tasks"],)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        if "P1" not in CASES:  # an older commit
+            return {}
+        shape = (1_000_000 // SHRINK, 100_000 // SHRINK, 2)
+        zarr.create_array("calls.zarr", shape=shape, chunks=(4096, 1024, 2), dtype="i1", compressors=None)
+        g, mask = da.from_zarr("calls.zarr"), np.random.default_rng(0).random(shape[0]) < 0.9
+        with dask.config.set({"daskblas.memory": "600MB", "daskblas.workers": 2}):
+            start = time.perf_counter()
+            plan = daskblas.explain(CASES["P1"].problem.ways["daskblas"](g, mask))
+            seconds = time.perf_counter() - start
+        return {"build": {"seconds": seconds}, "plan": {"tasks": plan.tasks}}
