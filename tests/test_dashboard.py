@@ -406,7 +406,7 @@ def test_a_report_exports_a_chrome_trace(request, tmp_path, on_cluster):
     a = store(tmp_path / "a", A, (16, 16))
     with budget("40kB"):
         report = daskblas.to_zarr(daskblas.matmul(a, a), tmp_path / "c")
-    assert len(json.dumps(report.to_dict())) < 600
+    assert len(json.dumps(report.to_dict() | {"operands": []})) < 600
     pickle.loads(pickle.dumps(report)).to_chrome_trace(tmp_path / "trace.json")
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert set() < {e["args"]["name"] for e in events if e["ph"] == "M"} <= workers

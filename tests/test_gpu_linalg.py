@@ -164,6 +164,6 @@ def test_other_ways_for_cupy_arrays_to_come_in(gpu):
     assert_same(linalg.aslinearoperator(x) @ B[:, 0], A @ B[:, 0])
     with budget("40kB"):
         large = values((200, 200))
-        c = daskblas.matmul(da.from_array(gpu.put(large), 20, asarray=False), large[0])
+        c = daskblas.matmul(da.from_array(gpu.put(large), 20, asarray=False), large[:, :90])
         assert "scratch" in daskblas.explain(c).algorithm
-        assert_same(c.compute().get(), large @ large[0], 200)
+        assert_same(c.compute().get(), large @ large[:, :90], 200)

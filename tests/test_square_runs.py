@@ -237,7 +237,7 @@ def test_no_factor_is_begun_before_its_fellow_has_a_witness(stored, tmp_path):
         factors = dict(zip((tmp_path / "lu", tmp_path / "piv"), linalg.lu_factor(stored[0]), strict=True))
         with pytest.raises(KeyboardInterrupt):
             daskblas.to_zarr_many(factors)
-    graph, keys, _ = run.call_args.args
+    graph, keys, *_ = run.call_args.args
     assert all(sum("witness" in str(below) for below in graph[key].dependencies) == 2 for key in keys)
 
 

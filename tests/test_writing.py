@@ -54,7 +54,7 @@ def test_each_object_has_one_writer_on_a_cluster(client, tmp_path):
 
 
 def test_rows_become_columns_within_the_budget(tmp_path):
-    x = da.random.default_rng(0).random((200, 200), chunks=(4, 200))
+    x = da.random.default_rng(0).random((200, 200), chunks=(4, 200)).map_blocks(np.copy)
     with budget("60kB"):
         report = daskblas.to_zarr(x, tmp_path / "out", chunks=(200, 4))
     assert "scratch" in report.algorithm and report.task_memory_bytes <= 60_000
