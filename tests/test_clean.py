@@ -128,7 +128,9 @@ def test_signs_are_renewed_but_bring_no_folder_back(tmp_path, monkeypatch):
 def test_scratch_outlives_a_failure_only_for_a_run_that_resumes_from_it(tmp_path, clean, keeps, resumable):
     u = store(tmp_path / "u", values((40, 40)), (20, 20))
     with forced((2, False, 2)):
-        x = daskblas.jacobi(u if resumable else daskblas.from_function(lambda *box: np.ones(u.shape)[box], u.shape, float), 4)
+        x = daskblas.jacobi(
+            u if resumable else daskblas.from_function(lambda *box: np.ones(u.shape)[box], u.shape, float), 4
+        )
         with (
             dask.config.set({"daskblas.scratch": str(tmp_path / "scratch")}, scheduler="sync"),
             mock.patch.object(WriteGraph, "__getattribute__", _keeping(keeps)),

@@ -14,10 +14,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
+from dask.highlevelgraph import HighLevelGraph
 
 from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, substituted
-from daskblas.operands.fingerprint import recipe_behind
+from daskblas.operands.fingerprint import literal_values, recipe_behind
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
@@ -31,6 +32,8 @@ P = TypeVar("P")
 
 _STREAMED_COPIES = 3  # a task's own blocks, those of the next, and those on their way to another worker
 _ABOUT_ONCE = 1.5
+_FEW_BLOCKS = 16
+_SHARE_OF_A_TASK = 8  # that an array may take if every task is to hold all of it
 _WORTH_SLICING = 0.75  # of a result
 
 
@@ -95,10 +98,22 @@ def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> lis
     def if_lighter(source: Source) -> Operand | None:
         if source in sliced or (found := fully(source)) is None:
             return sliced.get(source)
-        [found] = substituted([found], sliced.get)
+        [found] = substituted([found], lambda x: sliced.get(x) or _in_one_block(x, machine))
         return found if _delivered_bytes(found) <= 1.25 * source.nbytes else None
 
     return substituted(operands, if_lighter)
+
+
+def _in_one_block(source: Source, machine: Machine | None) -> Source | None:
+    """A small NumPy array that Dask has cut up, whole again: each block would cost the scheduler a task."""
+    if machine is None or (blocks := literal_values(source)) is None or g.count(source.grid) <= _FEW_BLOCKS:
+        return None
+    if source.nbytes * _SHARE_OF_A_TASK > machine.memory:
+        return None
+    name, box, values = f"{source.token}-whole", g.whole(source.shape), np.empty(source.shape, source.dtype)
+    source.read(box, values, blocks, 1)
+    graph = HighLevelGraph({name: {(name, *[0] * values.ndim): values}}, {name: set()})
+    return Blocks(name, g.outline(box), source.dtype, False, graph)
 
 
 def _delivered_bytes(operand: Operand) -> int:

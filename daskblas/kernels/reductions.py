@@ -59,7 +59,9 @@ class Reduction:
             count: Any = math.prod(values.shape[axis] for axis in self.axes)
             missing = np.isnan(values) if self.skips_nan and values.dtype.kind in "fc" else None
             if missing is not None and missing.any():
-                count = count - self._folded(np.add, missing, np.dtype(np.int64))
+                count = count - self._folded(
+                    np.add, missing.view(np.uint8), np.min_scalar_type(count)
+                ).astype(np.int64)
                 values = np.where(missing, self.kind == "prod", values)
             else:
                 missing = None

@@ -234,7 +234,7 @@ class Operand:
 
     @cached_property
     def has_keys(self) -> bool:
-        return any(source.has_keys for source in self.sources)
+        return any(leaf.source.fixed_keys != () for leaf in self.leaves)
 
     def keys(self, box: Box) -> list[Any]:
         """The Dask keys that reading `box` needs."""

@@ -122,15 +122,20 @@ class Source(ABC):
 
     def keys(self, box: Box) -> Iterable[Any]:
         """The Dask keys that reading `box` needs."""
-        if self.attachment is not None:
-            yield self.attachment_key
-        if any(x.has_keys for x in self.operands):
-            for operand, part in self.below(box):
-                yield from operand.keys(part)
+        if self.fixed_keys is not None:
+            return self.fixed_keys
+        own = [self.attachment_key] * (self.attachment is not None)
+        return [*own, *(key for operand, part in self.below(box) for key in operand.keys(part))]
 
-    @property
-    def has_keys(self) -> bool:
-        return self.attachment is not None
+    @cached_property
+    def fixed_keys(self) -> tuple[Any, ...] | None:
+        """`keys`, if they are the same for every box."""
+        keys = [self.attachment_key] * (self.attachment is not None)
+        for leaf in (leaf for operand in self.operands for leaf in operand.leaves):
+            if leaf.source.fixed_keys is None:
+                return None
+            keys += leaf.source.fixed_keys
+        return tuple(dict.fromkeys(keys))
 
     @property
     def operands(self) -> tuple[Operand, ...]:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from daskblas.errors import DtypeError, ShapeError
 from daskblas.kernels.cuda import is_device_array, on_device, on_host
 from daskblas.operands.source import ON_CLIENT, Inputs, Source
-from daskblas.plan.grid import Box, Grid, Shape, as_view, largest, overlaps, part, shape_of
+from daskblas.plan.grid import Box, Grid, Shape, as_view, count, largest, overlaps, part, shape_of
 from daskblas.plan.layout import Footprint
 from daskblas.storage.lanes import for_each
 
@@ -37,8 +37,6 @@ class Blocks(Source):
     """The blocks are CuPy arrays."""
     copies: int = 1
     """A worker needs room for this many times a task's blocks, if those of the next are made meanwhile."""
-
-    has_keys = True
 
     @cached_property
     def identity(self) -> Any:
@@ -64,10 +62,14 @@ class Blocks(Source):
     def block_shape(self, index: Shape) -> Shape:
         return shape_of(part(self.grid, index))
 
-    def keys(self, box: Box) -> Iterable[Any]:
+    @cached_property
+    def fixed_keys(self) -> tuple[Any, ...] | None:
         if self.staged_as is not None:
-            return [self.staged_as]
-        return [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
+            return (self.staged_as,)
+        return ((self.token, *[0] * len(self.grid)),) if count(self.grid) == 1 else None
+
+    def keys(self, box: Box) -> Iterable[Any]:
+        return self.fixed_keys or [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
 
     def lend(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
         """A view of the box, if it lies within one plain block that the task holds."""

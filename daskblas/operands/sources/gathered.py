@@ -28,7 +28,7 @@ from daskblas.plan.layout import SLAB, Footprint
 from daskblas.plan.units import Units
 
 Index = slice | NDArray[np.intp]
-_SHORTEST_RUN = 512  # elements; shorter runs are quicker to scatter by a list of indices
+_SHORTEST_RUN = 1024  # elements; shorter runs are quicker to copy by a list of indices
 _INDEX_BYTES = 64  # that sorting one index into its piece takes
 
 
@@ -209,7 +209,9 @@ class Gathered(Derived):
 
 def _copy(values: NDArray[Any], parts: list[_Part], out: NDArray[Any], shapes: list[Shape]) -> None:
     """out[places] = values[taken], where `out` has axes of these `shapes` for each axis of `values`."""
-    lengths = [part.length for part in parts]
+    lengths, flat = [part.length for part in parts], _merged(out, shapes)
+    if flat is not None and _copied_by_runs(values, parts, flat):
+        return
     axis = int(np.argmax(np.divide(lengths, values.shape)))
     if math.prod(lengths) > max(values.size, SLAB):  # repeated indices would make the copy outgrow the piece
         box, taken, place, length = parts[axis]
@@ -226,15 +228,12 @@ def _copy(values: NDArray[Any], parts: list[_Part], out: NDArray[Any], shapes: l
             space = recycled((max(values.size, math.prod(shape)),), values.dtype)[: math.prod(shape)]
             values = values.take(part.taken, axis, space.reshape(shape), mode="clip")  # "raise" copies twice
     listed = [axis for axis, part in enumerate(parts) if not isinstance(part.place, slice)]
-    flat = _merged(out, shapes)
     if flat is None or len(listed) > 1:
         grids = np.ix_(*(_listed(part.place, part.length) for part in parts))
         out[
             tuple(x for grid, shape in zip(grids, shapes, strict=True) for x in np.unravel_index(grid, shape))
         ] = values
-    elif listed:
-        _scatter(values, listed[0], [part.place for part in parts], flat)
-    else:
+    elif not _copied_by_runs(values, [part._replace(taken=slice(None)) for part in parts], flat):
         flat[tuple(part.place for part in parts)] = values
 
 
@@ -253,16 +252,23 @@ def _merged(out: NDArray[Any], shapes: list[Shape]) -> NDArray[Any] | None:
     return out if out.ndim == len(shapes) else as_strided(out, list(map(math.prod, shapes)), strides)
 
 
-def _scatter(values: NDArray[Any], axis: int, places: list[Any], out: NDArray[Any]) -> None:
-    """out[places] = values, where the place along `axis` is a rising list."""
-    place = places[axis]
-    runs = g.spans((0, *(np.flatnonzero(np.diff(place) != 1) + 1).tolist(), len(place)))
-    if values.size < _SHORTEST_RUN * len(runs):
-        out[tuple(places)] = values
-        return
-    for run in runs:
-        places[axis] = slice(place[run.start], place[run.start] + len(run))
-        out[tuple(places)] = values[(slice(None),) * axis + (slice(run.start, run.stop),)]
+def _copied_by_runs(values: NDArray[Any], parts: list[_Part], out: NDArray[Any]) -> bool:
+    """out[places] = values[taken] by slices, unless the indices are too broken up for that."""
+    sources, places = [part.taken for part in parts], [part.place for part in parts]
+    listed = [
+        i for i, pair in enumerate(zip(sources, places, strict=True)) if set(map(type, pair)) != {slice}
+    ]
+    if len(listed) != 1:
+        return False
+    [axis], length = listed, parts[listed[0]].length
+    taken, place = _listed(sources[axis], length), _listed(places[axis], length)
+    starts = np.append(0, np.flatnonzero((np.diff(taken) != 1) | (np.diff(place) != 1)) + 1)
+    if math.prod(part.length for part in parts) < _SHORTEST_RUN * len(starts):
+        return False
+    for i, j, count in zip(taken[starts], place[starts], np.diff(starts, append=length), strict=True):
+        sources[axis], places[axis] = slice(i, i + count), slice(j, j + count)
+        out[tuple(places)] = values[tuple(sources)]
+    return True
 
 
 def taken(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:

@@ -63,6 +63,10 @@ class Joined(Derived):
     def attachment(self) -> _Parts | None:
         return self._with_pieces if len(self.parts) > _MOST_SENT else None
 
+    @cached_property
+    def fixed_keys(self) -> tuple[Any, ...] | None:
+        return None if any(x.has_keys for x in self.parts) else super().fixed_keys
+
     def __getstate__(self) -> dict[str, Any]:
         sent = {"_with_pieces": self._with_pieces} if self.attachment is None else {"parts": ()}
         return super().__getstate__() | sent
