@@ -8,6 +8,7 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
+from daskblas.cluster.machine import active_client
 from tests.helpers import regular_chunks, store
 
 REDUCTIONS = "sum mean var std min max nansum nanmean nanstd nanmax".split()
@@ -35,7 +36,13 @@ def starts(draw, path, shape):
             file.create_dataset(
                 "a", data=a, chunks=draw(st.sampled_from([None, tuple(map(min, chunks, shape))]))
             )
-        return da.from_array(h5py.File(path / f"{number}.h5")["a"], chunks), a
+        dataset = h5py.File(path / f"{number}.h5")["a"]
+        # Dask cannot send a dataset to a cluster, as it must if a later step is left to it.
+        return (
+            da.from_array(dataset, chunks)
+            if active_client() is None
+            else store(path / str(number), a, chunks)
+        ), a
     x = store(path / str(number), a, chunks)
     return (x.map_blocks(np.copy) if kind == "opaque" else x), a
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskblas
@@ -34,11 +34,8 @@ ROUTINES = {
 }
 
 
-@given(
-    st.data(), st.sampled_from(list(ROUTINES)), st.sampled_from([60_000, 200_000, 10**9]), st.integers(1, 3)
-)
-def test_any_chain_of_operations(data, routine, memory, workers):
-    ours, theirs = ROUTINES[routine]
+def check_a_chain(data, memory, workers):
+    ours, theirs = ROUTINES[data.draw(st.sampled_from(list(ROUTINES)))]
     with folder() as path:
         (path / "in").mkdir()
         x, a = data.draw(matrices(path / "in"))
@@ -53,3 +50,14 @@ def test_any_chain_of_operations(data, routine, memory, workers):
             assert memory < 10**10
     for values in got:
         np.testing.assert_allclose(values, wanted, rtol=0, atol=1e-11 * max(1, np.abs(wanted).max()))
+
+
+@given(st.data(), st.sampled_from([15_000, 60_000, 10**9]), st.integers(1, 3))
+def test_any_chain_of_operations(data, memory, workers):
+    check_a_chain(data, memory, workers)
+
+
+@settings(max_examples=settings().max_examples // 5)
+@given(st.data(), st.sampled_from([30_000, 10**8]))
+def test_any_chain_of_operations_on_a_cluster(client, data, memory):
+    check_a_chain(data, memory, 2)

@@ -159,8 +159,7 @@ def kriging(n: Axis, formula: bool = False) -> Problem:
             k[index[rows, None] == index[columns]] += _NUGGET
             return k
 
-        library: Any = daskblas
-        return library.from_function(block, (count, count), x.dtype, token=f"kriging-{points.name()}")
+        return daskblas.from_function(block, (count, count), x.dtype, token=f"kriging-{points.name()}")
 
     def solve(k: da.Array, y: da.Array) -> da.Array:
         return daskblas.linalg.solve(k, y, assume_a="pos")

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
-from daskblas.graphs.tiers import pieces_for
+from daskblas.graphs.tiers import in_pieces, pieces_for
 from daskblas.kernels.reductions import Reduction, State
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
@@ -63,16 +63,21 @@ def levels(passes: Mapping[Blocks, Reduced]) -> dict[Blocks, int]:
 
 def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
     """Add the tasks that give these blocks."""
-    groups: dict[Any, dict[Any, list[tuple[str, Reduction]]]] = defaultdict(lambda: defaultdict(list))
+    groups: dict[Any, dict[Any, dict[str, Reduction]]] = defaultdict(lambda: defaultdict(dict))
     for blocks, level in levels(passes).items():
         source = passes[blocks]
         stored = max(filter(is_kept, source.operand.sources), key=lambda x: x.weight, default=None)
-        groups[level, stored][source.operand, pieces_for(source, graph.machine)].append(
-            (blocks.token, source.reduction)
+        pieces = in_pieces(source, graph.machine)
+        groups[level, stored][source.operand, pieces_for(source, graph.machine)][pieces.token] = (
+            source.reduction
         )
+        if pieces != blocks:
+            key, tag = (blocks.token, *[0] * len(source.shape)), Tag(EAGER, 2 * source.nbytes, device="cpu")
+            graph.add(key, tag, _whole, pieces, graph.by_keys(pieces.keys(g.whole(source.shape))))
     for group in groups.values():
         shares = [
-            _Share(x, pieces, tuple(own), layout_of(x, "", x.dtype)) for (x, pieces), own in group.items()
+            _Share(x, pieces, tuple(own.items()), layout_of(x, "", x.dtype))
+            for (x, pieces), own in group.items()
         ]
         if not _add_pass(graph, shares):
             for share in shares:
@@ -226,6 +231,11 @@ def _reduce(jobs: Sequence[Any], runs: Sequence[Sequence[tuple[int, g.Shape]]], 
                     states[key] = reduction.merged(states[key], state) if key in states else state
             del values
     return states
+
+
+def _whole(blocks: Blocks, inputs: Inputs) -> NDArray[Any]:
+    blocks.read(g.whole(blocks.shape), values := np.empty(blocks.shape, blocks.dtype), inputs, 1)
+    return values
 
 
 def _merged(reduction: Reduction, key: Any, *parts: States) -> States:

@@ -30,7 +30,7 @@ from daskblas.plan.machine import Machine
 
 P = TypeVar("P")
 
-_STREAMED_COPIES = 3  # a task's own blocks, those of the next, and those on their way to another worker
+_STREAMED_COPIES = 4  # a task's own blocks, those of the next, what they are made of, and those in transit
 _ABOUT_ONCE = 1.5
 _FEW_BLOCKS = 16
 _SHARE_OF_A_TASK = 8  # that an array may take if every task is to hold all of it
@@ -155,6 +155,8 @@ def _sliced_results(operands: Sequence[Operand], machine: Machine) -> dict[Sourc
 def _with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
     """With the small reductions as blocks."""
     passes: dict[Blocks, Reduced] = {}
+    small = {s for x in operands for s in x.sources if isinstance(s, Reduced) and s.is_small}
+    fit_whole = sum(source.nbytes for source in small) * _SHARE_OF_A_TASK <= machine.memory
 
     def change(source: Source) -> Source | Operand | None:
         if not isinstance(source, Reduced) or not source.is_small:
@@ -162,14 +164,19 @@ def _with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
         if _is_dasks(source):
             return source.by_dask
         reduced = source.with_operands(substituted(source.operands, change))
-        grid = tuple((0, 1) if i in source.axes else x for i, x in enumerate(pieces_for(reduced, machine)))
-        blocks = Blocks(
-            f"{source.reduction.kind}-{reduced.token}-{g.count(grid):x}", grid, source.dtype, lazy=True
-        )
+        blocks = in_pieces(reduced, machine)
+        if fit_whole and g.count(blocks.grid) > 1:  # a task then waits for one block, not for hundreds
+            blocks = replace(blocks, token=f"{blocks.token}-whole", grid=g.outline(g.whole(source.shape)))
         passes[blocks] = reduced
         return blocks
 
     return Form(substituted(operands, change), passes)
+
+
+def in_pieces(source: Reduced, machine: Machine) -> Blocks:
+    """The blocks in which a pass gives a reduction."""
+    grid = tuple((0, 1) if i in source.axes else x for i, x in enumerate(pieces_for(source, machine)))
+    return Blocks(f"{source.reduction.kind}-{source.token}-{g.count(grid):x}", grid, source.dtype, lazy=True)
 
 
 def pieces_for(source: Reduced, machine: Machine) -> g.Grid:

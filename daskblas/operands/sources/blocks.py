@@ -44,7 +44,8 @@ class Blocks(Source):
 
     @property
     def label(self) -> str:
-        return f"the dask array {key_split(self.token)!r}"
+        name = key_split(self.token)
+        return f"a {name}" if self.graph is None else f"the dask array {name!r}"
 
     @property
     def block_bytes(self) -> int:
