@@ -1,17 +1,17 @@
-"""EOFs of an xarray data set on zarr, with land as NaN. Draws the leading patterns into eofs.png."""
+"""EOFs of the monthly anomalies of an xarray data set, with land as NaN. Draws the patterns into eofs.png."""
 
 import tempfile
 
-import dask
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 import daskblas
 
 
-def make_data(path: str) -> list[np.ndarray]:
-    """Twenty years of made-up monthly temperatures: three patterns, noise, and two continents."""
+def make_data(path: str) -> np.ndarray:
+    """Twenty years of made-up monthly temperatures: seasons, two patterns, noise, and two continents."""
     rng = np.random.default_rng(0)
     lat, lon = np.arange(-79, 80, 2.0), np.arange(1, 360, 2.0)
     y, x = np.meshgrid(lat, lon, indexing="ij")
@@ -24,24 +24,29 @@ def make_data(path: str) -> list[np.ndarray]:
     sst = 28 * np.cos(np.radians(y)) + np.einsum("kt,kyx->tyx", series, patterns)
     sst += rng.normal(0, 0.3, sst.shape)
     sst[:, (np.hypot(x - 70, 1.6 * (y - 30)) < 55) | (np.hypot(3 * (x - 300), y + 5) < 55)] = np.nan
-    data = xr.Dataset({"sst": (("time", "lat", "lon"), sst.astype("f4"))}, {"lat": lat, "lon": lon})
-    data.to_zarr(path, encoding={"sst": {"chunks": (240, 10, 180)}}, consolidated=False)
-    return series
+    coordinates = {"time": pd.date_range("2000", periods=240, freq="MS"), "lat": lat, "lon": lon}
+    data = xr.Dataset({"sst": (tuple(coordinates), sst.astype("f4"))}, coordinates)
+    data.to_zarr(path, encoding={"sst": {"chunks": (120, 40, 90)}}, consolidated=False)
+    return np.array(series[1:])
 
 
 with tempfile.TemporaryDirectory() as folder:
-    series = make_data(folder)
-    sst = xr.open_zarr(folder, consolidated=False).sst
+    series = make_data(f"{folder}/sst.zarr")
+    sst = xr.open_zarr(f"{folder}/sst.zarr", consolidated=False).sst
 
-    # Weight by area. Land becomes columns of zeros, which change no pattern; other NaNs stay, and raise.
-    land = sst.isel(time=0).isnull().compute()
-    anomalies = ((sst - sst.mean("time")) * np.sqrt(np.cos(np.radians(sst.lat)))).where(~land, 0)
-    u, s, vh = daskblas.linalg.svd(anomalies.data.reshape(sst.sizes["time"], -1))
-    pcs, s, leading = dask.compute(u[:, :3], s, vh[:3])
+    # The climatology takes one pass. The rest is done by the tasks of the SVD, on the chunks that they read.
+    anomalies = sst.groupby("time.month") - sst.groupby("time.month").mean()
+    cells = (anomalies * np.sqrt(np.cos(np.radians(sst.lat)))).stack(cell=("lat", "lon"))
+    sea = cells.isel(cell=sst.isel(time=0).notnull().values.ravel())
+    u, s, vh = daskblas.linalg.svd(sea)
 
-eofs = xr.DataArray(leading.reshape(3, *land.shape), land.coords, ("mode", *land.dims)).where(~land)
+    results = {f"{folder}/pcs.zarr": u[:, :2] * s[:2], f"{folder}/s.zarr": s, f"{folder}/eofs.zarr": vh[:2]}
+    print(daskblas.to_zarr_many(results))
+    pcs, s, leading = (daskblas.from_zarr(path).compute() for path in results)
+
+eofs = xr.DataArray(leading, sea.cell.coords, ("mode", "cell")).unstack().sortby(["lat", "lon"])
 shares = s**2 / np.sum(s**2)
-figure, axes = plt.subplots(3, figsize=(7, 9), layout="constrained")
+figure, axes = plt.subplots(2, figsize=(7, 6), layout="constrained")
 for mode, axis in enumerate(axes):
     eofs[mode].plot(ax=axis, cmap="RdBu_r", center=0)
     axis.set(title=f"EOF {mode + 1}: {shares[mode]:.0%} of the variance", facecolor="0.6")

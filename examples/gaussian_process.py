@@ -21,9 +21,7 @@ def kernel(left, right):
 
 
 with tempfile.TemporaryDirectory() as folder, dask.config.set({"daskblas.memory": "8MB"}):
-    daskblas.to_zarr(kernel(x, x) + noise**2 * da.eye(n, chunks=250), f"{folder}/k.zarr")
-
-    factor = linalg.cholesky(daskblas.from_zarr(f"{folder}/k.zarr"), lower=True)
+    factor = linalg.cholesky(kernel(x, x) + noise**2 * da.eye(n, chunks=250), lower=True)
     weights = linalg.cho_solve((factor, True), y)
     print(daskblas.to_zarr_many({f"{folder}/l.zarr": factor, f"{folder}/weights.zarr": weights}))
 

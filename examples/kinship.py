@@ -1,4 +1,4 @@
-"""A kinship matrix and its leading components from int8 genotypes, which are never all held as floats."""
+"""A kinship matrix and its leading components from int8 genotype calls, which are never all held as floats."""
 
 import tempfile
 from pathlib import Path
@@ -9,26 +9,28 @@ import numpy as np
 
 import daskblas
 
-SAMPLES, VARIANTS = 600, 20_000
+VARIANTS, SAMPLES = 20_000, 600
 
-with tempfile.TemporaryDirectory() as name, dask.config.set({"daskblas.memory": "30MB"}):
-    # Two made-up populations whose allele frequencies have drifted apart.
+with tempfile.TemporaryDirectory() as name, dask.config.set({"daskblas.memory": "60MB"}):
+    # Two made-up populations whose allele frequencies have drifted apart, with two calls for each sample.
     folder, rng = Path(name), np.random.default_rng(0)
     population = np.arange(SAMPLES) % 2
-    frequencies = rng.uniform(0.2, 0.8, VARIANTS) + rng.uniform(-0.1, 0.1, (2, VARIANTS))
-    daskblas.to_zarr(
-        rng.binomial(2, frequencies[population]).astype("i1"), folder / "g.zarr", chunks=(300, 2000)
-    )
+    frequencies = rng.uniform(0.2, 0.8, (VARIANTS, 1)) + rng.uniform(-0.1, 0.1, (VARIANTS, 2))
+    alleles = rng.random((VARIANTS, SAMPLES, 2), "f4") < frequencies[:, population, None]
+    daskblas.to_zarr(alleles.astype("i1"), folder / "calls.zarr", chunks=(2000, 300, 2))
+    passed_quality_control = rng.random(VARIANTS) < 0.9
 
-    genotypes = daskblas.from_zarr(folder / "g.zarr")
-    p = (genotypes.mean(0, dtype="f4") / 2).compute()
-    x = (genotypes - 2 * p) / np.sqrt(2 * p * (1 - p))  # evaluated inside the tasks that read the genotypes
+    # The tasks of the product do all of this on the chunks that they read.
+    dosage = da.from_zarr(folder / "calls.zarr").sum(2)[passed_quality_control].astype("f4")
+    z = (dosage - dosage.mean(1, keepdims=True)) / dosage.std(1, keepdims=True)
+    kinship = daskblas.gram(z) / len(z)
+    print(daskblas.explain(kinship))
+    daskblas.to_zarr(kinship, folder / "kinship.zarr")
 
-    print(daskblas.to_zarr(daskblas.gemm(x, x.T, alpha=1 / VARIANTS), folder / "kinship.zarr"))
     kinship = daskblas.from_zarr(folder / "kinship.zarr")
     u, s, _ = daskblas.linalg.svd_compressed(kinship, 2, seed=0)
     components, self_kinship = dask.compute(u * da.sqrt(s), da.diag(kinship).mean())
 
 separation = abs(np.corrcoef(components[:, 0], population)[0, 1])
 print(f"Mean self-kinship {self_kinship:.3f}; PC 1 follows the population with r = {separation:.3f}")
-assert abs(self_kinship - 1) < 0.05 and separation > 0.99
+assert abs(self_kinship - 1) < 1e-3 and separation > 0.99

@@ -11,7 +11,7 @@ from hypothesis.extra import numpy as hnp
 from daskblas.cluster.machine import active_client
 from tests.helpers import regular_chunks, store
 
-REDUCTIONS = "sum mean var std min max nansum nanmean nanstd nanmax".split()
+REDUCTIONS = ["sum", "mean", "var", "std", "min", "max", "nansum", "nanmean", "nanstd", "nanmax"]
 
 
 def counts(shape, dtype, seed):
@@ -48,8 +48,9 @@ def starts(draw, path, shape):
 
 
 def _slice(draw, path, x, a):
-    index = draw(hnp.basic_indices(a.shape, allow_newaxis=a.ndim < 3, min_dims=1))
-    return (x[index], a[index]) if a[index].size and x[index].shape == a[index].shape else (x, a)
+    index = draw(hnp.basic_indices(a.shape, allow_newaxis=a.ndim < 3))
+    is_usable = np.ndim(a[index]) and a[index].size and x[index].shape == a[index].shape
+    return (x[index], a[index]) if is_usable else (x, a)
 
 
 def _axis(draw, a):
@@ -160,4 +161,5 @@ def matrices(draw, path):
         if a.size < 3000 and x.npartitions < 200:
             x, a = step(draw, path, x, a)
     shape = (math.prod(a.shape[:-1]), a.shape[-1])
-    return x.reshape(shape), a.reshape(shape)
+    index = tuple(slice(None, None, draw(st.sampled_from([1, 1, 1, 2, -1, -3]))) for _ in shape)
+    return x.reshape(shape)[index], a.reshape(shape)[index]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from daskblas.graphs.reductions import levels
-from daskblas.graphs.tiers import Choice, Reads
+from daskblas.graphs.tiers import SHUFFLED, Choice, Reads
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.layouts import layout_of
@@ -120,5 +120,5 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
         )
         if again and any(isinstance(x, Gathered) and x.is_shuffled for x in operand.sources):
             yield f"{name} is taken by a list out of order, so its chunks are read again and again: sort the list"
-    if "too often" in choice.form.refusal:
+    if choice.form.refusal == SHUFFLED:
         yield "an operand is shuffled so that Dask has to compute it: sort its lists of indices, or store it"

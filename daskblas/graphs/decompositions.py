@@ -247,7 +247,7 @@ class Decomposition:
         token = token_of(shared.describe(by_token), identity, repr(self.machine), graph.salt)
         if (f"{self.routine}-scale-{token}", 0) not in graph.tasks:
             graph.algorithms.append(f"{self.routine}: tiles of {plan.side} x {plan.side}")
-            graph.lower_bound_bytes += bytes_once(*(layout_of(x, "") for x in stage.operands)) // (
+            graph.lower_bounds[token] = bytes_once(*(layout_of(x, "") for x in stage.operands)) // (
                 1 + isinstance(self.method, Eigh)
             )
         work = Work(graph, self.routine, plan, self.dtype, identity, token)

@@ -127,7 +127,9 @@ class Product:
             streams=True,
         )
         graph.algorithms.append(plan.describe())
-        graph.lower_bound_bytes += lower_bound_bytes(problem, graph.machine)
+        graph.lower_bounds[token_of(self.describe(by_token), sink.token)] = lower_bound_bytes(
+            problem, graph.machine
+        )
         _Builder(replace(self, a=a, b=b, c=c[0] if c else None), problem, plan, graph, sink).add_tiles()
 
 
@@ -167,6 +169,8 @@ class _Builder:
         )
         described = product.describe(by_token)
         self.token = token_of(described, repr(plan), sink.token, graph.salt)
+        self._spent = Cost()
+        """On the tile that is being added."""
         segments = list(g.boxes(plan.segments))
         cuts = [i * len(segments) // plan.splits for i in range(plan.splits + 1)]
         self.chains = [segments[start:stop] for start, stop in itertools.pairwise(cuts)]
@@ -196,6 +200,7 @@ class _Builder:
 
     def _add_tile(self, number: int, tile: TileSpec, tag: Tag) -> None:
         """Each step is held back until it is known not to be the last, which the sink has to add."""
+        self._spent = Cost()
         steps = [self._add_chain((number, i), tile, chain, tag) for i, chain in enumerate(self.chains)]
         name, level = f"gemm-{self.token}", 0
         while len(steps) > 1:
@@ -210,6 +215,7 @@ class _Builder:
         [(last, function, *args)] = steps
         box = tuple(tile.box[axis] for axis in self.job.result_axes)
         made = Tile((name, number), box, Mirror.NONE if tile.diagonal else self.mirror, self.plan.write_lanes)
+        made = made._replace(total_cost=self._spent)
         if self._is_written_early(tile) and function is multiply:
             cuts = g.clip((self.sink.target.grid[self.job.result_axes.index(0)],), tile.rows)[0]
             made = made._replace(early_lanes=self.plan.early_lanes)
@@ -237,6 +243,7 @@ class _Builder:
             cost = self._cost(tile, panels, g.size_of(segment), add_c)
             timed = replace(tag, cost=cost, work=self._work(tile, panels))
             task, unkept = Task(None, multiply, job, tile, panels, inputs, add_c, so_far), unkept + cost
+            self._spent += cost
             is_partial = len(self.chains) > 1 or link < len(chain) - 1
             if is_partial and self.graph.is_worth_keeping(unkept, nbytes):
                 name = token_of(self.token, g.outline(tile.box), number[1], link)

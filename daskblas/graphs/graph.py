@@ -68,7 +68,8 @@ class Graph:
         self.machine, self.scratch, self.salt = machine, scratch, salt
         self.tasks: dict[Any, Any] = {}
         self.algorithms: list[str] = []
-        self.lower_bound_bytes = 0
+        self.lower_bounds: dict[Any, int] = {}
+        """The least that each piece of work reads, by a key that results which share it have in common."""
         self.witnesses: list[Any] = []
         """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
         self.witnesses_below: list[Any] = []
@@ -186,8 +187,8 @@ class Graph:
 
     def is_worth_keeping(self, cost: Cost, nbytes: int) -> bool:
         """Whether a partial result of this size should be kept for a rerun, if it took this much work."""
-        storing = work_of({"bytes_written": nbytes})
-        return self._partials is not None and work_of(cost._asdict()) >= _WORTH_KEEPING * storing
+        work = work_of({"flops": cost.flops, "bytes_read": cost.bytes_read + cost.bytes_received})
+        return self._partials is not None and work >= _WORTH_KEEPING * work_of({"bytes_written": nbytes})
 
     def kept(
         self, name: str, tag: Tag, nbytes: int, task: Task, replaces: Sequence[str] = ()
@@ -217,7 +218,7 @@ class Graph:
         passes, self._passes = self._passes, {}
         add_passes(self, passes)
         layer = ResultLayer(self.tasks)
-        layer.recipe, layer.lower_bound_bytes = recipe, self.lower_bound_bytes
+        layer.recipe, layer.lower_bounds = recipe, self.lower_bounds
         layer.witnesses, layer.uses_scratch = tuple(self.witnesses), self.uses_scratch
         layer.scratch, layer.resumes = (
             self.scratch if self.uses_scratch or self.resumes else None,

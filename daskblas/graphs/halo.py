@@ -114,7 +114,7 @@ class Passes:
         self._needs = [self._under_window(tile) for tile in self._tiles] if plan.passes > 1 else []
         self._costs: dict[tuple[int, bool, int], Cost] = {}
         graph.algorithms.append(plan.describe())
-        graph.lower_bound_bytes += bytes_once(*self._problem.layouts)
+        graph.lower_bounds[self._token] = bytes_once(*self._problem.layouts)
         graph.uses_scratch |= plan.passes > 1 and not plan.resident
 
     def last(self, still_needed: Callable[[Box], Box | None]) -> Iterator[tuple[Any, Box, Tag, Task]]:

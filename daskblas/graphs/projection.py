@@ -65,9 +65,9 @@ class Projection:
         (q, a), plan = graph.planned(self.operands, "qa", plan_for, reads, streams=True)
         layout, boxes = layout_of(a, "a"), list(g.boxes(plan.tiles))
         graph.algorithms.append(f"projection: tiles of {g.largest(plan.tiles)[1]} columns")
-        graph.lower_bound_bytes += bytes_once(layout)
         described = replace(self, q=q, a=a).describe(by_token)
         name = f"project-{token_of(described, repr(plan), sink.token, graph.salt)}"
+        graph.lower_bounds[name] = bytes_once(layout)
         for number, box in enumerate(boxes):
             if (needed := sink.still_needed(box)) is not None:
                 box = (box[0], needed[1])

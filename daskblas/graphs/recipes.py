@@ -112,8 +112,8 @@ class Copy:
         )
         layout = layout_of(operand, "x")
         graph.algorithms.append(f"copy: tiles of {' x '.join(map(str, g.largest(plan.tiles))) or 1}")
-        graph.lower_bound_bytes += bytes_once(layout)
         name = f"write-{token_of(operand.describe(by_token), repr(plan), sink.token, graph.salt)}"
+        graph.lower_bounds[name] = bytes_once(layout)
         for i, tile in enumerate(g.boxes(plan.tiles)):
             if (box := sink.still_needed(tile)) is not None:
                 tag = Tag(EAGER, plan.task_memory, layout.cost(g.outline(box)))

@@ -45,6 +45,8 @@ class Tile(NamedTuple):
     """If there are any, the tile comes as a generator of (box, values), and is stored while it is made."""
     may_be_chunk: bool = False
     """It is contiguous and has the result's dtype, so if its box is a chunk's, no task needs to cut it."""
+    total_cost: Cost | None = None
+    """Of all the tasks that lead to it, if there are several."""
 
 
 class Sink(ABC):
@@ -165,7 +167,7 @@ class ChunkSink(Sink):
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         nbytes, task = g.size_of(tile.box) * self._dtype.itemsize, Task(None, function, *args)
-        if self._keeps and graph.is_worth_keeping(tag.cost or Cost(), nbytes):
+        if self._keeps and graph.is_worth_keeping(tile.total_cost or tag.cost or Cost(), nbytes):
             tag, task = graph.kept(token_of(tile.key), tag, nbytes, task)
         graph.add(tile.key, tag, task.func, *task.args)
         self.tile_name = tile.key[0]

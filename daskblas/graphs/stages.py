@@ -154,7 +154,7 @@ class Steps:
         graph, key = self.graph, f"{self.routine}-seal-{self._token}"
         if key not in graph.tasks:
             graph.algorithms.append(self.plan.describe(self.routine))
-            graph.lower_bound_bytes += bound
+            graph.lower_bounds[key] = bound
         steps = [*([self._below.ref] if self._below else []), *self._refs]
         held = self.plan.held_bytes + (self._below.held_bytes if self._below else 0)
         name = f"{self._identity[:12]} seal"

@@ -22,7 +22,8 @@ from daskblas.operands.fingerprint import literal_values, recipe_behind
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.operands.sources.reduced import Reduced, Spanned, with_spans, working_bytes
+from daskblas.operands.sources.gathered import Gathered
+from daskblas.operands.sources.reduced import Reduced, Spanned, with_repeats_marked, with_spans, working_bytes
 from daskblas.operands.tracing.deep import expansion_of
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
@@ -32,6 +33,7 @@ P = TypeVar("P")
 
 _STREAMED_COPIES = 4  # a task's own blocks, those of the next, what they are made of, and those in transit
 _ABOUT_ONCE = 1.5
+SHUFFLED = "its order would have tasks read its chunks too often"
 _FEW_BLOCKS = 16
 _SHARE_OF_A_TASK = 8  # that an array may take if every task is to hold all of it
 _WORTH_SLICING = 0.75  # of a result
@@ -98,10 +100,11 @@ def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> lis
     def if_lighter(source: Source) -> Operand | None:
         if source in sliced or (found := fully(source)) is None:
             return sliced.get(source)
+        is_sliced = not sliced.keys().isdisjoint(found.sources)
         [found] = substituted([found], lambda x: sliced.get(x) or _in_one_block(x, machine))
-        return found if _delivered_bytes(found) <= 1.25 * source.nbytes else None
+        return found if is_sliced or _delivered_bytes(found) <= 1.25 * source.nbytes else None
 
-    return substituted(operands, if_lighter)
+    return list(map(with_repeats_marked, substituted(operands, if_lighter)))
 
 
 def _in_one_block(source: Source, machine: Machine | None) -> Source | None:
@@ -221,11 +224,8 @@ class Chooser(Generic[P]):
         choices = list(filter(None, [self._spanned(deep), self._placed(deep)]))
         best = min(choices, key=lambda x: x.moved_bytes) if len(choices) > 1 else next(iter(choices), None)
         if deep != list(operands):
-            refusal = (
-                "a task has no room to compute it"
-                if best is None
-                else "tasks would read its chunks too often"
-            )
+            is_shuffled = any(isinstance(s, Gathered) and s.is_shuffled for x in deep for s in x.sources)
+            refusal = SHUFFLED if best and is_shuffled else "a task has too little room to compute it"
             once = sum(layout_of(x, "").priced_bytes(g.outline(g.whole(x.shape))) for x in set(deep))
             if best is None or best.moved_bytes > 2 * (once + _staged_traffic(operands, best.reads)):
                 by_dask = self._placed(operands, refusal)

@@ -179,7 +179,11 @@ class Factor:
                 "this factorisation was made for GPUs, and its factors fit each other only if all are "
                 "computed there, but no GPU can now take its tasks: make it again with daskblas.device='cpu'"
             )
-        with graph.on(self.of.device or graph.machine.device):
+        # Without GPUs, R alone has the leaves of every other routine on the same matrix.
+        with graph.on(
+            self.of.device
+            or (graph.machine.device if graph.machine.gpu_slots else graph.machine.steady_device)
+        ):
             self._build(graph, sink)
 
     def _build(self, graph: Graph, sink: Sink) -> None:
@@ -203,7 +207,7 @@ class _Builder:
         self.leaves = self._leaves()
         if self.leaves[0].key not in graph.tasks:
             graph.algorithms.append(plan.describe())
-            graph.lower_bound_bytes += bytes_once(*self.problem.parts)
+            graph.lower_bounds[self.leaves[0].key] = bytes_once(*self.problem.parts)
         self.tree = TreeTasks(
             graph, self.token, self.leaves, plan.levels_per_join, plan.first_memory, plan.join_memory
         )

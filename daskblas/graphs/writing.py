@@ -125,11 +125,12 @@ class WriteGraph:
         total = tasks + self._bookkeeping()
         by_content = unstamped_in(self._recipes) or any(map(watched_in, self._recipes))
         advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_knowing()]
+        bounds = {key: nbytes for layer in layers for key, nbytes in layer.lower_bounds.items()}
+        algorithms = (part for layer in layers if layer.algorithm for part in layer.algorithm.split("; "))
         self.plan = Plan(
-            algorithm="; ".join(dict.fromkeys(layer.algorithm for layer in layers if layer.algorithm))
-            or "nothing to compute",
+            algorithm="; ".join(dict.fromkeys(algorithms)) or "nothing to compute",
             tasks=len(costs),
-            lower_bound_bytes=max(sum(layer.lower_bound_bytes for layer in layers), by_dask.bytes_read),
+            lower_bound_bytes=max(sum(bounds.values()), by_dask.bytes_read),
             task_memory_bytes=max((tag.memory for tag in self.tags.values()), default=0),
             scratch_bytes=max(0, tasks.bytes_written - sum(sink.bytes_written for sink in sinks)),
             operands=summed(pair for layer in layers for pair in layer.operands.items()),

@@ -54,7 +54,8 @@ class Leaf:
         spans = []
         for axis, start, step in self.picks:
             span = range(1) if axis is None else box[axis]
-            spans.append(range(start + step * span.start, start + step * span.stop, step)[:: np.sign(step)])
+            below = range(start + step * span.start, start + step * span.stop, step * span.step)
+            spans.append(below[:: np.sign(step)])
         return tuple(spans)
 
     def units(self, axes: Sequence[Units], shape: Shape) -> tuple[Units, ...]:

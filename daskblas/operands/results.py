@@ -30,7 +30,7 @@ class ResultLayer(MaterializedLayer):
 
     recipe: Any = None
     algorithm: str | None = None
-    lower_bound_bytes = 0
+    lower_bounds: Mapping[Any, int] = MappingProxyType({})
     uses_scratch = False
     scratch: Any = None
     """That of its tasks, if they use it or leave anything in it for a rerun."""

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from daskblas.plan.grid import Edges, Shape
 
 Numbers = NDArray[Any]
+_MOST_TOGETHER = 32  # units between two cuts
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +22,8 @@ class Units:
     """The axis is cut at `bounds` into runs, each of which lies in one unit.
 
     A unit is `lengths` long at its source, and takes `counts` requests. Without `ids` each run is a unit of
-    its own. A unit is fetched whole, unless the axis is `exact`.
+    its own. A unit is fetched whole, unless the axis is `exact`. Bounds are fractions where an index stands
+    for a row that lies in several units.
     """
 
     bounds: Numbers
@@ -47,15 +49,15 @@ class Units:
     def edges(self) -> Edges:
         """Cuts that part no unit. If shuffled units leave too few of those, even ones."""
         if self.ids is None:
-            return tuple(self.bounds.tolist())
+            return _whole_numbers(self.bounds)
         runs, length = np.arange(len(self.ids)), int(self.bounds[-1])
         last = np.zeros(len(self.lengths), int)
         np.maximum.at(last, self.ids, runs)
         cuts = np.append(0, self.bounds[1:][np.maximum.accumulate(last[self.ids]) == runs])
-        if 2 * np.diff(cuts).max() > length:
-            parts = len(np.unique(self.ids))
+        parts = len(np.unique(self.ids))
+        if len(cuts) == 2 or parts * np.diff(cuts).max() > _MOST_TOGETHER * length:
             cuts = np.unique(np.arange(parts + 1) * length // parts)
-        return tuple(cuts.tolist())
+        return _whole_numbers(cuts)
 
     @cached_property
     def _sums(self) -> tuple[Numbers, Numbers]:
@@ -86,7 +88,12 @@ class Units:
     def sliced(self, span: range) -> Units:
         """Under a slice of the axis."""
         rising = span[:: np.sign(span.step)]
-        cuts = np.clip(-((rising.start - self.bounds) // rising.step), 0, len(span))
+        if self.bounds.dtype.kind != "f":
+            cuts = np.clip(-((rising.start - self.bounds) // rising.step), 0, len(span))
+        elif rising.step == 1:
+            cuts = np.clip(self.bounds - rising.start, 0, len(span))
+        else:
+            return self.in_whole_rows().sliced(span)
         kept = np.flatnonzero(np.diff(cuts))
         bounds = np.append(0, cuts[kept + 1])
         share = np.minimum(1, np.diff(bounds) * rising.step / np.diff(self.bounds)[kept]) if self.exact else 1
@@ -95,6 +102,9 @@ class Units:
         if self.ids is not None:
             return replace(self, bounds=bounds, ids=self.ids[kept])
         return Units(bounds, self.lengths[kept] * share, self.counts[kept], exact=self.exact)
+
+    def in_whole_rows(self) -> Units:
+        return self.cut(self.edges) if self.bounds.dtype.kind == "f" else self
 
     def at(self, indices: Numbers) -> Numbers:
         """The unit of each index."""
@@ -108,8 +118,13 @@ class Units:
         return self.exact, *(np.asarray(x, float).tobytes() for x in arrays)
 
 
+def _whole_numbers(bounds: Numbers) -> Edges:
+    return tuple((np.unique(np.ceil(bounds)).astype(int) if bounds.dtype.kind == "f" else bounds).tolist())
+
+
 def taken(axes: Sequence[Units], indices: Numbers) -> Units:
     """Under these indices into `axes`, flattened in C order."""
+    axes = [axis.in_whole_rows() for axis in axes]
     places = np.unravel_index(indices, [int(axis.bounds[-1]) for axis in axes])
     sizes = [len(axis.lengths) for axis in axes]
     ids = np.ravel_multi_index([axis.at(x) for axis, x in zip(axes, places, strict=True)], sizes)
@@ -127,6 +142,7 @@ def taken(axes: Sequence[Units], indices: Numbers) -> Units:
 def flattened(axes: Sequence[Units]) -> Units:
     """`axes` as one, in C order. A part of it is taken to meet all units of all axes but the first."""
     first, *others = axes
+    first = first.in_whole_rows() if others else first
     rest = [axis.along((0, int(axis.bounds[-1]))) for axis in others]
     return replace(
         first,
@@ -141,9 +157,8 @@ def unflattened(axis: Units, shape: Shape) -> list[Units]:
     if len(shape) == 1:
         return [axis]
     stride = math.prod(shape[1:])
-    edges = np.unique(-(-np.array(axis.edges) // stride))
-    first = axis.cut(tuple((edges * stride).tolist()))
-    return [replace(first, bounds=edges), *map(Units.broadcast, shape[1:])]
+    bounds = axis.bounds / stride if (axis.bounds % stride).any() else (axis.bounds // stride).astype(int)
+    return [replace(axis, bounds=bounds), *map(Units.broadcast, shape[1:])]
 
 
 def joined(axes: Sequence[Units]) -> Units:

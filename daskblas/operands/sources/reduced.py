@@ -19,11 +19,13 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import memory_order, read, slab_shape, values_of
 from daskblas.operands.source import ON_CLIENT, Inputs, Namer, Source
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
+from daskblas.operands.sources.gathered import Gathered
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
+from daskblas.plan.layout import SLAB, Footprint
 from daskblas.plan.units import Units
 
+_REDUCING_BYTES = 17  # for each element: a mask of NaN, and two copies
 SHRINKS = 8
 """An array that is this many times smaller than what it is made of is worth computing once."""
 
@@ -59,6 +61,8 @@ class Reduced(_Spanning):
     reduction: Reduction
     by_dask: Operand | None = field(default=None, repr=False, metadata=ON_CLIENT)
     """The same values, as the blocks that Dask would compute."""
+    is_repeated: bool = False
+    """Whether the expression above uses each of its elements many times."""
 
     @property
     def axes(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -74,7 +78,11 @@ class Reduced(_Spanning):
 
     @property
     def is_small(self) -> bool:
-        return math.prod(self.operand.shape[axis] for axis in self.axes) >= SHRINKS
+        return self.is_repeated or math.prod(self.operand.shape[axis] for axis in self.axes) >= SHRINKS
+
+    @cached_property
+    def identity(self) -> Any:
+        return self.token, self.is_repeated
 
     @property
     def weight(self) -> float:
@@ -165,10 +173,8 @@ class Spanned(_Spanning):
     @cached_property
     def piece_bytes(self) -> int:
         slab = math.prod(slab_shape(self.operand, g.largest(self._pieces)))
-        return (
-            reading_bytes(self.operand, 0, self._pieces)
-            + 2 * slab * layout_of(self.operand, "").temporary_item_bytes
-        )
+        longer = max(0, slab - SLAB) * layout_of(self.operand, "").temporary_item_bytes
+        return reading_bytes(self.operand, 0, self._pieces) + longer + slab * _REDUCING_BYTES
 
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
         return [(self.operand, self._widened(box))]
@@ -184,6 +190,23 @@ class Spanned(_Spanning):
             )
             with holding(g.size_of(wide) * self.dtype.itemsize):
                 out[g.as_view(place)] = values_of(self.operand, wide, inputs, lanes)[g.as_view(cuts)]
+
+
+def with_repeats_marked(operand: Operand, is_repeated: bool = False) -> Operand:
+    """With `is_repeated` set in the reductions that it broadcasts, or takes again and again by a list."""
+
+    def marked(leaf: Leaf) -> Leaf:
+        source, again = leaf.source, is_repeated or operand.is_broadcast(leaf)
+        if isinstance(source, Reduced):
+            source, again = replace(source, is_repeated=again), False
+        elif isinstance(source, Gathered):
+            again |= math.prod(source.shape) >= 2 * source.operand.size
+        if source.operands:
+            source = source.with_operands([with_repeats_marked(x, again) for x in source.operands])
+        return Leaf(source, leaf.picks)
+
+    has_short = any(isinstance(source, Reduced) and not source.is_small for source in operand.sources)
+    return operand.with_leaves(marked) if has_short else operand
 
 
 def with_spans(operands: Sequence[Operand]) -> list[Operand]:

@@ -140,9 +140,10 @@ class _DeepTracer(Tracer):
         function, keywords = layer.task.func, layer.task.kwargs
         if (
             isinstance(function, partial)
-            and function_name(function.func) == "dask.array.wrap._broadcast_trick_inner"
+            and function_name(getattr(function.func, "func", None))
+            == "dask.array.wrap._broadcast_trick_inner"
         ):
-            if function.args[0] not in _CONSTANTS or not is_scalar(function.keywords.get("fill_value")):
+            if function.func.args[0] not in _CONSTANTS or not is_scalar(function.keywords.get("fill_value")):
                 return None
             return Operand(Scalar.of(np.array(function((), **keywords), dtype)), _shape(grid), dtype)
         is_outer = function is np.outer

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,7 @@ class _Describer:
 
     def _function(self, item: Any) -> Any:
         name = function_name(item)
-        if isinstance(item, partial):
+        if isinstance(item, partial) or function_name(type(item)) == "toolz.functoolz.curry":
             return [self(item.func), self(item.args), self(item.keywords)]
         if type(item).__name__ == "Compose":
             return [self(item.first), self(item.funcs)]
@@ -95,7 +96,8 @@ class _Describer:
         elif callable(item) and item.__hash__ is not None:
             module, _, short = name.rpartition(".")
             is_dasks = (
-                module in _DASK_MODULES
+                isinstance(item, FunctionType)
+                and module in _DASK_MODULES
                 and not short.startswith(_IMPURE)
                 and not getattr(item, "__closure__", None)
             )
