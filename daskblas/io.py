@@ -144,7 +144,9 @@ def _write(
         jobs = [(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)]
         resumes = all(output.is_resuming for output in outputs) and not all(x.is_done for x in outputs)
         partials = (
-            partials_in(journal_of([x.writer for x in outputs])) if resumes and losses < _MOST_LOSSES else ()
+            partials_in(journal_of(x.writer.run for x in outputs))
+            if resumes and losses < _MOST_LOSSES
+            else ()
         )
         work = WriteGraph(jobs, machine, partials)
         check_some_worker_fits(work.plan.task_memory_bytes)
@@ -181,6 +183,8 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
         with _scratch_of(work, unfinished), halting_threads() if active_client() is None else nullcontext():
             for output in unfinished:
                 output.begin()
+            if all(runs := [output.replaced_run for output in outputs]):
+                journal_of(map(str, runs)).remove_if_unused()
             with _unless_changed(inputs, unfinished):
                 counts = run(work.graph, work.keys, work.tags, watching)[1] if work.keys else Totals()
         for output in unfinished:

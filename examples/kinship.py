@@ -1,4 +1,4 @@
-"""A kinship matrix and its leading components from int8 genotype calls, which are never all held as floats."""
+"""A kinship matrix and its leading components from int8 calls, which are never all held as floats."""
 
 import tempfile
 from pathlib import Path

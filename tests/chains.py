@@ -1,4 +1,4 @@
-"""Random chains of the operations that an operand may be made of, done to a dask array and to NumPy's alike."""
+"""Random chains of the operations that an operand may be made of, on a dask array and on NumPy's alike."""
 
 import math
 
@@ -15,7 +15,12 @@ REDUCTIONS = ["sum", "mean", "var", "std", "min", "max", "nansum", "nanmean", "n
 
 
 def counts(shape, dtype, seed):
-    return np.random.default_rng(seed).integers(-3, 4, shape).astype(dtype)
+    real, imaginary = np.random.default_rng(seed).integers(-3, 4, (2, *shape))
+    return (real + 1j * imaginary if dtype == "c16" else real).astype(dtype)
+
+
+def double(x):
+    return x.astype(np.result_type(x.dtype, "f8"))
 
 
 @st.composite
@@ -23,7 +28,7 @@ def starts(draw, path, shape):
     """An array from any kind of source, with its values."""
     kind = draw(st.sampled_from(["zarr", "zarr", "zarr", "numpy", "hdf5", "random", "ones", "opaque"]))
     chunks, number = draw(regular_chunks(shape)), len(list(path.iterdir()))
-    a = counts(shape, draw(st.sampled_from(["f8", "f8", "f4", "i1"])), number)
+    a = counts(shape, draw(st.sampled_from(["f8", "f8", "f4", "i1", "c16"])), number)
     if kind == "numpy":
         return da.from_array(a, chunks), a
     if kind == "random":
@@ -85,6 +90,8 @@ def _take(draw, path, x, a):
     index = (slice(None),) * axis + (
         draw(st.sampled_from([mask, rng.permutation(n), rng.integers(-n, n, n + 3)])),
     )
+    if axis and draw(st.booleans()):
+        index = (draw(st.sampled_from([slice(None, None, -1), slice(1, None)][: len(a)])), *index[1:])
     return x[index], a[index]
 
 
@@ -103,7 +110,9 @@ def _combine(draw, path, x, a):
 
 def _reduce(draw, path, x, a):
     function, axis = getattr(np, draw(st.sampled_from(REDUCTIONS))), _axis(draw, a)
-    x, a = x.astype("f8"), a.astype("f8")
+    x, a = double(x), double(a)
+    if a.dtype.kind == "c" and function in (np.min, np.max, np.nanmax):  # rounding would decide their ties
+        return x, a
     if a.ndim > 1 and draw(st.booleans()):
         return function(x, axis), function(a, axis)
     axes = draw(st.sampled_from([axis, axis, tuple({0, axis}), None]))
@@ -126,7 +135,7 @@ def _square(draw, path, x, a):
     if kind == "eye" and a.shape[-1] == a.shape[-2]:
         return x + da.eye(a.shape[-1], min(4, a.shape[-1]), k=k), a + np.eye(a.shape[-1], k=k)
     if kind == "thin" and a.ndim == 2 and len(a) < 40:
-        y, b = x[:, :2].astype("f8"), a[:, :2].astype("f8")
+        y, b = double(x[:, :2]), double(a[:, :2])
         return y @ y.T, b @ b.T
     return (np.tril(x, k), np.tril(a, k)) if kind == "tril" else (np.triu(x, k), np.triu(a, k))
 

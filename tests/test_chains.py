@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas.errors import BudgetError
-from daskblas.linalg import solve, svdvals
-from tests.chains import matrices
+from daskblas.linalg import aslinearoperator, qr, solve, svdvals
+from tests.chains import double, matrices
 from tests.helpers import budget, folder, load
 
 pytestmark = pytest.mark.filterwarnings("ignore::dask.array.PerformanceWarning")
@@ -18,19 +18,27 @@ pytestmark = pytest.mark.filterwarnings("ignore::dask.array.PerformanceWarning")
 
 def _ridge(gram, x):
     n = x.shape[1]
-    return gram(x) + (1 + (x**2).sum()) * np.eye(n), np.arange(n) + 1.0
+    return gram(x) + (1 + (abs(x) ** 2).sum()) * np.eye(n), np.arange(n) + 1.0
 
 
 ROUTINES = {
     "copy": (lambda x: x, lambda a: a),
-    "gram": (lambda x: daskblas.gram(x, dtype="f8"), lambda a: a.T @ a),
-    "product": (lambda x: daskblas.matmul(x[:30], x[::-1].T, dtype="f8"), lambda a: a[:30] @ a[::-1].T),
-    "svdvals": (lambda x: svdvals(x.astype("f8")), lambda a: np.linalg.svd(a, compute_uv=False)),
-    "solve": (
-        lambda x: solve(*_ridge(daskblas.gram, x[:, :12].astype("f8")), assume_a="pos"),
-        lambda a: np.linalg.solve(*_ridge(lambda b: b.T @ b, a[:, :12])),
+    "gram": (lambda x: daskblas.gram(double(x)), lambda a: a.conj().T @ a),
+    "product": (
+        lambda x: daskblas.matmul(x[:30], x[::-1].T, dtype=double(x).dtype),
+        lambda a: a[:30] @ a[::-1].T,
     ),
-    "jacobi": (lambda x: daskblas.jacobi(x.astype("f8"), 2), lambda a: daskblas.jacobi(a, 2).compute()),
+    "svdvals": (lambda x: svdvals(double(x)), lambda a: np.linalg.svd(a, compute_uv=False)),
+    "solve": (
+        lambda x: solve(*_ridge(daskblas.gram, double(x[:, :12])), assume_a="pos"),
+        lambda a: np.linalg.solve(*_ridge(lambda b: b.conj().T @ b, a[:, :12])),
+    ),
+    "qr": (lambda x: daskblas.matmul(*qr(double(x))), lambda a: a),
+    "operator": (
+        lambda x: aslinearoperator(double(x)) @ np.eye(x.shape[1], 2),
+        lambda a: a @ np.eye(a.shape[1], 2),
+    ),
+    "jacobi": (lambda x: daskblas.jacobi(double(x).real, 2), lambda a: daskblas.jacobi(a.real, 2).compute()),
 }
 
 
@@ -39,13 +47,13 @@ def check_a_chain(data, memory, workers):
     with folder() as path:
         (path / "in").mkdir()
         x, a = data.draw(matrices(path / "in"))
-        wanted, got = theirs(a.astype("f8")), None
+        wanted, got = theirs(double(a)), None
         while got is None:
             with budget(memory, workers), suppress(BudgetError):
                 result = ours(x)
                 daskblas.to_zarr(result, path / "out")
                 assert daskblas.to_zarr(ours(x), path / "out").tasks == 0
-                got = load(path / "out"), result.compute()
+                got = load(path / "out"), np.asarray(result)
             memory *= 4
             assert memory < 10**10
     for values in got:

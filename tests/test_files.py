@@ -97,6 +97,14 @@ def test_a_small_map_that_can_be_written_is_taken_as_it_is_at_the_call(tmp_path,
     assert_same(c, wanted)
 
 
+@pytest.mark.parametrize(("opener", "name"), [(npy, "a[1].npy"), (hdf5, "a.h5")])
+def test_a_file_that_has_taken_the_name_of_an_open_one_is_not_read(tmp_path, opener, name):
+    x = opener(tmp_path)
+    (tmp_path / "other").write_bytes(bytes((tmp_path / name).stat().st_size))
+    os.replace(tmp_path / "other", tmp_path / name)
+    assert_same(daskblas.gram(x), A.T @ A)
+
+
 def _touched(path):
     os.utime(path, (1, 1))
 

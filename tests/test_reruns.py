@@ -1,4 +1,4 @@
-"""Whatever its operands, a run that is killed and run again redoes only the algebra of its unfinished tasks."""
+"""Whatever its operands, a killed run that is run again redoes only the algebra of its unfinished tasks."""
 
 import itertools
 import json
@@ -84,7 +84,7 @@ JOBS = {
     "randomized": lambda x: linalg.svd_compressed(square(x), 3, n_power_iter=2, seed=0)[0],
     "map_blocks streamed": lambda x: linalg.svdvals(x.map_blocks(np.copy)),
     "map_blocks staged": lambda x: daskblas.matmul(y := square(x).map_blocks(np.copy), y),
-    "shifted": lambda x: linalg.cholesky(daskblas.gram(square(x)[:, :200]) + 0.01 * da.eye(200)),
+    "shifted": lambda x: linalg.cholesky(da.exp(-abs(x[:200, :1] - x[:200, 0])) + 0.01 * da.eye(200)),
 }
 
 
@@ -132,6 +132,16 @@ def test_a_damaged_partial_result_is_computed_again(tmp_path, scratch, name, dam
             damage(note.with_name(note.name.split(".")[0]))
         daskblas.to_zarr(c, tmp_path / "out")
         assert_same(load(tmp_path / "out"), c.compute())
+
+
+def test_overwriting_a_killed_run_removes_its_scratch(tmp_path, scratch):
+    c = JOBS["regression"](store(tmp_path / "a", A, (100, 40)))
+    with budget("500kB", workers=8):
+        with killed_after(daskblas.explain(c).flops / 2):
+            daskblas.to_zarr(c, tmp_path / "out")
+        assert list(scratch.rglob("*.kept.json"))
+        daskblas.to_zarr(c, tmp_path / "out", overwrite=True)
+    assert not list(scratch.rglob("*.kept.json"))
 
 
 def test_a_run_needs_no_scratch_only_to_keep_partial_results(tmp_path, scratch):
@@ -210,4 +220,7 @@ def test_the_fingerprints_of_expressions_keep_their_form(tmp_path):
     z = z - z.mean(0) + da.eye(8, 8, 6) + x[:8, :1] @ x[:1, :6] + da.arange(6) + z.map_blocks(np.copy)
     daskblas.to_zarr(z, tmp_path / "z")
     record = json.loads((tmp_path / "z/zarr.json").read_text())["attributes"]["daskblas"]
-    assert (record["fingerprint"][:16], record["content"]["digest"][:16]) == ("FP", "CD")
+    assert (record["fingerprint"][:16], record["content"]["digest"][:16]) == (
+        "1dc1c100585acfee",
+        "7237efa5ad373544",
+    )

@@ -13,7 +13,7 @@ from distributed import get_worker
 
 import daskblas
 from daskblas import linalg
-from daskblas.graphs.tiers import expanded
+from daskblas.graphs.forms import expanded
 from daskblas.operands.tracing.surface import trace
 from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 from tests.helpers import assert_same, budget, load, no_computing, store, values
@@ -51,6 +51,7 @@ IN_THE_TASK = {
     "many parts": lambda x: np.concatenate([x[i : i + 4] * i for i in range(0, 240, 4)]),
     "mask": lambda x: x[MASK][:, MASK[:60]],
     "strides": lambda x: np.hstack([x[MASK][::2], 2 * x[MASK][::-2]])[::-3, 1::7],
+    "slice and list": lambda x: x[::-1, [7, 2, 30]] + x.reshape(240, 3, 20)[:, 1, [0, 19, 3]],
     "list": lambda x: x[[3, 3, 1, 200, -1, 17]],
     "short sum": lambda x: x.reshape(240, 20, 3).sum(2),
     "short max": lambda x: x.reshape(80, 3, 60).max(1),
@@ -135,6 +136,39 @@ def test_reductions_agree_with_numpy(tmp_path, kind, dtype):
     for path, (x, wanted) in results.items():
         assert load(path).dtype == x.dtype
         np.testing.assert_allclose(load(path), wanted.astype(x.dtype), rtol=3e-7 if dtype == "f4" else 1e-12)
+
+
+@pytest.mark.parametrize("memory", ["300kB", "1GB"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_product_stays_hermitian_in_whatever_form_its_operands_come(tmp_path, memory, axis):
+    a = values((120, 40), "c16")
+    x, z = (y - y.mean(axis, keepdims=True) for y in (store(tmp_path, a, (25, 40)), a))
+    with budget(memory):
+        assert_same(daskblas.gram(x), z.conj().T @ z)
+        assert_same(daskblas.matmul(x, x.conj().T), z @ z.conj().T)
+
+
+@pytest.mark.parametrize(
+    "expression",
+    [
+        lambda x: x[:, da.argtopk(x.var(0), 10)],
+        lambda x: x[da.from_array(np.arange(100)[::-1], 30)],
+        lambda x: da.histogram2d(x[:, 0], x[:, 1], bins=9, range=((-3, 3), (-3, 3)))[0],
+        lambda x: x.map_blocks(lambda b: b.sum(1, keepdims=True)).sum(1)[:, None],
+        lambda x: (2 * x.map_blocks(lambda b: b[:1, :1])).max(keepdims=True),
+        lambda x: da.bincount((x[:, 0] > 0).astype(int), minlength=2)[None],
+    ],
+)
+def test_blocks_that_only_dask_sees_need_not_be_what_they_claim(tmp_path, expression):
+    x = expression(store(tmp_path / "a", A, (40, 20)))
+    daskblas.to_zarr(x, tmp_path / "x")
+    assert_same(load(tmp_path / "x"), x.compute())
+
+
+def test_a_reduction_of_ones_own_keeps_its_meaning(tmp_path):
+    x = da.reduction(store(tmp_path / "a", A, (10, 20)), np.sum, np.sum, 0, dtype=float, combine=np.max)
+    daskblas.to_zarr(x, tmp_path / "x")
+    assert_same(load(tmp_path / "x"), x.compute())
 
 
 def test_a_variance_is_accurate_beside_a_large_mean(tmp_path):

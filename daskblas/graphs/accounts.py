@@ -99,7 +99,7 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
     for name, operand, reads in zip(names, choice.operands, choice.reads, strict=True):
         if (depth := max((n for x, n in depths.items() if x in operand.blocks), default=0)) > 1:
             yield (
-                f"{name} takes {depth} passes for reductions that wait for each other: take them all from the "
+                f"{name} takes {depth} passes for reductions that wait for each other: take them from the "
                 "same array, such as x.std(0) for (x - x.mean(0)).std(0), and they share one"
             )
         for source in operand.blocks:
@@ -110,8 +110,8 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
                 and not (choice.form.refusal or recipe_behind(source))
             ):
                 yield (
-                    f"{name} goes through scratch because {source.label} is not known to be pure: write it with "
-                    "dask.array's own operations or from_function, and no pass is spent on storing it"
+                    f"{name} goes through scratch because {source.label} is not known to be pure: "
+                    "dask.array's own operations or from_function would save the pass that stores it"
                 )
         layout = layout_of(operand, name)
         again = (
@@ -119,6 +119,6 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
             > _WASTEFUL * layout.cost(g.outline(g.whole(operand.shape))).bytes_read
         )
         if again and any(isinstance(x, Gathered) and x.is_shuffled for x in operand.sources):
-            yield f"{name} is taken by a list out of order, so its chunks are read again and again: sort the list"
+            yield f"{name} is taken by a list out of order, so its chunks are read often: sort the list"
     if choice.form.refusal == SHUFFLED:
         yield "an operand is shuffled so that Dask has to compute it: sort its lists of indices, or store it"

@@ -130,7 +130,11 @@ class Product:
         graph.lower_bounds[token_of(self.describe(by_token), sink.token)] = lower_bound_bytes(
             problem, graph.machine
         )
-        _Builder(replace(self, a=a, b=b, c=c[0] if c else None), problem, plan, graph, sink).add_tiles()
+        # In the form in which tasks get them, a and b need no longer look alike.
+        mirror = self.mirror if plan.triangular else Mirror.NONE
+        _Builder(
+            replace(self, a=a, b=b, c=c[0] if c else None), mirror, problem, plan, graph, sink
+        ).add_tiles()
 
 
 def _reads(plan: GemmPlan) -> list[Reads]:
@@ -151,10 +155,10 @@ def _reads(plan: GemmPlan) -> list[Reads]:
 
 class _Builder:
     def __init__(
-        self, product: Product, problem: GemmProblem, plan: GemmPlan, graph: Graph, sink: Sink
+        self, product: Product, mirror: Mirror, problem: GemmProblem, plan: GemmPlan, graph: Graph, sink: Sink
     ) -> None:
         self.problem, self.plan, self.graph, self.sink = problem, plan, graph, sink
-        self.mirror = product.mirror if plan.triangular else Mirror.NONE
+        self.mirror = mirror
         self.job = GemmJob(
             product.a,
             product.b,

@@ -17,10 +17,12 @@ from daskblas.cluster.machine import current_machine
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import StoreError
 from daskblas.graphs.accounts import account_of, advice_on
+from daskblas.graphs.forms import SHARE_OF_A_TASK
 from daskblas.graphs.reductions import add_passes
 from daskblas.graphs.tiers import Choice, Chooser, Reads
 from daskblas.meter import holding
 from daskblas.operands.expression import Operand
+from daskblas.operands.fingerprint import literal_values
 from daskblas.operands.results import ResultLayer, any_on_device, layered, result_layers
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks, checked_block
@@ -135,6 +137,9 @@ class Graph:
         """Choose the form in which tasks get the operands, and call `plan` with it. See `tiers.Chooser`."""
         choice: Choice[P] = Chooser(self.machine, plan, reads, streams, self._staged).choose(operands)
         self._streamed |= {source.token for source in choice.streamed}
+        if streams:  # the blocks of a large NumPy array would otherwise all go to the workers at once
+            large = (x for x in choice.form.blocks if x.nbytes * SHARE_OF_A_TASK > self.machine.memory)
+            self._streamed |= {x.token for x in large if x.graph and literal_values(x) is not None}
         self._passes |= choice.form.passes
         for operand in [*choice.operands, *(source.operand for source in choice.form.passes.values())]:
             self.use(operand)

@@ -68,7 +68,7 @@ class StoredPatch:
     """The objects of this tile from the pass before."""
 
     def names(self, field: int) -> dict[Shape, str]:
-        indices = np.ndindex(*(len(edges) - 1 for edges in self.pieces))
+        indices = g.indices(self.pieces)
         return {index: f"{self.name}-{field}-{i}" for i, index in enumerate(indices)}
 
     def read(self, box: Box, out: NDArray[Any], lanes: int) -> None:

@@ -50,7 +50,7 @@ _HASHED_IN_A_TASK = 2**24  # elements; part of the stored format
 
 
 def watched_in(recipe: Described) -> list[Blocks]:
-    """The inputs that Dask computes, with functions that may be impure. Their blocks are noted as they come."""
+    """The inputs that Dask computes, with functions that may be impure. Their blocks go into a ledger."""
     return [x for x in inputs_of(recipe) if isinstance(x, Blocks) and x.lazy]
 
 
@@ -63,7 +63,8 @@ def unstamped_in(recipes: Sequence[Described]) -> list[Source]:
 def stored_in(recipes: Sequence[Described]) -> list[Source]:
     """Every input that is not in Dask's hands, also behind the operations that are."""
     sources = [x for recipe in recipes for x in inputs_of(recipe)]
-    graphs = [x.graph.cull_layers([x.token]) for x in sources if _is_lazy(x) and x.token in x.graph.layers]  # type: ignore[attr-defined]
+    watched = dict.fromkeys(x for recipe in recipes for x in watched_in(recipe))
+    graphs = [x.graph.cull_layers([x.token]) for x in watched if x.token in x.graph.layers]
     sources += [s for graph in graphs for _, _, x in opened_layers(graph, files=True) for s in x.sources]
     return [x for x in dict.fromkeys(sources) if not isinstance(x, Blocks)]
 
@@ -91,7 +92,7 @@ class Identity:
     def of(
         self, recipe: Described, on_record: str | None = None, known: Mapping[Source, str] | None = None
     ) -> str | None:
-        """Its fingerprint; or `on_record`, if that is the one which release 0.1 gave it.
+        """Its fingerprint; or `on_record`, if that is the one which the first release gave it.
 
         Sources that are `known` go by those names.
         """
@@ -120,12 +121,7 @@ class Identity:
                     small[x] = small.get(x, False) or fits
         if not (small or files) or not all(small.values()):
             return None
-        keys = [
-            key
-            for x in small
-            for key in np.ndindex(*(len(e) - 1 for e in x.grid))
-            for key in [(x.token, *key)]
-        ]
+        keys = [(x.token, *index) for x in small for index in g.indices(x.grid)]
         values = run(HighLevelGraph.merge(*(x.graph for x in small)), keys, {})[0] if keys else []
         blocks = dict(zip(keys, values, strict=True))
         return fingerprint_of(
@@ -195,11 +191,10 @@ def _contents(recipe: Described, sources: Sequence[Source], machine: Machine) ->
             layout_of(operand, "").buffer_bytes + math.prod(g.largest(source.grid)) * source.dtype.itemsize
         )
         # Blocks that lie on the workers are hashed where they are.
-        for box in [x for box in boxes for x, _ in g.pieces(source.grid, box)] if operand.blocks else boxes:
-            key, tag = (
-                (f"digest-{graph.salt}", next(numbers)),
-                Tag(EAGER, memory, _cost(source, box), device="cpu"),
-            )
+        blocks = (piece for box in boxes for piece, _ in g.pieces(source.grid, box))
+        for box in blocks if operand.blocks else boxes:
+            key = f"digest-{graph.salt}", next(numbers)
+            tag = Tag(EAGER, memory, _cost(source, box), device="cpu")
             inputs = graph.by_keys(source.keys(box))
             keys[source].append(graph.add(key, tag, _digest_of_box, source, box, inputs).key)
     found: dict[Any, str] = {}
@@ -251,7 +246,7 @@ def watchers(jobs: Sequence[tuple[Described, Ledger]]) -> dict[Any, Callable[[An
     places: dict[Any, list[tuple[Ledger, Block]]] = defaultdict(list)
     for recipe, ledger in jobs:
         for i, source in enumerate(watched_in(recipe)):
-            for number, index in enumerate(np.ndindex(*(len(edges) - 1 for edges in source.grid))):
+            for number, index in enumerate(g.indices(source.grid)):
                 places[source.token, *index].append((ledger, (i, number)))
     return {key: partial(_noted, own) for key, own in places.items()}
 

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
-from daskblas.graphs.tiers import in_pieces, pieces_for
+from daskblas.graphs.forms import in_pieces, pieces_for
 from daskblas.kernels.reductions import Reduction, State
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
@@ -133,9 +133,7 @@ def _first_block(shares: list[_Share], run: list[_Piece]) -> tuple[Any, ...]:
 
 def _runs(shares: list[_Share], room: int) -> list[list[_Piece]]:
     """The pieces, in runs that share stored chunks. Runs for the same blocks follow each other."""
-    indices = [
-        (i, index) for i, x in enumerate(shares) for index in np.ndindex(*(len(e) - 1 for e in x.pieces))
-    ]
+    indices = [(i, index) for i, x in enumerate(shares) for index in g.indices(x.pieces)]
     runs: list[list[_Piece]] = []
     if len(shares) == 1:
         runs = [[_Piece(*pair)] for pair in indices]

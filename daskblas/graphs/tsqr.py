@@ -16,10 +16,11 @@ from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError, UsageError
 from daskblas.graphs import tsqr_tasks as tasks
+from daskblas.graphs.forms import expanded
 from daskblas.graphs.graph import Graph, by_token, machine_for, token_of
 from daskblas.graphs.recipes import in_place_of
 from daskblas.graphs.sinks import Sink, Tile
-from daskblas.graphs.tiers import Reads, expanded
+from daskblas.graphs.tiers import Reads
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
 from daskblas.kernels.finishes import WIDE, Finish, LeastSquares, Qr, Svd
@@ -190,7 +191,8 @@ class Factor:
         target = sink.target.transposed((1, 0)) if self.turned else sink.target
         of, plan, tiles = self.of.planned(graph, target if self.long else None)
         builder = _Builder(of, plan, graph)
-        name = f"tsqr-result-{token_of(builder.token, self.index, self.turned, self.first, self.shape, repr(tiles), sink.token)}"
+        part = self.index, self.turned, self.first, self.shape
+        name = f"tsqr-result-{token_of(builder.token, part, repr(tiles), sink.token)}"
         if tiles is None:
             builder.add_small(self, name, sink)
         else:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -42,9 +42,9 @@ _SCRATCH_REQUESTS = 5  # to mark a folder, and to remove it
 Job = tuple[Recipe, Writer, NDArray[np.bool_]]
 
 
-def journal_of(writers: Sequence[Writer]) -> Journal:
-    """The scratch of the run that writes these outputs, under a name that a rerun finds again."""
-    return Journal(scratch_root(), token_of(sorted(writer.run for writer in writers)))
+def journal_of(runs: Iterable[str]) -> Journal:
+    """The scratch for outputs with these `run`s in their records, under a name that a rerun finds again."""
+    return Journal(scratch_root(), token_of(sorted(runs)))
 
 
 class WriteGraph:
@@ -55,7 +55,7 @@ class WriteGraph:
         self._writers = [writer for _, writer, _ in jobs]
         self._stored = stored_in(self._recipes)
         self._inputs = [source.array for source in self._stored if isinstance(source, Stored)]
-        self._journal = journal_of(self._writers)
+        self._journal = journal_of(writer.run for writer in self._writers)
         operands = [x for recipe in self._recipes for x in recipe.operands]
         machine_for(operands, machine).first_fit(partial(self._build, jobs))
 
@@ -159,8 +159,8 @@ class WriteGraph:
                 yield "a formula is evaluated once more, for a rerun to know it: give from_function a token"
             elif isinstance(source, Stored):
                 yield (
-                    f"{source.label} cannot tell when it changes, so it is read once more for a rerun to know "
-                    "it: open it by its path or URL, or pass resume=False"
+                    f"{source.label} cannot tell when it changes, so it is read once more for a rerun to "
+                    "know it: open it by its path or URL, or pass resume=False"
                 )
 
     def timed_plan(self) -> Plan:

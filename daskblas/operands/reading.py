@@ -128,7 +128,7 @@ def _cast(values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
 
 
 def _evaluate(operand: Operand, buffers: dict[Leaf, NDArray[Any]], out: NDArray[Any]) -> None:
-    """Slab by slab. Steps write over their results for the slab before: fresh memory is slower than they are."""
+    """Slab by slab. Steps write over their last results, since fresh memory is slower than they are."""
     nodes, last_shape = operand.nodes, None
     values = [node.value if isinstance(node, Scalar) else None for node in nodes]
     leaves = [(nodes.index(leaf), buffer, leaf.axes) for leaf, buffer in buffers.items()]

@@ -110,11 +110,11 @@ class Source(ABC):
 
     @property
     def attachment(self) -> Any:
-        """What is too large to travel with every task. It goes once to each worker, as `attached` finds it."""
+        """What is too large to travel with every task. It goes once to each worker."""
         return None
 
     def attached(self, inputs: Inputs) -> Any:
-        return inputs[self.attachment_key] if self.attachment_key in inputs else self.attachment
+        return inputs.get(self.attachment_key, self.attachment)
 
     @property
     def attachment_key(self) -> str:

@@ -160,7 +160,7 @@ def _spread(values: Any, dimension: int) -> Any:
 
 
 def _reach(layout: Layout, *options: _Options) -> list[tuple[int, Any, Any, list[Any], list[Any]]]:
-    """Per footprint: copies held, item bytes, units met in all; by decision, the volume in all and at most."""
+    """Per footprint: copies held, item bytes, units met; by decision, the volume in all and at most."""
     found = []
     for f in layout.footprints:
         units, totals, peaks, start = f.requests, [], [], 0

@@ -37,6 +37,11 @@ def boxes(grid: Grid) -> Iterator[Box]:
     return itertools.product(*map(spans, grid))
 
 
+def indices(grid: Grid) -> Iterator[Shape]:
+    """Those of `boxes`."""
+    return itertools.product(*(range(len(edges) - 1) for edges in grid))
+
+
 def count(grid: Grid) -> int:
     return math.prod(len(edges) - 1 for edges in grid)
 

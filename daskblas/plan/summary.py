@@ -216,14 +216,15 @@ def report_of(
 ) -> Report:
     """The report of a run of `plan`, from its summed meters."""
     phases = {name: float(counts.get(f"seconds_{name}", 0)) for name in PHASES}
+    figures: dict[str, Any] = {name: getattr(plan, name) for name in _AS_PLANNED}
+    figures |= {name: int(counts.get(name, 0)) for name in ("tasks", "retries", *METERED)}
     return Report(
-        **{name: getattr(plan, name) for name in _AS_PLANNED},
         task_memory_bytes=int(counts.get("peak_bytes", 0)),
         seconds=seconds,
         seconds_by_phase={name: spent for name, spent in phases.items() if spent or name != "device"},
         tiles_skipped=tiles_skipped,
         _attempts=attempts,
-        **{name: int(counts.get(name, 0)) for name in ("tasks", "retries", *METERED)},
+        **figures,
     )
 
 

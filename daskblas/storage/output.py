@@ -148,6 +148,14 @@ class Output:
         return record
 
     @property
+    def replaced_run(self) -> str | None:
+        """The unfinished run that this one overwrites, if there is one."""
+        fields = (
+            self.existing["attributes"].get(ATTRIBUTE) if self.existing and not self.is_resuming else None
+        )
+        return fields.get("run") if isinstance(fields, dict) and fields.get("complete") is False else None
+
+    @property
     def fingerprint(self) -> str | None:
         """That of the run which is to be resumed."""
         return self._record.fingerprint
@@ -243,8 +251,8 @@ class Output:
         if len({*entries, *self._digests.items()}) > len(digests) or (entries and record.complete):
             self.abandon()
             raise StoreError(
-                f"a block of an operand of {self.folder} was computed twice, and may have had other values the "
-                "second time: make its function pure or write it with to_zarr first, and pass overwrite=True"
+                f"a block of an operand of {self.folder} was computed twice, and may have had two values: "
+                "make its function pure or write it with to_zarr first, and pass overwrite=True"
             )
         if absent := int(self._absent(listing).sum()):
             raise StoreError(

@@ -31,7 +31,7 @@ LANES_OF_A_DASK_CHUNK = 8
 def read_index(
     shape: Shape, dtype: np.dtype[Any], read: Callable[[Box, NDArray[Any]], None], index: Any
 ) -> NDArray[Any]:
-    """array[index] for slices and integers, where `read` fills a buffer with an ascending box of the array."""
+    """array[index] for slices and integers, where `read` fills a buffer with an ascending box."""
     index = index if isinstance(index, tuple) else (index,)
     index += (slice(None),) * (len(shape) - len(index))
     picks = [

@@ -115,6 +115,12 @@ class Scratch:
             with suppress(StoreError):
                 remove_folder(self.folder)
 
+    def remove_if_unused(self) -> None:
+        """What a run has left that will never be resumed."""
+        with suppress(StoreError):
+            if users_of(self.folder) == []:
+                remove_folder(self.folder)
+
     def check_visible(self) -> None:
         if self.folder.get(MARKER, 0, 1) is None:
             raise StoreError(

@@ -26,7 +26,7 @@ _PROBED = 8  # rows and columns
 
 @dataclass(frozen=True, eq=False)
 class Formula(Source):
-    """The function is only ever asked for whole blocks of shape `block`, so that every task sees one matrix."""
+    """Values come only from whole blocks of shape `block`, so that every task sees one matrix."""
 
     token: str
     function: Callable[[slice, slice], Any] = field(repr=False, metadata=ON_CLIENT)
@@ -87,6 +87,6 @@ class Formula(Source):
         first = self._block(function, box).copy()
         if not np.array_equal(first, self._block(function, box), equal_nan=True):
             raise UsageError(
-                f"the function gave two values for the block at row {box[0].start}, column {box[1].start}, but "
-                "from_function needs a pure one: seed it by the block's place, or use dask.array.map_blocks"
+                f"the function gave two values for the block at row {box[0].start}, column {box[1].start}: "
+                "from_function needs a pure one, so seed it by the block's place, or use map_blocks"
             )

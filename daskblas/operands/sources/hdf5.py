@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -34,6 +35,10 @@ class Hdf5(File):
         if not dataset.size or not dataset.ndim or dataset.dtype.kind not in "biufc":
             return None
         place = Place.of(file.filename, dataset.name)
+        if place.state is not None and not os.path.samestat(
+            os.fstat(file.id.get_vfd_handle()), os.stat(place.path)
+        ):
+            return None  # another file has taken its name
         return (
             None if place.state is None else cls(place, dataset.shape, dataset.dtype, dataset.chunks, dataset)
         )

@@ -87,7 +87,7 @@ class Joined(Derived):
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
-        """Those that differ only along the axis become one, so that many files are as quick to plan as one."""
+        """Those that differ only along the axis become one, so that many files are quick to plan."""
         kinds: dict[Any, dict[int, Footprint]] = defaultdict(dict)
         for number, part in enumerate(self.parts):
             seen: Counter[Any] = Counter()

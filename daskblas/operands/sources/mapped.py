@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import mmap
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.kernels.buffers import recycled
-from daskblas.operands.sources.file import File, Place
+from daskblas.operands.sources.file import File, Place, slices
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Shape
 
+_PROBES = 16
 _LONGEST_GAP = 4096  # bytes that are quicker to read than to skip
 
 
@@ -37,9 +39,20 @@ class Mapped(File):
             return None
         offset = root.offset + array.ctypes.data - root.ctypes.data
         place = Place.of(root.filename, f"at {offset} by {array.strides}")
-        return (
-            None if place.state is None else cls(place, array.shape, array.dtype, None, offset, array.strides)
+        if place.state is None:
+            return None
+        # A map does not tell which file it shows, and another may have taken its name.
+        found, probe = (
+            cls(place, array.shape, array.dtype, None, offset, array.strides),
+            np.empty((1,) * array.ndim, array.dtype),
         )
+        for index in np.linspace(0, np.subtract(array.shape, 1), _PROBES, dtype=int):
+            with suppress(OSError):
+                found.fetch(box := tuple(range(i, i + 1) for i in index), probe)
+                if probe.tobytes() == array[slices(box)].tobytes():
+                    continue
+            return None
+        return found
 
     @cached_property
     def order(self) -> Shape:

@@ -138,7 +138,7 @@ def working_bytes(operand: Operand, reductions: Sequence[Reduction], pieces: Gri
 
 @dataclass(frozen=True, eq=False)
 class Spanned(_Spanning):
-    """An expression, such as x − x.mean(1), that takes its reductions from the very region that it has read."""
+    """An expression, such as x − x.mean(1), that takes its reductions from the region that it has read."""
 
     operand: Operand
     axes: tuple[int, ...]

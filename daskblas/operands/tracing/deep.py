@@ -1,8 +1,9 @@
-"""What lies behind the `Blocks` of a traced operand: joins, masks, reshapes, reductions, formulas and files."""
+"""What lies behind the `Blocks` of a traced operand: joins, masks, reshapes, reductions and files."""
 
 from __future__ import annotations
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 from dask.array.chunk import astype
 
-from daskblas.operands.expression import Operand, Pick, Scalar
+from daskblas.operands.expression import Leaf, Operand, Pick, Scalar
 from daskblas.operands.opened import opened_operand
 from daskblas.operands.results import recipe_in
 from daskblas.operands.sources.blocks import Blocks
@@ -26,10 +27,12 @@ from daskblas.operands.tracing.moves import function_name, is_named
 from daskblas.operands.tracing.pure import replayed
 from daskblas.operands.tracing.reductions import recover_reduction, suits
 from daskblas.operands.tracing.slices import recover_slice
-from daskblas.operands.tracing.surface import Tracer
+from daskblas.operands.tracing.surface import Tracer, literal_blocks
+from daskblas.plan import grid as g
 from daskblas.plan.grid import Grid, Shape
 
-_MOST_FOOTPRINTS = 128  # an expression that uses its parts again and again would read them as often
+_MOST_READS = 128  # an expression that uses its parts again and again would read them as often
+_BROADCAST_CONSTANT = "dask.array.wrap._broadcast_trick_inner"
 _CONSTANTS = np.ones_like, np.zeros_like, np.full_like
 
 
@@ -41,6 +44,18 @@ def expansion_of(blocks: Blocks) -> Operand | None:
             found = _DeepTracer(blocks.graph).operand(blocks.token, blocks.grid, blocks.dtype, 0)
         blocks.__dict__["expansion"] = None if found is None or blocks in found.sources else found
     return blocks.__dict__["expansion"]
+
+
+def _is_opaque(operand: Operand) -> bool:
+    """Whether part of it is computed by Dask, with functions of which nothing is known."""
+    return any(x.lazy and x.graph and recipe_in(x.graph, x.token) is None for x in operand.blocks)
+
+
+def may_belie(operand: Operand) -> bool:
+    """Whether its blocks may be other than it claims, as those that Dask makes only to reduce them are."""
+    return _is_opaque(operand) or (
+        isinstance(operand.root, Leaf) and isinstance(operand.root.source, Replayed)
+    )
 
 
 def cast(operand: Operand, dtype: np.dtype[Any]) -> Operand | None:
@@ -63,30 +78,27 @@ class _DeepTracer(Tracer):
             return recipe.as_operand() if getattr(recipe, "as_operand", None) else None
         if dtype.kind not in "biufc" or self._is_in_memory(layer):
             return None
-        found = self._structure(layer, name, grid, dtype, depth)
+        found = None
+        with suppress(LookupError, TypeError, AttributeError):  # a release of Dask may lay its tasks out anew
+            found = self._structure(layer, name, grid, dtype, depth)
         if found is None or (found.shape, found.dtype) != (_shape(grid), dtype):
             source = replayed(
                 self._layers, self._graph.dependencies, name, grid, dtype, partial(self._known, depth)
             )
             found = None if source is None else Operand.of(source)
-        return None if found is None or _reads(found) > _MOST_FOOTPRINTS else found
+        return None if found is None or _reads(found) > _MOST_READS else found
 
     def _known(self, depth: int, name: str) -> tuple[Operand, Grid] | None:
-        """An array whose blocks are certain to be what it says, which those inside a reduction are not."""
-        layer = self._layers.get(name)
-        facts = getattr(layer, "collection_annotations", None) or {}
-        if (
-            "dtype" not in facts
-            or any(map(math.isnan, facts["shape"]))
-            or facts["chunk_type"] != "numpy.ndarray"
-        ):
+        """An array whose blocks are certain to be what it claims, as Dask's own intermediates are not."""
+        if (child := self._child(name, depth)) is None:
             return None
-        if self._is_in_memory(layer) or recipe_in(self._graph, name):
-            return self._child(name, depth)
-        child = self._child(name, depth)
-        sources = [leaf.source for leaf in child[0].leaves] if child else []
-        is_own = any(isinstance(x, Replayed) or (isinstance(x, Blocks) and x.token == name) for x in sources)
-        return None if is_own else child
+        if literal_blocks(layer := self._layers[name]):
+            shapes = (
+                (np.shape(layer[name, *i]), g.shape_of(g.part(child[1], i))) for i in g.indices(child[1])
+            )
+            return child if all(real == claimed for real, claimed in shapes) else None
+        is_replayed = any(isinstance(leaf.source, Replayed) for leaf in child[0].leaves)
+        return None if is_replayed or _is_opaque(child[0]) else child
 
     def _structure(
         self, layer: Any, name: str, grid: Grid, dtype: np.dtype[Any], depth: int
@@ -119,8 +131,8 @@ class _DeepTracer(Tracer):
             )
         if not is_named(name, "getitem", "shuffle"):
             return None
-        if take := moves.recover_take(layer, name, grid, source_grid):
-            return taken(operand, *take)
+        if take := moves.recover_take(layer, name, grid, source, source_grid):
+            return taken(operand.view(*take[:2]), *take[2:])
         picks = recover_slice(layer, name, grid, source, source_grid)
         return None if picks is None else operand.view(picks, _shape(grid))
 
@@ -138,12 +150,9 @@ class _DeepTracer(Tracer):
     def _special(self, layer: Any, grid: Grid, dtype: np.dtype[Any], depth: int) -> Operand | None:
         """A constant, an outer product or a thin one."""
         function, keywords = layer.task.func, layer.task.kwargs
-        if (
-            isinstance(function, partial)
-            and function_name(getattr(function.func, "func", None))
-            == "dask.array.wrap._broadcast_trick_inner"
-        ):
-            if function.func.args[0] not in _CONSTANTS or not is_scalar(function.keywords.get("fill_value")):
+        inner = getattr(function, "func", None)
+        if inner is not None and function_name(getattr(inner, "func", None)) == _BROADCAST_CONSTANT:
+            if inner.args[0] not in _CONSTANTS or not is_scalar(function.keywords.get("fill_value")):
                 return None
             return Operand(Scalar.of(np.array(function((), **keywords), dtype)), _shape(grid), dtype)
         is_outer = function is np.outer
@@ -199,9 +208,16 @@ class _DeepTracer(Tracer):
         ):
             return None
         operand, dtype = child[0], reduction.dtype
+        # The terms of one of Dask's own products are no array of the user's, and are not worth a digest each.
+        if (
+            name.startswith(("matmul-", "tensordot-", "chunk_einsum-"))
+            and name in (x.token for x in operand.blocks)
+            and not recipe_in(self._graph, name)
+        ):
+            return None
         count = math.prod(operand.shape[axis] for axis in reduction.axes)
         kept = [axis for axis in range(len(operand.shape)) if keepdims or axis not in reduction.axes]
-        if count == 1 and reduction.kind == "sum" and not reduction.skips_nan:
+        if count == 1 and reduction.kind == "sum" and not (reduction.skips_nan or may_belie(operand)):
             return cast(operand.transpose(kept), dtype)
         shape = tuple(1 if axis in reduction.axes else n for axis, n in enumerate(operand.shape))
         by_dask = Operand.of(own).view([Pick(axis) for axis in kept], shape)

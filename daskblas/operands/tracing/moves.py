@@ -15,7 +15,9 @@ from dask.array.chunk import getitem
 from dask.task_spec import Alias, Task
 from numpy.typing import NDArray
 
+from daskblas.operands.expression import Pick
 from daskblas.operands.sources.gathered import groups_of
+from daskblas.operands.tracing.slices import recover_slice
 from daskblas.plan.grid import Grid, Shape
 
 Layer = Mapping[Any, Any]
@@ -62,9 +64,9 @@ def recover_concatenation(layer: Layer, name: str, grid: Grid) -> tuple[int, lis
 
 
 def recover_take(
-    layer: Layer, name: str, grid: Grid, source_grid: Grid
-) -> tuple[int, NDArray[np.int64]] | None:
-    """The axis, and the indices along it."""
+    layer: Layer, name: str, grid: Grid, source: str, source_grid: Grid
+) -> tuple[list[Pick], Shape, int, NDArray[np.int64]] | None:
+    """A slice of `source` as its picks and its shape, and then an axis of that with the indices along it."""
 
     def splits(task: Any) -> list[Any] | None:
         merges = (
@@ -82,16 +84,33 @@ def recover_take(
     if (first := splits(layer.get((name, *[0] * len(grid))))) is None:
         return None
     [axis] = (i for i, item in enumerate(value(first[0].args[1])) if not isinstance(item, slice))
-    pieces = []
+    below = first[0].args[0].key[0]
+    if (found := _sliced_first(layer, below, grid, axis, source, source_grid)) is None:
+        return None
+    (picks, below_grid), pieces = found, []
     for task in _line(layer, name, grid, axis):
         if (parts := splits(task)) is None:
             return None
-        starts = [source_grid[axis][part.args[0].key[1 + axis]] for part in parts]
+        starts = [below_grid[axis][part.args[0].key[1 + axis]] for part in parts]
         piece = np.concatenate(
             [value(x.args[1])[axis].astype(np.int64) + n for x, n in zip(parts, starts, strict=True)]
         )
         pieces.append(piece if parts[0] is task else piece[np.argsort(value(task.args[1]))])
-    return axis, np.concatenate(pieces)
+    return picks, tuple(edges[-1] for edges in below_grid), axis, np.concatenate(pieces)
+
+
+def _sliced_first(
+    layer: Layer, name: str, grid: Grid, axis: int, source: str, source_grid: Grid
+) -> tuple[list[Pick], Grid] | None:
+    """For x[1:, [4, 2]], Dask makes the blocks `name` of x[1:, :] within the same layer."""
+    if name == source:
+        return [Pick(i) for i in range(len(source_grid))], source_grid
+    tasks = {key: task for key, task in layer.items() if key[0] == name}
+    for place, edges in enumerate(source_grid):
+        below = (*grid[:axis], edges, *grid[axis + 1 :])
+        if (picks := recover_slice(tasks, name, below, source, source_grid)) and picks[place] == Pick(axis):
+            return picks, below
+    return None
 
 
 def is_reshape(layer: Layer, name: str, grid: Grid, source: str, source_grid: Grid) -> bool:

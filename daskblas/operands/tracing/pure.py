@@ -32,9 +32,12 @@ _DASK_MODULES = {
 }
 _IMPURE = "getter", "load_", "store", "finalize", "_choice", "_shuffle"
 _PRODUCTS = {"_matmul", "_tensordot", "chunk_einsum"}
-_NUMPY = """all any argmax argmin broadcast_to concatenate cumprod cumsum diag diagonal eye full full_like isin
-    isclose max mean median min nanargmax nanargmin nanmax nanmean nanmedian nanmin nanprod nansum ones ones_like
-    outer prod repeat roll searchsorted squeeze stack sum swapaxes transpose tril triu zeros zeros_like"""
+_NUMPY = """
+    all any argmax argmin broadcast_to concatenate cumprod cumsum diag diagonal eye full full_like isin
+    isclose max mean median min nanargmax nanargmin nanmax nanmean nanmedian nanmin nanprod nansum ones
+    ones_like outer prod repeat roll searchsorted squeeze stack sum swapaxes transpose tril triu zeros
+    zeros_like
+"""
 _PURE = {*(getattr(np, name) for name in _NUMPY.split()), operator.getitem}
 _PLAIN = type(None), bool, int, float, complex, str, slice, type(...), range, np.dtype
 
@@ -80,6 +83,13 @@ class _Describer:
             self._functions[id(item)] = item, self._function(item)
         return self._functions[id(item)][1]
 
+    def may_be_pure(self, layer: Any) -> bool:
+        """A quick look at a layer, whose tasks are slow to list."""
+        try:
+            return not hasattr(layer, "task") or bool(self(layer.task.func))
+        except _UnknownError:
+            return False
+
     def _function(self, item: Any) -> Any:
         name = function_name(item)
         if isinstance(item, partial) or function_name(type(item)) == "toolz.functoolz.curry":
@@ -115,13 +125,13 @@ def replayed(
     dtype: np.dtype[Any],
     known: Callable[[str], tuple[Operand, g.Grid] | None],
 ) -> Replayed | None:
-    """The array `name`, from the nearest arrays below it that are `known`. None if that is not safe or not cheap.
+    """The array `name`, from the nearest arrays below it that are `known`; None unless safe and cheap.
 
     The layers between need not hold arrays: those of a reduction hold its partial results.
     """
     own, inputs, describe = [name], dict[str, tuple[Operand, g.Grid]](), _Describer()
     for current in own:
-        if current not in layers:
+        if current not in layers or not describe.may_be_pure(layers[current]):
             return None
         for below in dependencies[current] - {*own, *inputs}:
             if (found := known(below)) is not None:
@@ -130,7 +140,7 @@ def replayed(
                 own.append(below)
             else:
                 return None
-    given = {(x, *i): x for x, (_, cuts) in inputs.items() for i in np.ndindex(*(len(e) - 1 for e in cuts))}
+    given = {(x, *i): x for x, (_, cuts) in inputs.items() for i in g.indices(cuts)}
     tasks = {key: task for x in own for key, task in layers[x].items()}
     tasks = convert_legacy_graph(tasks, tasks.keys() | given.keys())
     numbers: dict[str, int] = {}
@@ -153,7 +163,7 @@ def replayed(
         script.tasks.append((key, tasks[key]))
 
     try:
-        for index in np.ndindex(*(len(edges) - 1 for edges in grid)):
+        for index in g.indices(grid):
             visit((name, *index), scripts.setdefault(index, Script([], [])), set())
     except _UnknownError:
         return None

@@ -23,6 +23,8 @@ _KINDS = {
     (f"{_DASK}.moment_chunk", f"{_DASK}.moment_agg"): ("var", False),
     ("dask.array.routines._chunk_sum",) * 2: ("sum", False),
 }
+_COMBINES = {f"{_DASK}.{kind}_agg": f"{_DASK}.{kind}_combine" for kind in ("mean", "moment")}
+_COMBINES |= {f"numpy.{kind}": f"{_DASK}.chunk_{kind}" for kind in ("min", "max")}
 _KEYWORDS = {"axis", "keepdims", "dtype", "ddof", "order", "sum", "numel", "implicit_complex_dtype"}
 
 
@@ -42,11 +44,10 @@ def recover_reduction(
     if "-aggregate-" not in name or type(task) is not tuple:
         return None
     last, options = _unwrapped(task[0])
-    while not isinstance(layer := layers.get(name), Blockwise):
-        if (
-            layer is None
-            or len(dependencies[name]) != 1
-            or not ("-aggregate-" in name or "-partial-" in name)
+    [name] = dependencies[name]
+    while not isinstance(layer := layers[name], Blockwise):
+        if "-partial-" not in name or _unwrapped(next(iter(layer.values()))[0])[0] != _COMBINES.get(
+            last, last
         ):
             return None
         [name] = dependencies[name]
@@ -61,9 +62,8 @@ def recover_reduction(
     axes, ddof = keywords.get("axis"), options.get("ddof", 0)
     if not axes or axes != options.get("axis") or index != layer.output_indices or not isinstance(ddof, Real):
         return None
-    if {keywords.get("order", 2), options.get("order", 2)} != {2} or np.dtype(
-        keywords.get("dtype", dtype)
-    ) != dtype:
+    orders = {keywords.get("order", 2), options.get("order", 2)}
+    if orders != {2} or np.dtype(keywords.get("dtype", dtype)) != dtype:
         return None
     reduction = Reduction(kind, tuple(sorted(map(int, axes))), dtype, skips_nan or bool(helpers), float(ddof))
     return source, reduction, bool(options.get("keepdims"))
