@@ -83,9 +83,9 @@ def recover_take(
 
     if (first := splits(layer.get((name, *[0] * len(grid))))) is None:
         return None
-    [axis] = (i for i, item in enumerate(value(first[0].args[1])) if not isinstance(item, slice))
+    axis, *new_axes = (i for i, item in enumerate(value(first[0].args[1])) if not isinstance(item, slice))
     below = first[0].args[0].key[0]
-    if (found := _sliced_first(layer, below, grid, axis, source, source_grid)) is None:
+    if new_axes or (found := _sliced_first(layer, below, grid, axis, source, source_grid)) is None:
         return None
     (picks, below_grid), pieces = found, []
     for task in _line(layer, name, grid, axis):

@@ -130,6 +130,8 @@ class Tracer:
         facts = getattr(self._layers.get(name), "collection_annotations", None) or {}
         if facts.get("chunk_type") != "numpy.ndarray" or any(map(math.isnan, facts["shape"])):
             return None
+        if "topk_aggregate" in name:  # Dask sets its chunks after the layer has noted them
+            return None
         grid = grid_of(facts["chunks"])
         return self.operand(name, grid, facts["dtype"], depth + 1), grid
 
