@@ -134,7 +134,7 @@ def test_what_the_rates_do_not_cover_is_said(tmp_path, rates):
     a = empty(tmp_path / "square", (600, 600), (100, 100))
     with budget("2MB"), rates(gemm=GIGA):
         plan = daskblas.explain(daskblas.matmul(a, da.ones((600, 600), chunks=150).map_blocks(np.copy)))
-        assert plan.seconds > 0 and plan.caveat == "the work in 16 of Dask's own tasks comes on top"
+        assert plan.seconds > 0 and plan.caveat == "the work in 32 of Dask's own tasks comes on top"
         assert daskblas.explain(daskblas.matmul(a, np.ones(600))).caveat == ""
         assert "compressed" in daskblas.explain(a, compressors="auto").caveat
         assert "compressed" in daskblas.explain(empty(tmp_path / "z", (9,), (3,), compressors="auto")).caveat

@@ -52,7 +52,6 @@ IN_THE_TASK = {
     "mask": lambda x: x[MASK][:, MASK[:60]],
     "strides": lambda x: np.hstack([x[MASK][::2], 2 * x[MASK][::-2]])[::-3, 1::7],
     "slice and list": lambda x: x[::-1, [7, 2, 30]] + x.reshape(240, 3, 20)[:, 1, [0, 19, 3]],
-    "new axis and list": lambda x: x[None, [3, 1, 7]][0] + x[[5, 4, 0], None][:, 0],
     "list": lambda x: x[[3, 3, 1, 200, -1, 17]],
     "short sum": lambda x: x.reshape(240, 20, 3).sum(2),
     "short max": lambda x: x.reshape(80, 3, 60).max(1),
@@ -158,6 +157,7 @@ def test_a_product_stays_hermitian_in_whatever_form_its_operands_come(tmp_path, 
         lambda x: x.map_blocks(lambda b: b.sum(1, keepdims=True)).sum(1)[:, None],
         lambda x: (2 * x.map_blocks(lambda b: b[:1, :1])).max(keepdims=True),
         lambda x: da.topk(x, 3, 0) + 1,
+        lambda x: x[None, [3, 1, 7]][0] + x[[5, 4, 0], None][:, 0],
         lambda x: da.bincount((x[:, 0] > 0).astype(int), minlength=2)[None],
     ],
 )
@@ -165,6 +165,12 @@ def test_blocks_that_only_dask_sees_need_not_be_what_they_claim(tmp_path, expres
     x = expression(store(tmp_path / "a", A, (40, 20)))
     daskblas.to_zarr(x, tmp_path / "x")
     assert_same(load(tmp_path / "x"), x.compute())
+
+
+def test_an_array_that_is_sliced_away_is_no_dependency():
+    x = da.concatenate([da.from_array(A, 80).map_blocks(np.copy), da.ones((9, 60)).map_blocks(np.copy)])
+    (c := daskblas.gram(x[:240])).dask.validate()
+    assert_same(c, A.T @ A)
 
 
 def test_a_reduction_of_ones_own_keeps_its_meaning(tmp_path):

@@ -120,10 +120,11 @@ class Graph:
 
     def use(self, operand: Operand) -> None:
         """Let tasks read `operand` as it is."""
+        unread = _sliced_away(operand)
         for source in operand.sources:
             if source.attachment is not None:
                 self._attachments[source.attachment_key] = source.attachment
-            if isinstance(source, Blocks) and source.graph is not None:
+            if isinstance(source, Blocks) and source.graph is not None and source not in unread:
                 self.depend_on(source.token, source.graph)
 
     def planned(
@@ -232,6 +233,14 @@ class Graph:
         layer.operands, layer.advice = self._accounts, tuple(self._advice)
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
+
+
+def _sliced_away(operand: Operand) -> list[Blocks]:
+    """Parts of a concatenation that it does not reach. Dask rejects a dependency that no task has."""
+    if len(operand.blocks) < 2 or not operand.size:
+        return []
+    names = {key[0] for key in operand.keys(g.whole(operand.shape))}
+    return [x for x in operand.blocks if not x.staged_as and x.token not in names]
 
 
 def held_bytes(inputs: Inputs) -> int:
