@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
-import numpy as np
 from dask.base import tokenize
 from numpy.typing import DTypeLike
 
 from daskblas.cluster.machine import current_machine
-from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.operands.arguments import refuse_query_planning
+from daskblas.errors import ShapeError, UsageError
+from daskblas.operands.arguments import numeric_dtype, refuse_query_planning
 from daskblas.operands.sliceable import as_dask
 from daskblas.operands.source import digest
 from daskblas.operands.sources.formula import Formula
@@ -46,7 +45,7 @@ def from_function(
         raise UsageError(f"f must be a function of two slices, not a {type(f).__name__}")
     if not isinstance(token, str | None):
         raise UsageError(f"token must be a string or None, not a {type(token).__name__}")
-    lengths, kind, memory = _shape(shape), _dtype(dtype), current_machine().memory
+    lengths, kind, memory = _shape(shape), numeric_dtype(dtype), current_machine().memory
     if 0 in lengths:
         return da.zeros(lengths, dtype=kind)
     block = _unit(lengths, min(_BLOCK, memory // 128 // kind.itemsize))
@@ -66,16 +65,6 @@ def _shape(shape: Any) -> Shape:
     if min(rows, columns) < 0:
         raise ShapeError(f"shape must be two whole numbers that are not negative, not {shape!r}")
     return rows, columns
-
-
-def _dtype(dtype: Any) -> np.dtype[Any]:
-    try:
-        found = np.dtype(dtype).newbyteorder("=")
-    except TypeError:
-        raise DtypeError(f"dtype {dtype!r} is not a NumPy dtype") from None
-    if found.kind not in "biufc":
-        raise DtypeError(f"dtype is {found}, but a matrix needs numbers or booleans")
-    return found
 
 
 def _unit(shape: Shape, most: int) -> Shape:

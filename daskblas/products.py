@@ -20,7 +20,7 @@ from daskblas.graphs.gemm import Product
 from daskblas.graphs.recipes import lazy_result
 from daskblas.graphs.unsized import unsized_product
 from daskblas.kernels.gemm import GemmKernel
-from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.arguments import Argument, argument, numeric_dtype
 from daskblas.operands.expression import Operand
 from daskblas.operands.opened import warn
 from daskblas.plan.machine import Machine
@@ -197,12 +197,7 @@ def _result_dtype(parts: dict[str, Any], requested: DTypeLike | None) -> np.dtyp
     if requested is None:
         dtype = np.result_type(*parts.values())
     else:
-        try:
-            dtype = np.dtype(requested).newbyteorder("=")
-        except TypeError:
-            raise DtypeError(f"dtype {requested!r} is not a NumPy dtype") from None
-        if dtype.kind not in "biufc":
-            raise DtypeError(f"dtype is {dtype}, but products need numbers or booleans")
+        dtype = numeric_dtype(requested)
         for name, part in parts.items():
             own = part if isinstance(part, np.dtype) else np.result_type(part, dtype)
             if not np.can_cast(own, dtype, "same_kind"):

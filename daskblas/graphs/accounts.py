@@ -30,7 +30,7 @@ def account_of(given: Sequence[Operand], names: Sequence[str], choice: Choice[An
         key = tuple(tokens), token
         if key in found:
             found[key] = replace(found[key], passes=found[key].passes + _passes(operand, reads))
-        elif operand.leaves or given[tokens.index(token)].leaves:
+        elif operand.leaves or token:
             found[key] = _account(name, operand, reads, choice)
     return found
 

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, substituted
 from daskblas.operands.fingerprint import literal_values, recipe_behind
 from daskblas.operands.layouts import layout_of
+from daskblas.operands.reading import read_whole
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, with_repeats_marked, working_bytes
@@ -72,10 +72,9 @@ def _in_one_block(source: Source, machine: Machine | None) -> Source | None:
         return None
     if source.nbytes * SHARE_OF_A_TASK > machine.memory:
         return None
-    name, box, values = f"{source.token}-whole", g.whole(source.shape), np.empty(source.shape, source.dtype)
-    source.read(box, values, blocks, 1)
+    name, values = f"{source.token}-whole", read_whole(Operand.of(source), blocks)
     graph = HighLevelGraph({name: {(name, *[0] * values.ndim): values}}, {name: set()})
-    return Blocks(name, g.outline(box), source.dtype, False, graph)
+    return Blocks(name, g.outline(g.whole(source.shape)), source.dtype, False, graph)
 
 
 def _delivered_bytes(operand: Operand) -> int:
@@ -83,10 +82,8 @@ def _delivered_bytes(operand: Operand) -> int:
     [operand] = substituted(
         [operand], lambda x: x.by_dask if isinstance(x, Reduced) and _is_dasks(x) else None
     )
-    if not (lazy := {x.token: x for x in operand.blocks if x.lazy}):
-        return 0
-    keys = {key for key in operand.keys(g.whole(operand.shape)) if key[0] in lazy}
-    return sum(g.size_of(g.part(lazy[name].grid, index)) * lazy[name].dtype.itemsize for name, *index in keys)
+    used = ((x, index) for x in operand.blocks if x.lazy for index in operand.blocks_used[x.token])
+    return sum(math.prod(x.block_shape(index)) * x.dtype.itemsize for x, index in used)
 
 
 def _is_dasks(source: Reduced) -> bool:
@@ -126,7 +123,7 @@ def with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
         if not isinstance(source, Reduced) or not source.is_small:
             return None
         reduced = source.with_operands(substituted(source.operands, change))
-        blocks = in_pieces(reduced, machine)
+        blocks = in_pieces(reduced, pieces_for(reduced, machine))
         if fit_whole and g.count(blocks.grid) > 1:  # a task then waits for one block, not for hundreds
             blocks = replace(blocks, token=f"{blocks.token}-whole", grid=g.outline(g.whole(source.shape)))
         passes[blocks] = reduced
@@ -135,9 +132,9 @@ def with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
     return Form(substituted(operands, change), passes)
 
 
-def in_pieces(source: Reduced, machine: Machine) -> Blocks:
-    """The blocks in which a pass gives a reduction."""
-    grid = tuple((0, 1) if i in source.axes else x for i, x in enumerate(pieces_for(source, machine)))
+def in_pieces(source: Reduced, pieces: g.Grid) -> Blocks:
+    """The blocks in which a pass over these `pieces` gives a reduction."""
+    grid = tuple((0, 1) if i in source.axes else x for i, x in enumerate(pieces))
     return Blocks(f"{source.reduction.kind}-{source.token}-{g.count(grid):x}", grid, source.dtype, lazy=True)
 
 

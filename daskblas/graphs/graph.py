@@ -27,7 +27,6 @@ from daskblas.operands.results import ResultLayer, any_on_device, layered, resul
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks, checked_block
 from daskblas.operands.sources.reduced import Reduced
-from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Shape
 from daskblas.plan.machine import Device, Machine
 from daskblas.plan.summary import Cost, OperandPlan, work_of
@@ -150,8 +149,7 @@ class Graph:
 
     def _staged(self, source: Blocks, operands: Sequence[Operand]) -> Blocks:
         """Only the blocks that lie under `operands` go to scratch."""
-        keys = {key for x in operands if source in x.sources for key in x.keys(g.whole(x.shape))}
-        indices = sorted(key[1:] for key in keys if key[0] == source.token)
+        indices = sorted({i for x in operands if source in x.sources for i in x.blocks_used[source.token]})
         key = f"staged-{token_of(source.token, indices, self.salt)}"
         self._to_stage[key] = source, indices
         return replace(source, staged_as=key)
@@ -239,8 +237,7 @@ def _sliced_away(operand: Operand) -> list[Blocks]:
     """Parts of a concatenation that it does not reach. Dask rejects a dependency that no task has."""
     if len(operand.blocks) < 2 or not operand.size:
         return []
-    names = {key[0] for key in operand.keys(g.whole(operand.shape))}
-    return [x for x in operand.blocks if not x.staged_as and x.token not in names]
+    return [x for x in operand.blocks if not (x.staged_as or operand.blocks_used[x.token])]
 
 
 def held_bytes(inputs: Inputs) -> int:

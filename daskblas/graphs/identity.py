@@ -6,7 +6,7 @@ import itertools
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -85,9 +85,11 @@ class Identity:
             if (blocks := literal_values(source)) is not None:
                 self._names[source] = digest_of_values(source, blocks)
         unknown = [source for source in inputs if self._names.get(source) is None]
-        self._contents = {
-            id(x): _contents(x, unknown, machine) if by_content else dict.fromkeys(unknown) for x in recipes
+        self._contents: dict[int, Mapping[Source, str | None]] = {
+            id(x): dict.fromkeys(unknown) for x in recipes
         }
+        if by_content and unknown:
+            self._contents |= _contents(recipes, unknown, machine)
 
     def of(
         self, recipe: Described, on_record: str | None = None, known: Mapping[Source, str] | None = None
@@ -167,43 +169,57 @@ def _parts_read(recipe: Described, sources: Sequence[Source]) -> dict[Source, li
                         source.grid, max(1, _HASHED_IN_A_TASK // math.prod(g.largest(source.grid)))
                     )
                     found[source] |= dict.fromkeys(piece for piece, _ in g.pieces(coarse, box))
-    return {source: list(boxes) for source, boxes in found.items()}
+    # Blocks that lie on the workers are hashed where they are.
+    return {
+        x: [piece for box in boxes for piece, _ in g.pieces(x.grid, box)]
+        if isinstance(x, Blocks)
+        else list(boxes)
+        for x, boxes in found.items()
+    }
+
+
+def _distinct(parts: Iterable[Mapping[Source, list[g.Box]]]) -> list[tuple[Source, g.Box]]:
+    """Results of one factorisation read the same boxes."""
+    return list(dict.fromkeys((x, box) for own in parts for x, boxes in own.items() for box in boxes))
 
 
 def cost_of_contents(recipes: Sequence[Described]) -> Cost:
     """Of reading the inputs that have no stamp, to know them."""
     sources = unstamped_in(recipes)
-    parts = (pair for recipe in recipes if sources for pair in _parts_read(recipe, sources).items())
-    return sum((_cost(source, box) for source, boxes in parts for box in boxes), Cost())
+    parts = _distinct(_parts_read(recipe, sources) for recipe in recipes if sources)
+    return sum(itertools.starmap(_cost, parts), Cost())
 
 
 def _cost(source: Source, box: g.Box) -> Cost:
     return layout_of(Operand.of(source), "").cost(tuple((span[0], span[-1] + 1) for span in box))
 
 
-def _contents(recipe: Described, sources: Sequence[Source], machine: Machine) -> dict[Source, str]:
-    graph = Graph(machine, Scratch(scratch_root()), uuid.uuid4().hex)
-    numbers, keys = itertools.count(), defaultdict(list)
-    for source, boxes in _parts_read(recipe, sources).items() if sources else ():
-        operand = Operand.of(source)
-        graph.use(operand)
-        memory = (
-            layout_of(operand, "").buffer_bytes + math.prod(g.largest(source.grid)) * source.dtype.itemsize
-        )
-        # Blocks that lie on the workers are hashed where they are.
-        blocks = (piece for box in boxes for piece, _ in g.pieces(source.grid, box))
-        for box in blocks if operand.blocks else boxes:
-            key = f"digest-{graph.salt}", next(numbers)
-            tag = Tag(EAGER, memory, _cost(source, box), device="cpu")
-            inputs = graph.by_keys(source.keys(box))
-            keys[source].append(graph.add(key, tag, _digest_of_box, source, box, inputs).key)
+def _contents(
+    recipes: Sequence[Described], sources: Sequence[Source], machine: Machine
+) -> dict[int, dict[Source, str]]:
+    """By the `id` of each recipe, a digest of what it reads of each source."""
+    graph, keys = Graph(machine, Scratch(scratch_root()), uuid.uuid4().hex), {}
+    parts = {id(recipe): _parts_read(recipe, sources) for recipe in recipes}
+    for source in {source for own in parts.values() for source in own}:
+        graph.use(Operand.of(source))
+    for number, (source, box) in enumerate(_distinct(parts.values())):
+        piece_bytes = math.prod(g.largest(source.grid)) * source.dtype.itemsize
+        memory = layout_of(Operand.of(source), "").buffer_bytes + piece_bytes
+        keys[source, box] = key = f"digest-{graph.salt}", number
+        tag = Tag(EAGER, memory, _cost(source, box), device="cpu")
+        graph.add(key, tag, _digest_of_box, source, box, graph.by_keys(source.keys(box)))
     found: dict[Any, str] = {}
-    if wanted := [key for own in keys.values() for key in own]:
+    if keys:
         tasks = graph.finished(f"digests-{graph.salt}")
-        values, counts = run(tasks, wanted, tags_in(tasks))
+        values, counts = run(tasks, list(keys.values()), tags_in(tasks))
         current_meter().add(**{name: counts[name] for name in ("bytes_read", "requests")})
-        found = dict(zip(wanted, values, strict=True))
-    return {x: digest([x.shape, x.dtype.str, [found[key] for key in keys[x]]]) for x in sources}
+        found = dict(zip(keys, values, strict=True))
+    return {
+        recipe: {
+            x: digest([x.shape, x.dtype.str, [found[x, box] for box in own.get(x, ())]]) for x in sources
+        }
+        for recipe, own in parts.items()
+    }
 
 
 def _digest_of_box(source: Source, box: g.Box, inputs: Inputs) -> str:

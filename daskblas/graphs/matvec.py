@@ -19,11 +19,12 @@ from daskblas.cluster.session import Session
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import StoreError
 from daskblas.graphs.graph import Graph, machine_for
-from daskblas.graphs.matvec_tasks import TileJob, diagonal, load, multiply, read_whole
+from daskblas.graphs.matvec_tasks import TileJob, diagonal, load, multiply
 from daskblas.graphs.tiers import Reads
 from daskblas.kernels.matvec import diagonal_rows
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
+from daskblas.operands.reading import read_whole
 from daskblas.plan import grid as g
 from daskblas.plan.machine import Device, Machine
 from daskblas.plan.matvec import MatvecPlan, plan_matvec

@@ -91,12 +91,6 @@ def diagonal(job: TileJob, source: Source, block_size: int) -> tuple[NDArray[Any
     return band, _stamp(job, source)
 
 
-def read_whole(operand: Operand, inputs: Inputs) -> NDArray[Any]:
-    values = np.empty(operand.shape, operand.dtype)
-    read(operand, g.whole(operand.shape), values, inputs)
-    return values
-
-
 def _pieces(
     job: TileJob, source: Source, boxes: list[g.Box], backend: Backend = HOST
 ) -> Iterator[tuple[g.Box, Array]]:

@@ -73,7 +73,7 @@ def in_place_of(part: Recipe, box: g.Box, grid: g.Grid, machine: Machine) -> Ope
     """An operand in the place of a result that `grid` cuts. It is valid only in `box`, which is `part`."""
     chunks = tuple(tuple(map(len, g.spans(tuple(dict.fromkeys(edges))))) for edges in g.clip(grid, box))
     picks = [Pick(axis, -span.start) for axis, span in enumerate(box)]
-    return trace(lazy_result(part, "part", chunks, machine)).view(picks, tuple(edges[-1] for edges in grid))
+    return trace(lazy_result(part, "part", chunks, machine)).view(picks, g.lengths(grid))
 
 
 def recipe_of(x: Argument) -> Recipe:

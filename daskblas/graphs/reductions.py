@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
@@ -18,7 +17,7 @@ from daskblas.kernels.reductions import Reduction, State
 from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.reading import CHUNKS, is_kept, values_of
+from daskblas.operands.reading import CHUNKS, is_kept, read_whole, values_of
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, working_bytes
@@ -67,13 +66,12 @@ def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
     for blocks, level in levels(passes).items():
         source = passes[blocks]
         stored = max(filter(is_kept, source.operand.sources), key=lambda x: x.weight, default=None)
-        pieces = in_pieces(source, graph.machine)
-        groups[level, stored][source.operand, pieces_for(source, graph.machine)][pieces.token] = (
-            source.reduction
-        )
+        pieces = in_pieces(source, cuts := pieces_for(source, graph.machine))
+        groups[level, stored][source.operand, cuts][pieces.token] = source.reduction
         if pieces != blocks:
             key, tag = (blocks.token, *[0] * len(source.shape)), Tag(EAGER, 2 * source.nbytes, device="cpu")
-            graph.add(key, tag, _whole, pieces, graph.by_keys(pieces.keys(g.whole(source.shape))))
+            inputs = graph.by_keys(pieces.keys(g.whole(source.shape)))
+            graph.add(key, tag, read_whole, Operand.of(pieces), inputs)
     for group in groups.values():
         shares = [
             _Share(x, pieces, tuple(own.items()), layout_of(x, "", x.dtype))
@@ -229,11 +227,6 @@ def _reduce(jobs: Sequence[Any], runs: Sequence[Sequence[tuple[int, g.Shape]]], 
                     states[key] = reduction.merged(states[key], state) if key in states else state
             del values
     return states
-
-
-def _whole(blocks: Blocks, inputs: Inputs) -> NDArray[Any]:
-    blocks.read(g.whole(blocks.shape), values := np.empty(blocks.shape, blocks.dtype), inputs, 1)
-    return values
 
 
 def _merged(reduction: Reduction, key: Any, *parts: States) -> States:

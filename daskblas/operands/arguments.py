@@ -58,6 +58,16 @@ def refuse_query_planning() -> None:
         raise UsageError("daskblas builds its own graphs: turn off Dask's array.query-planning")
 
 
+def numeric_dtype(requested: Any) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(requested).newbyteorder("=")
+    except TypeError:
+        raise DtypeError(f"dtype {requested!r} is not a NumPy dtype") from None
+    if dtype.kind not in "biufc":
+        raise DtypeError(f"dtype is {dtype}, but daskblas needs numbers or booleans")
+    return dtype
+
+
 def stored_as_dask(array: StoredArray) -> da.Array:
     refuse_query_planning()
     meta = np.empty((0,) * array.ndim, array.dtype)

@@ -17,7 +17,7 @@ import numpy as np
 
 from daskblas.operands.source import Namer, Source
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.plan.grid import Box, Grid, Shape, refine
+from daskblas.plan.grid import Box, Grid, Shape, refine, whole
 from daskblas.plan.layout import Footprint
 from daskblas.plan.units import Units
 
@@ -111,7 +111,7 @@ class Operand:
 
     @classmethod
     def of(cls, source: Source) -> Operand:
-        shape = tuple(edges[-1] for edges in source.grid)
+        shape = source.shape
         picks = tuple(Pick(None if n == 1 else axis) for axis, n in enumerate(shape))
         return cls(Leaf(source, picks), shape, source.dtype)
 
@@ -240,6 +240,15 @@ class Operand:
     def keys(self, box: Box) -> list[Any]:
         """The Dask keys that reading `box` needs."""
         return [key for leaf in self.leaves for key in leaf.source.keys(leaf.source_box(box))]
+
+    @cached_property
+    def blocks_used(self) -> dict[str, set[Shape]]:
+        """By their array's name, the indices of the blocks that it reads and that are not staged."""
+        found: dict[str, set[Shape]] = {x.token: set() for x in self.blocks}
+        for key in self.keys(whole(self.shape)) if found and self.size else ():
+            if isinstance(key, tuple):
+                found[key[0]].add(key[1:])
+        return found
 
     def under(self, box: Box) -> Iterator[tuple[Source, Box]]:
         """What reading `box` reads of the sources that are not derived."""

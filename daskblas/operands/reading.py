@@ -57,6 +57,12 @@ def values_of(operand: Operand, box: Box, inputs: Inputs, lanes: int = 1) -> NDA
     return out
 
 
+def read_whole(operand: Operand, inputs: Inputs) -> NDArray[Any]:
+    """In C order, and in memory of its own."""
+    read(operand, g.whole(operand.shape), values := np.empty(operand.shape, operand.dtype), inputs)
+    return values
+
+
 def borrow(operand: Operand, box: Box, inputs: Inputs) -> NDArray[Any] | None:
     """operand[box], for reading only, if its source has it at hand."""
     leaf = operand.root

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.plan.grid import Box, Grid, Shape
+from daskblas.plan.grid import Box, Grid, Shape, lengths
 from daskblas.plan.layout import Footprint
 from daskblas.plan.units import Units
 
@@ -151,7 +151,7 @@ class Source(ABC):
 
     @cached_property
     def shape(self) -> Shape:
-        return tuple(edges[-1] for edges in self.grid)
+        return lengths(self.grid)
 
     @property
     def nbytes(self) -> int:

@@ -59,6 +59,11 @@ def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
+def lengths(grid: Grid) -> Shape:
+    """The shape of the array that `grid` cuts."""
+    return tuple(edges[-1] for edges in grid)
+
+
 def size_of(box: Box) -> int:
     return math.prod(map(len, box))
 

@@ -49,6 +49,9 @@ class _Spanning(Derived):
     def _pieces(self) -> Grid:
         return self.operand.pieces
 
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        return [(self.operand, self._widened(box))]
+
     def _widened(self, box: Box) -> Box:
         return tuple(range(n) if i in self.axes else box[i] for i, n in enumerate(self.operand.shape))
 
@@ -105,9 +108,6 @@ class Reduced(_Spanning):
     @cached_property
     def piece_bytes(self) -> int:
         return working_bytes(self.operand, [self.reduction], self._pieces)
-
-    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
-        return [(self.operand, self._widened(box))]
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         def states(part: Box) -> Iterator[State]:
@@ -175,9 +175,6 @@ class Spanned(_Spanning):
         slab = math.prod(slab_shape(self.operand, g.largest(self._pieces)))
         longer = max(0, slab - SLAB) * layout_of(self.operand, "").temporary_item_bytes
         return reading_bytes(self.operand, 0, self._pieces) + longer + slab * _REDUCING_BYTES
-
-    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
-        return [(self.operand, self._widened(box))]
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         """Plans are chosen so that boxes span the axes. Any other box takes a whole piece of memory more."""

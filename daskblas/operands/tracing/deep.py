@@ -66,10 +66,6 @@ def cast(operand: Operand, dtype: np.dtype[Any]) -> Operand | None:
     )
 
 
-def _shape(grid: Grid) -> Shape:
-    return tuple(edges[-1] for edges in grid)
-
-
 class _DeepTracer(Tracer):
     def _recognised(
         self, layer: Any, name: str, grid: Grid, dtype: np.dtype[Any], depth: int
@@ -81,7 +77,7 @@ class _DeepTracer(Tracer):
         found = None
         with suppress(LookupError, TypeError, AttributeError):  # a release of Dask may lay its tasks out anew
             found = self._structure(layer, name, grid, dtype, depth)
-        if found is None or (found.shape, found.dtype) != (_shape(grid), dtype):
+        if found is None or (found.shape, found.dtype) != (g.lengths(grid), dtype):
             source = replayed(
                 self._layers, self._graph.dependencies, name, grid, dtype, partial(self._known, depth)
             )
@@ -108,7 +104,7 @@ class _DeepTracer(Tracer):
         if is_named(name, "concatenate", "stack"):
             return self._joined(layer, name, grid, dtype, depth)
         if is_named(name, "eye"):
-            return _identity(moves.recover_eye(layer, name, grid), _shape(grid), dtype)
+            return _identity(moves.recover_eye(layer, name, grid), g.lengths(grid), dtype)
         if reduction := recover_reduction(self._layers, self._graph.dependencies, name, dtype):
             return self._reduced(*reduction, Blocks(name, grid, dtype, True, self._graph), depth)
         if len(below := self._graph.dependencies[name]) != 1:
@@ -122,10 +118,10 @@ class _DeepTracer(Tracer):
         if name.startswith(("rechunk-merge-", "rechunk-p2p-")):
             return operand
         if is_named(name, "broadcast_to"):
-            return operand.broadcast_to(_shape(grid))
+            return operand.broadcast_to(g.lengths(grid))
         if is_named(name, "reshape"):
             return (
-                reshaped(operand, _shape(grid))
+                reshaped(operand, g.lengths(grid))
                 if moves.is_reshape(layer, name, grid, source, source_grid)
                 else None
             )
@@ -134,7 +130,7 @@ class _DeepTracer(Tracer):
         if take := moves.recover_take(layer, name, grid, source, source_grid):
             return taken(operand.view(*take[:2]), *take[2:])
         picks = recover_slice(layer, name, grid, source, source_grid)
-        return None if picks is None else operand.view(picks, _shape(grid))
+        return None if picks is None else operand.view(picks, g.lengths(grid))
 
     def _opened(self, source: Any) -> Operand | None:
         return opened_operand(source, files=True)
@@ -154,7 +150,7 @@ class _DeepTracer(Tracer):
         if inner is not None and function_name(getattr(inner, "func", None)) == _BROADCAST_CONSTANT:
             if inner.args[0] not in _CONSTANTS or not is_scalar(function.keywords.get("fill_value")):
                 return None
-            return Operand(Scalar.of(np.array(function((), **keywords), dtype)), _shape(grid), dtype)
+            return Operand(Scalar.of(np.array(function((), **keywords), dtype)), g.lengths(grid), dtype)
         is_outer = function is np.outer
         if (
             not (is_outer or function_name(function).startswith("dask.array.routines._"))
@@ -177,10 +173,10 @@ class _DeepTracer(Tracer):
         ):
             return None
         if is_outer:
-            sides = [x.view([Pick(axis)], _shape(grid)) for axis, (x, _) in enumerate((a, b))]
-            return applied("numpy.multiply", np.multiply, {}, sides, _shape(grid))
+            sides = [x.view([Pick(axis)], g.lengths(grid)) for axis, (x, _) in enumerate((a, b))]
+            return applied("numpy.multiply", np.multiply, {}, sides, g.lengths(grid))
         product = thin_product(a[0], b[0].transpose((1, 0)), dtype)
-        return product and product.view([Pick(0), Pick(2)], _shape(grid))
+        return product and product.view([Pick(0), Pick(2)], g.lengths(grid))
 
     def _joined(self, layer: Any, name: str, grid: Grid, dtype: np.dtype[Any], depth: int) -> Operand | None:
         stacks = is_named(name, "stack")

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from daskblas.operands.expression import Pick
 from daskblas.operands.sources.gathered import groups_of
 from daskblas.operands.tracing.slices import recover_slice
-from daskblas.plan.grid import Grid, Shape
+from daskblas.plan.grid import Grid, Shape, lengths
 
 Layer = Mapping[Any, Any]
 
@@ -96,7 +96,7 @@ def recover_take(
             [value(x.args[1])[axis].astype(np.int64) + n for x, n in zip(parts, starts, strict=True)]
         )
         pieces.append(piece if parts[0] is task else piece[np.argsort(value(task.args[1]))])
-    return picks, tuple(edges[-1] for edges in below_grid), axis, np.concatenate(pieces)
+    return picks, lengths(below_grid), axis, np.concatenate(pieces)
 
 
 def _sliced_first(
@@ -124,7 +124,7 @@ def is_reshape(layer: Layer, name: str, grid: Grid, source: str, source_grid: Gr
         if task.dependencies != {(source, *source_index)}:
             return False
     inner, outer = ([edges for edges in x if edges[-1] > 1] for x in (source_grid, grid))
-    for group in groups_of(*(tuple(edges[-1] for edges in x) for x in (inner, outer))):
+    for group in groups_of(lengths(inner), lengths(outer)):
         before, after = _flat_edges(inner[: len(group.inner)]), _flat_edges(outer[: len(group.outer)])
         if before is None or after is None or not np.array_equal(before, after):
             return False
@@ -134,7 +134,7 @@ def is_reshape(layer: Layer, name: str, grid: Grid, source: str, source_grid: Gr
 
 def _flat_edges(grid: list[tuple[int, ...]]) -> NDArray[np.int64] | None:
     """Where the blocks begin once the axes are flattened; None unless each is one run there."""
-    shape: Shape = tuple(edges[-1] for edges in grid)
+    shape: Shape = lengths(grid)
     cut = max((axis for axis, edges in enumerate(grid) if len(set(edges)) > 2), default=0)
     if any(len(set(edges)) != edges[-1] + 1 for edges in grid[:cut]):
         return None

@@ -24,7 +24,7 @@ from daskblas.operands.opened import opened_operand
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.tracing.functions import applied, is_scalar, label_of
 from daskblas.operands.tracing.slices import recover_slice
-from daskblas.plan.grid import Grid, grid_of
+from daskblas.plan.grid import Grid, grid_of, lengths
 
 _DEEPEST = 48
 _MOST_NODES = 256
@@ -96,7 +96,7 @@ class Tracer:
     def operand(self, name: str, grid: Grid, dtype: np.dtype[Any], depth: int) -> Operand:
         if name not in self._done:
             dtype, layer = dtype.newbyteorder("="), self._layers.get(name)
-            shape = tuple(edges[-1] for edges in grid)
+            shape = lengths(grid)
             found = None
             if layer is not None and depth < _DEEPEST and 0 not in shape:
                 found = self._recognised(layer, name, grid, dtype, depth)
@@ -147,7 +147,7 @@ class Tracer:
         if name.startswith("rechunk-"):
             return None if _computed_leaves(operand, lambda blocks: True) else operand
         picks = None if _computed_leaves(operand) else recover_slice(layer, name, grid, source, source_grid)
-        return None if picks is None else operand.view(picks, tuple(edges[-1] for edges in grid))
+        return None if picks is None else operand.view(picks, lengths(grid))
 
     def _blockwise(self, layer: Any, name: str, grid: Grid, depth: int) -> Operand | None:
         if (source := sliced_source(self._graph, name)) is not None:
@@ -183,7 +183,7 @@ class Tracer:
             ):
                 return None
             args.append(child[0])
-        found = applied(label, task.func, task.kwargs, args, tuple(edges[-1] for edges in grid))
+        found = applied(label, task.func, task.kwargs, args, lengths(grid))
         if found is None or any(islice(walk(found.root), _MOST_NODES, None)) or self._is_worth_keeping(found):
             return None
         return found
