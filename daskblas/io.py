@@ -185,6 +185,8 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
                 output.begin()
             if all(runs := [output.replaced_run for output in outputs]):
                 journal_of(map(str, runs)).remove_if_unused()
+            for upload in work.uploads:
+                upload()
             with _unless_changed(inputs, unfinished):
                 counts = run(work.graph, work.keys, work.tags, watching)[1] if work.keys else Totals()
         for output in unfinished:

@@ -9,6 +9,7 @@ import dask.array as da
 import h5py
 import netCDF4
 import numpy as np
+import psutil
 import pytest
 import xarray as xr
 import zarr
@@ -243,3 +244,13 @@ def test_bad_arguments_of_from_function():
     with pytest.raises(UsageError, match="token"):
         daskblas.from_function(kernel, (2, 2), float, token=3)
     assert daskblas.from_function(kernel, (0, 2), float).compute().shape == (0, 2)
+
+
+@pytest.mark.parametrize("engine", ["netcdf4", "h5netcdf"])
+def test_few_files_stay_open(tmp_path, engine):
+    for i in range(20):
+        xr.Dataset({"a": (("row", "column"), A[30 * i : 30 * (i + 1)])}).to_netcdf(tmp_path / f"{i:02}.nc")
+    a = xr.open_mfdataset(sorted(tmp_path.glob("*.nc")), engine=engine, combine="nested", concat_dim="row").a
+    for _ in range(2):
+        assert_same(daskblas.gram(a).compute(), A.T @ A)
+        assert sum(file.path.startswith(str(tmp_path)) for file in psutil.Process().open_files()) == 8

@@ -1,7 +1,9 @@
 """Which tier an operand gets, and what that costs in bytes, tasks and scratch."""
 
 import warnings
+from unittest import mock
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
@@ -14,6 +16,7 @@ from distributed import get_worker
 import daskblas
 from daskblas import linalg
 from daskblas.graphs.forms import expanded
+from daskblas.operands.arguments import argument
 from daskblas.operands.tracing.surface import trace
 from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 from tests.helpers import assert_same, budget, load, no_computing, store, values
@@ -393,3 +396,51 @@ def test_an_operands_annotations_hold(tmp_path, client):
         with dask.annotate(retries=2, priority=7, resources={"MEMORY": 3}):
             x = x.map_blocks(fails_once, marker, meta=x._meta)
         assert_same(finish(daskblas.gram(x + 1)), (A + 1).T @ (A + 1))
+
+
+@pytest.mark.parametrize("kind", ["climatology", "centred", "product", "read once", "slice"])
+def test_a_large_numpy_array_does_not_travel_in_the_graph(client, tmp_path, kind):
+    field, means = values((24, 40_000)), values((12, 40_000), seed=1)
+    stored, lazy = store(tmp_path / "x", field, (24, 2000)), da.from_array(means, (4, 2000))
+    months, turned = np.arange(24) % 12, means.reshape(600, 800)
+
+    def centred(x):
+        return x - x.mean(1, keepdims=True)
+
+    with budget("3MB"):
+        result, wanted, uploaded = {
+            "climatology": lambda: (daskblas.gram((stored - lazy[months]).T), field - means[months], 1),
+            "centred": lambda: (
+                daskblas.gram(centred(stored - lazy[months]).T),
+                centred(field - means[months]),
+                1,
+            ),
+            "product": lambda: (daskblas.matmul(turned, turned.T), turned, 1),
+            "read once": lambda: (daskblas.gram(lazy.T), means, 0),
+            "slice": lambda: (
+                daskblas.gram((stored - lazy[months])[:, :4000].T),
+                (field - means[months])[:, :4000],
+                0.1,
+            ),
+        }[kind]()
+        plan = daskblas.explain(result)
+        with mock.patch.object(client, "get", wraps=client.get) as get:
+            get.__self__ = client
+            with dask.config.set(scheduler=get):
+                report = daskblas.to_zarr(result, tmp_path / "out")
+    assert_same(load(tmp_path / "out"), wanted @ wanted.T, terms=40_000)
+    assert plan.scratch_bytes == pytest.approx(uploaded * means.nbytes, abs=0.02 * means.nbytes)
+    assert report.bytes_written == pytest.approx(plan.bytes_written, rel=0.05)
+    assert (len(cloudpickle.dumps(get.call_args.args[0])) < means.nbytes / 12) == bool(uploaded)
+
+
+def test_a_longer_matrix_takes_no_more_memory(tmp_path):
+    def memory(files):
+        x = da.concatenate([npy] * files)
+        return explained(linalg.qr(x, mode="r")).task_memory_bytes
+
+    npy = argument(
+        np.memmap(tmp_path / "x", "f8", "w+", shape=(2**19, 128)), "x", Machine(500_000_000, 2)
+    ).array
+    with budget("500MB"):
+        assert memory(40) <= 1.01 * memory(4)

@@ -67,12 +67,7 @@ def _account(name: str, operand: Operand, reads: Reads, choice: Choice[Any]) -> 
                 "computed in the task" if source.is_derived or not source.footprints else "read in the task",
             )
         elif source.staged_as:
-            way = (
-                3,
-                "written to scratch, being too large to hold"
-                if source.lazy
-                else "written to scratch, to fit a task",
-            )
+            way = 3, f"written to scratch, being too large {'to hold' if source.lazy else 'to send to tasks'}"
         elif source.token in streamed:
             way = 3, "streamed, as it is read once"
         elif source.token in depths:

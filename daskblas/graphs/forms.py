@@ -89,7 +89,9 @@ def _delivered_bytes(operand: Operand) -> int:
 def _is_dasks(source: Reduced) -> bool:
     """Dask reduces blocks where they are, and also those that are not what their array claims."""
     operand = source.operand
-    is_held = operand.main is not None and isinstance(operand.main.source, Blocks)
+    is_held = (
+        operand.main is not None and isinstance(main := operand.main.source, Blocks) and not main.staged_as
+    )
     return may_belie(operand) or (source.is_small and (is_held or any(x.lazy for x in operand.blocks)))
 
 

@@ -13,13 +13,14 @@ from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
 from daskblas.cluster.annotated import with_annotations
-from daskblas.cluster.machine import current_machine
+from daskblas.cluster.machine import active_client, current_machine
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.errors import StoreError
 from daskblas.graphs.accounts import account_of, advice_on
 from daskblas.graphs.forms import SHARE_OF_A_TASK
 from daskblas.graphs.reductions import add_passes
 from daskblas.graphs.tiers import Choice, Chooser, Reads
+from daskblas.graphs.uploads import Upload
 from daskblas.meter import holding
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import literal_values
@@ -79,6 +80,8 @@ class Graph:
         self.resumes = False
         """Whether its tasks leave anything in scratch from which a rerun goes on."""
         self._partials, self._replanned, self._device = partials, replanned, machine.device
+        self._may_upload = partials is not None and machine.shares_scratch and active_client() is not None
+        self._uploads: dict[Any, Upload] = {}
         self._below: dict[str, Any] = {}
         self._to_stage: dict[Any, tuple[Blocks, list[Shape]]] = {}
         self._attachments: dict[Any, Any] = {}
@@ -123,7 +126,9 @@ class Graph:
         for source in operand.sources:
             if source.attachment is not None:
                 self._attachments[source.attachment_key] = source.attachment
-            if isinstance(source, Blocks) and source.graph is not None and source not in unread:
+        for source in operand.blocks:
+            is_uploaded = source.staged_as and self._is_uploaded(source)
+            if source.graph is not None and not (is_uploaded or source in unread):
                 self.depend_on(source.token, source.graph)
 
     def planned(
@@ -135,17 +140,26 @@ class Graph:
         streams: bool = False,
     ) -> tuple[list[Operand], P]:
         """Choose the form in which tasks get the operands, and call `plan` with it. See `tiers.Chooser`."""
-        choice: Choice[P] = Chooser(self.machine, plan, reads, streams, self._staged).choose(operands)
+        choice: Choice[P] = Chooser(
+            self.machine, plan, reads, streams, self._staged, self._is_uploaded
+        ).choose(operands)
         self._streamed |= {source.token for source in choice.streamed}
         if streams:  # the blocks of a large NumPy array would otherwise all go to the workers at once
-            large = (x for x in choice.form.blocks if x.nbytes * SHARE_OF_A_TASK > self.machine.memory)
-            self._streamed |= {x.token for x in large if x.graph and literal_values(x) is not None}
+            self._streamed |= {x.token for x in choice.form.blocks if self._is_large_literal(x)}
         self._passes |= choice.form.passes
         for operand in [*choice.operands, *(source.operand for source in choice.form.passes.values())]:
             self.use(operand)
         self._accounts |= account_of(operands, names, choice)
         self._advice += advice_on(names, choice)
         return choice.operands, choice.plan
+
+    def _is_large_literal(self, source: Source) -> bool:
+        is_large = source.nbytes * SHARE_OF_A_TASK > self.machine.memory
+        return is_large and isinstance(source, Blocks) and bool(source.graph and literal_values(source))
+
+    def _is_uploaded(self, source: Source) -> bool:
+        """In a graph, a NumPy array would stay in the scheduler's memory, and pile up in the workers'."""
+        return self._may_upload and self._is_large_literal(source)
 
     def _staged(self, source: Blocks, operands: Sequence[Operand]) -> Blocks:
         """Only the blocks that lie under `operands` go to scratch."""
@@ -169,6 +183,10 @@ class Graph:
 
     def _stage(self, key: str, source: Blocks, indices: Sequence[Shape]) -> None:
         self.uses_scratch, saved = True, {}
+        if self._is_uploaded(source):
+            self._uploads[key] = upload = Upload(source, indices, self.scratch)
+            self.add(key, Tag(EAGER, 0), _manifest, self.scratch, tuple(indices), *upload.names)
+            return
         for index in indices:
             shape, block = source.block_shape(index), (source.token, *index)
             nbytes = math.prod(shape) * source.dtype.itemsize
@@ -228,7 +246,7 @@ class Graph:
             self.scratch if self.uses_scratch or self.resumes else None,
             self.resumes,
         )
-        layer.operands, layer.advice = self._accounts, tuple(self._advice)
+        layer.operands, layer.advice, layer.uploads = self._accounts, tuple(self._advice), self._uploads
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
 

@@ -7,11 +7,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
-
-import numpy as np
 
 from daskblas.errors import BudgetError
 from daskblas.graphs.forms import Form, expanded, with_passes
@@ -72,6 +71,8 @@ class Chooser(Generic[P]):
     """Whether such a plan uses blocks in the order in which they come."""
     stage: Callable[[Blocks, Sequence[Operand]], Blocks]
     """Gives blocks their place in scratch."""
+    is_uploaded: Callable[[Source], bool]
+    """Whether the client would put these blocks there itself, rather than send them with the graph."""
     _refusals: list[BudgetError] = field(default_factory=list)
 
     def choose(self, operands: Sequence[Operand]) -> Choice[P]:
@@ -101,16 +102,19 @@ class Chooser(Generic[P]):
 
     def _placed(self, operands: Sequence[Operand], refusal: str = "") -> Choice[P] | None:
         """The first way to hold, stream or stage the blocks for which there is a plan."""
+        mains = {x.main.source for x in operands if x.main}
+        beside = [s for x in operands for s in x.blocks if s not in mains and self.is_uploaded(s)]
+        changes: dict[Source, Source] = {source: self.stage(source, operands) for source in beside}
+        operands = substituted(operands, changes.get)
         try:
             form = Form(list(operands), refusal=refusal) if refusal else with_passes(operands, self.machine)
         except BudgetError as error:
             self._refusals.append(error)
             return None
-        blocks = sorted(form.blocks, key=lambda source: source.nbytes)
-        held = np.cumsum([source.nbytes * source.lazy for source in blocks], dtype=float)
-        large = [
-            x for x, total in zip(blocks, held, strict=True) if x.lazy and total > self.machine.holdable_bytes
-        ]
+        blocks = sorted((x for x in form.blocks if not x.staged_as), key=lambda source: source.nbytes)
+        coming = [x for x in blocks if x.lazy or self.is_uploaded(x)]
+        held = itertools.accumulate(source.nbytes for source in coming)
+        large = [x for x, total in zip(coming, held, strict=True) if total > self.machine.holdable_bytes]
         flowing = [x for x in large if self.streams and not self._is_needed_first(x, blocks)]
         for streamed, staged, copies in _placements(blocks, large, flowing):
             chosen = self._changed(form, streamed, staged, copies)

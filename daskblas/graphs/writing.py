@@ -121,7 +121,9 @@ class WriteGraph:
         self.tags = tags_in(needed)
         costs = [tag.cost for tag in self.tags.values() if tag.cost is not None]
         by_dask = reads_by_dask(self.graph, needed)
-        tasks = sum(costs, by_dask)
+        uploads = {key: x for layer in layers for key, x in layer.uploads.items()}
+        self.uploads = [upload for key, upload in uploads.items() if key in self.tags]
+        tasks = sum([*costs, *(upload.cost for upload in self.uploads)], by_dask)
         total = tasks + self._bookkeeping()
         by_content = unstamped_in(self._recipes) or any(map(watched_in, self._recipes))
         advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_knowing()]

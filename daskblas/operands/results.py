@@ -39,6 +39,8 @@ class ResultLayer(MaterializedLayer):
     witnesses: tuple[Any, ...] = ()
     operands: Mapping[Any, OperandPlan] = MappingProxyType({})
     advice: tuple[str, ...] = ()
+    uploads: Mapping[Any, Any] = MappingProxyType({})
+    """What the client must write to `scratch` first, by the key of the task that lists it."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import sys
+import threading
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +16,11 @@ from daskblas.operands.sources.file import File, Place, slices
 from daskblas.plan.grid import Box
 
 WRAPPERS = {"NetCDF4ArrayWrapper", "H5NetCDFArrayWrapper", "ScipyArrayWrapper"}
+_MOST_OPEN = 8
+
+_open: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+"""By xarray's manager of a file, the lock that its readers hold. The one that was read last is at the end."""
+_lock = threading.Lock()
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,3 +49,16 @@ class NetCdf(File):
 
     def fetch(self, box: Box, out: NDArray[Any]) -> None:
         out[...] = self.wrapper[sys.modules["xarray.core.indexing"].BasicIndexer(slices(box))]
+        store = self.wrapper.datastore
+        if hasattr(self.wrapper, "get_array") and type(store.lock).__name__ != "DummyLock":
+            _close_all_but_the_latest(store._manager, store.lock)
+
+
+def _close_all_but_the_latest(manager: Any, lock: Any) -> None:
+    """xarray keeps 128 files open, and HDF5 has caches of up to tens of megabytes for each variable."""
+    with _lock:
+        _open[manager] = _open.pop(manager, lock)
+        old = [(x, _open.pop(x)) for x in list(_open)[:-_MOST_OPEN]]
+    for other, reading in old:
+        with reading:
+            other.close(needs_lock=False)  # it opens again when it is next read
