@@ -18,6 +18,8 @@ _TASKS_PER_MIXED_SLOT = 4
 MOST_LANES = 16
 LONGEST_TASK_SECONDS = 240
 """Planners keep tasks shorter than this, at the machine's rates, since a kill loses the unfinished ones."""
+ABOUT_AS_QUICK = 1.025
+"""Times are not predicted better than this. A longer job must not take more memory for a smaller gain."""
 _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is better spent on the tile
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Layout
+from daskblas.plan.machine import ABOUT_AS_QUICK
 from daskblas.plan.tiles import Search, Setting, TilePlan, reading_bytes, tilings
 
 _TILES_IN_A_STEP = 8  # its own; for each factor, two buffers and one in flight; a conjugate
@@ -24,7 +25,7 @@ ROW_BYTES = 48
 
 def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
     n, item = a.shape[0], setting.item_bytes
-    search = Search(setting, n * n * item / 2, a)
+    search = Search(setting, n * n * item / 2, a, slack=ABOUT_AS_QUICK)
     for edges in tilings(n, *a.grids[0], widest=setting.widest(n)):
         count, cuts = len(edges) - 1, (edges, edges)
         if search.rules_out(below := math.comb(count, 2), count):

@@ -14,6 +14,7 @@ from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
 _MOST_TILES = 256  # along a side, for the sake of short steps
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
+_LEANER = 0.8
 _SCRATCH_GAIN = 1.5  # how many times quicker its tiles must be, for scratch to be used where memory would do
 _LOCAL_BYTES_PER_SECOND = 2e9
 _BRIEF_SECONDS = 0.25  # about what Dask takes to pass a few tiles among workers and to find the idle ones
@@ -115,12 +116,19 @@ class Search:
     Tiles stay in memory if they can, unless they would have to be so small that scratch is much quicker.
 
     Memory is costly to work out, so it is asked only of plans that would win. No plan makes less than
-    `least_bytes` of tiles, and every step holds `reserved` bytes already.
+    `least_bytes` of tiles, and every step holds `reserved` bytes already. Narrower tiles in scratch win
+    if they take at most `slack` times as long.
     """
 
     def __init__(
-        self, setting: Setting, least_bytes: float, *layouts: Layout | None, reserved: int = 0
+        self,
+        setting: Setting,
+        least_bytes: float,
+        *layouts: Layout | None,
+        reserved: int = 0,
+        slack: float = 1,
     ) -> None:
+        self._slack = slack
         self._setting, self._layouts, machine = setting, list(filter(None, layouts)), setting.machine
         self._room = machine.memory // _HELD_SHARE - reserved
         self._must_store = least_bytes > self._room
@@ -143,14 +151,21 @@ class Search:
         """The `held_bytes` and `lanes` with which a plan of this length would be the best so far."""
         places = [math.ceil(tile_bytes)] * (tile_bytes <= self._room) + [0]
         for held, lanes in itertools.product(places, sorted(self._lanes, reverse=True)):
-            if (*self._price(seconds, not held), -lanes) < self._rank:
+            if (*self._price(seconds / (1 if held else self._slack), not held), -lanes) < self._rank:
                 yield held, lanes
 
     def offer(self, seconds: float, plan: TilePlan) -> None:
         """A plan with one of the `choices`."""
         self._leanest = min(self._leanest, plan.task_memory)
-        if plan.task_memory <= self._setting.machine.memory:
-            self._best, self._rank = plan, (*self._price(seconds, not plan.held_bytes), -plan.lanes)
+        if plan.task_memory > self._setting.machine.memory:
+            return
+        rank, best = (*self._price(seconds, not plan.held_bytes), -plan.lanes), self._best
+        if best is None or rank < self._rank:
+            self._best, self._rank = plan, rank
+        elif (
+            not best.held_bytes and plan.lanes == best.lanes and plan.task_memory < _LEANER * best.task_memory
+        ):
+            self._best = plan
 
     def settles_for_one_tile(self, terms: float) -> bool:
         """Whether the best plan holds the matrix whole, and has too few multiply-adds to share them out."""

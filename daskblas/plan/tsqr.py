@@ -12,12 +12,11 @@ from daskblas.errors import BudgetError
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Edges
 from daskblas.plan.layout import Layout, Target, too_small
-from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
+from daskblas.plan.machine import ABOUT_AS_QUICK, LONGEST_TASK_SECONDS, Machine
 from daskblas.plan.summary import format_bytes
 from daskblas.plan.tree import Tree
 
 _HOUSEHOLDER_SHARE = 0.4  # of the rate of GEMM
-_ABOUT_AS_QUICK = 1.01
 _PADDED = 33 / 32
 _TILE_COPIES = 3  # the most that any destination asks for
 _RECONCILING = 5  # small factors that matching two passes takes
@@ -139,12 +138,11 @@ def plan_tsqr(problem: TsqrProblem, machine: Machine) -> TsqrPlan:
     """The quickest plan that fits. It ignores the destinations, so that all results share the first pass."""
     candidates = list(_candidates(problem, machine.balanced()))
     if fitting := [(seconds, plan) for needed, seconds, plan in candidates if needed <= machine.memory]:
-        # Larger panels gain a little on a longer matrix, but memory must not grow with its length for that.
         least, best = min(fitting, key=lambda pair: pair[0])
         alike = [
             plan
             for seconds, plan in fitting
-            if seconds <= _ABOUT_AS_QUICK * least
+            if seconds <= ABOUT_AS_QUICK * least
             and (plan.leaf_level, plan.prefetch) == (best.leaf_level, best.prefetch)
         ]
         return min(alike, key=lambda plan: plan.panel_level)
