@@ -49,7 +49,7 @@ def _of_one_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-for _same in (linalg.solve, linalg.inv, linalg.slogdet, linalg.svdvals, linalg.matrix_rank):
+for _same in (linalg.solve, linalg.inv, linalg.slogdet, linalg.svdvals):
     _of_one_matrix(_same)
 
 
@@ -96,15 +96,29 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
 
 @_of_one_matrix
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
-    """NumPy works in double precision, but a cut-off must allow for the precision that is used here."""
-    if rcond is None and np.result_type(a, b, np.float32).char in "dD" and np.isfinite(a.shape).all():
-        rcond = np.finfo(float).eps * max(a.shape)
-    return linalg.lstsq(a, b, rcond=rcond)
+    return linalg.lstsq(a, b, rcond=_cutoff(a, float) if rcond is None else rcond)
 
 
 @_of_one_matrix
-def pinv(a: Any, rcond: float | None = None, hermitian: bool = False, *, rtol: float | None = None) -> Any:
-    return linalg.pinv(from_lower(a, "a") if hermitian else a, rtol=rtol if rcond is None else rcond)
+def pinv(a: Any, rcond: float | None = None, hermitian: bool = False, *, rtol: float | None = 1e-15) -> Any:
+    if rcond is None:
+        rcond = _cutoff(a, a.dtype) if rtol is None else rtol
+    return linalg.pinv(from_lower(a, "a") if hermitian else a, rtol=rcond)
+
+
+@_of_one_matrix
+def matrix_rank(
+    A: Any, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
+) -> Any:
+    if tol is None and rtol is None and A.ndim == 2:
+        rtol = _cutoff(A, A.dtype)
+    return linalg.matrix_rank(A, tol, hermitian, rtol=rtol)
+
+
+def _cutoff(a: Any, dtype: Any) -> float | None:
+    """NumPy's max(m, n)·ε, if the shape is known."""
+    eps = float(np.finfo(dtype if np.dtype(dtype).kind in "fc" else float).eps)
+    return eps * max(np.shape(a)) if np.ndim(a) and np.isfinite(np.shape(a)).all() else None
 
 
 def _is_lower(uplo: str) -> bool:

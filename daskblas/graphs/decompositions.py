@@ -16,8 +16,8 @@ from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.shortest import Cutoff, Shortest
 from daskblas.graphs.stages import Sealed
 from daskblas.graphs.tiers import Reads
-from daskblas.graphs.tiled import RESULT, Bench, Tiled
-from daskblas.graphs.tiled_algebra import SCALE, column_lengths, column_turns, either, load, product, rescaled
+from daskblas.graphs.tiled import RESULT, SCALE, Bench, Tiled
+from daskblas.graphs.tiled_algebra import column_lengths, column_turns, either, load, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr
 from daskblas.graphs.tiled_work import Work
 from daskblas.operands.expression import Operand
@@ -70,7 +70,7 @@ def _singular_values(work: Work, r: Tiled) -> Tiled:
 
 def _sort_singular_values(bench: Bench, values: str) -> None:
     order = np.argsort(-bench.noted(values), kind="stable")
-    bench.state(s=bench.noted(values)[order] / bench.number(SCALE), s_order=order)
+    bench.state(s=bench.unscaled(bench.noted(values)[order]), s_order=order)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Eigh:
 
 def _sort_eigenvalues(bench: Bench, values: str, method: Eigh) -> None:
     order = np.argsort(bench.noted(values), kind="stable")[method.first : method.stop]
-    bench.state(w=bench.noted(values)[order] / bench.number(SCALE), w_order=order)
+    bench.state(w=bench.unscaled(bench.noted(values)[order]), w_order=order)
 
 
 def _choose_values(bench: Bench) -> None:
@@ -159,7 +159,9 @@ class Lstsq:
         c, n = b if wide else qr.adjoint_times("reflect", b), qr.r.grid[0][-1]
         solver = Shortest(work, qr.r.adjoint if wide else qr.r, c.with_rows(qr.r.grid[0]), self.cutoff)
         if wanted == "x":
-            return Found(qr.times("x", solver.solution()) if wide else solver.solution())
+            y = solver.solution()
+            solver.warn_unless_full("row" if wide else "column")
+            return Found(qr.times("x", y) if wide else y)
         if wanted == "rank":
             return Found(fact=shortest.RANK)
         solver.note_missed()
@@ -203,6 +205,12 @@ class Decomposition:
     wanted: str
     machine: Machine
     """It decides the tiles for good, so that the results fit each other wherever they are computed."""
+    in_double: Any = None
+    """What is run in the place of `method`, in double precision. Fingerprints know nothing of that."""
+
+    @property
+    def _working_dtype(self) -> np.dtype[Any]:
+        return np.result_type(self.dtype, np.float64) if self.in_double else self.dtype
 
     @property
     def operands(self) -> tuple[Operand, ...]:
@@ -217,7 +225,7 @@ class Decomposition:
             layouts = [layout_of(x, given.name) for x, given in zip(operands, self.inputs, strict=True)]
             double = np.result_type(self.dtype, np.float64).itemsize * (not isinstance(self.method, Qr))
             return plan_blocked(
-                layouts, self.dtype.itemsize, double, graph.machine, isinstance(self.method, Eigh)
+                layouts, self._working_dtype.itemsize, double, graph.machine, isinstance(self.method, Eigh)
             )
 
         def reads(plan: BlockedPlan) -> list[Reads]:
@@ -244,14 +252,16 @@ class Decomposition:
         shared = replace(stage, wanted="")
         # A rerun finds the notes by the first, wherever it stages its operands.
         identity = token_of(shared.describe(lambda source: source.token), repr(plan), graph.machine.slots)
+        if self._working_dtype != self.dtype:
+            identity = token_of(identity, self._working_dtype.str)
         token = token_of(shared.describe(by_token), identity, repr(self.machine), graph.salt)
         if (f"{self.routine}-scale-{token}", 0) not in graph.tasks:
             graph.algorithms.append(f"{self.routine}: tiles of {plan.side} x {plan.side}")
             graph.lower_bounds[token] = bytes_once(*(layout_of(x, "") for x in stage.operands)) // (
                 1 + isinstance(self.method, Eigh)
             )
-        work = Work(graph, self.routine, plan, self.dtype, identity, token)
-        method: Method = self.method
+        work = Work(graph, self.routine, plan, self._working_dtype, identity, token)
+        method: Method = self.in_double or self.method
         matrix, fact, adjoint = method.build(work, self.wanted, *load(work, *stage.inputs))
         if matrix is None:
             assert fact is not None

@@ -13,8 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from daskblas.errors import LinAlgError
-from daskblas.graphs.tiled import Bench, Place, Tiled
-from daskblas.graphs.tiled_algebra import SCALE
+from daskblas.graphs.tiled import SCALE, Bench, Place, Tiled
 from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import rotations
 from daskblas.kernels.reflectors import add_product
@@ -149,7 +148,7 @@ def _improve(bench: Bench, job: _Job, must_converge: bool) -> None:
     bench.note((FOUND, 0), found)
     bench.note(("lanczos limits", 0), [norm, error])
     if found:
-        bench.note((VALUES, 0), job.sign * values[job.wanted] / bench.number(SCALE))
+        bench.note((VALUES, 0), bench.unscaled(job.sign * values[job.wanted]))
         vectors = basis[:, job.wanted]
         for name, box in zip(job.vectors.names.values(), g.boxes(job.vectors.grid), strict=True):
             bench.put(name, vectors[g.within(box, g.whole(vectors.shape))])

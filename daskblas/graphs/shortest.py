@@ -12,15 +12,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.linalg import LinAlgWarning
 
+from daskblas.cluster.notices import warn_user
 from daskblas.errors import LinAlgError
 from daskblas.graphs.block_jacobi import diagonalised
-from daskblas.graphs.tiled import Bench, Place, Tiled
-from daskblas.graphs.tiled_algebra import SCALE, column_lengths, divided, either, product, rescaled
+from daskblas.graphs.tiled import SCALE, Bench, Place, Tiled
+from daskblas.graphs.tiled_algebra import column_lengths, divided, either, product, rescaled
 from daskblas.graphs.tiled_qr import TiledQr
 from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import triangles
 from daskblas.kernels.householder import Matrix
+from daskblas.kernels.least_squares import rank_warning
 from daskblas.kernels.reflectors import add_product
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import PROBES
@@ -85,6 +88,14 @@ class Shortest:
                 y = rescaled(work, "shortest", y, "used")
         return either(work, "solution", FULL, unique, y)
 
+    def warn_unless_full(self, what: str) -> None:
+        """Name the columns of S that take part in the dropped directions, or all rows of an adjoint."""
+        work, (w, _) = self._work, self._rotated
+        with work.unless(FULL):
+            kept = rescaled(work, "kept-directions", w, None, "kept", "order")
+            needs = [column_lengths(work, "kept-shares", kept.adjoint), RANK]
+            work.add("warn", _warn, what, needs=needs)
+
     def note_missed(self) -> None:
         with self._work.unless(FULL):
             column_lengths(self._work, MISSED, self._rotated[1].adjoint, "dropped")
@@ -94,9 +105,8 @@ def _choose_units(bench: Bench, scaled: bool) -> None:
     if not scaled:
         bench.state(units=1 / bench.number(SCALE), per_unit=bench.number(SCALE), used=1)
         return
-    # Units must not decide the rank; but scaling would blow a column of noise up into a predictor.
     lengths = bench.noted("lengths")
-    used = lengths > 50 * np.finfo(bench.dtype).eps * lengths.max()
+    used = lengths > 0
     if (lengths[used] < np.finfo(bench.dtype).tiny).any():
         raise LinAlgError(f"a has columns that are too short for {bench.dtype}: scale it up")
     bench.state(units=lengths * used, per_unit=used / np.where(used, lengths, 1), used=used)
@@ -156,9 +166,19 @@ def _count(bench: Bench, values: str, n: int, cutoff: Cutoff) -> None:
     bench.state(order=order, kept=kept, dropped=~counts)
 
 
+def _warn(bench: Bench, what: str) -> None:
+    shares = (
+        1 - bench.noted("kept-shares") ** 2 if what == "column" else np.ones(len(bench.noted("kept-shares")))
+    )
+    warn_user(rank_warning(bench.number(RANK), shares, what), LinAlgWarning)
+
+
 def _check(bench: Bench) -> None:
-    allowed = np.finfo(bench.dtype).eps ** 0.75 * 8 * (bench.noted("target") + bench.noted("reach"))
-    if not (bench.noted("rest") <= allowed).all():
+    eps, target = np.finfo(bench.dtype).eps, bench.noted("target")
+    # Long columns may stand in for a very short one by way of their rounding errors, and so spoil the fit.
+    reach = bench.noted("reach")
+    allowed = eps**0.75 * 8 * (target + reach)
+    if not ((bench.noted("rest") <= allowed) & (reach * eps**0.5 <= target)).all():
         raise LinAlgError(
             "a lacks full rank, and its shortest solution cannot be found accurately: "
             "scale its columns to similar lengths, or give a larger cut-off"

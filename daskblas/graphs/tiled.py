@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskblas.errors import LinAlgError
 from daskblas.graphs.board import Board, Desk, Done
 from daskblas.graphs.graph import token_of
 from daskblas.kernels.householder import Matrix
@@ -20,6 +21,8 @@ ZERO: Name = ("zero",)
 IDENTITY: Name = ("identity",)
 RESULT = "result"
 """The sheet, or the fact, that a seal keeps."""
+SCALE = "scale"
+"""A power of two that brings the norm of the first input near 1."""
 
 
 class Place(NamedTuple):
@@ -114,12 +117,26 @@ class Bench(Board):
 
     def put(self, name: Name, tile: Matrix) -> None:
         assert self.desk.scratch is not None
+        self._check_range(tile)
         with phase("write"):
             tile = np.ascontiguousarray(tile)
             digest = token_of(self._salt, name, digest_of(tile))
             self.desk.scratch.put(digest, tile)
         kept = Kept(digest, (len(tile), tile.shape[1]), tile.dtype.str, self.desk.scratch)
         self.tiles[name] = self.new_tiles[name] = kept
+
+    def unscaled(self, values: Matrix) -> Matrix:
+        with np.errstate(over="ignore"):
+            self._check_range(values := values / self.number(SCALE))
+        return values
+
+    def _check_range(self, values: Matrix) -> None:
+        """Only if the input's norm is near the end of the dtype's range can anything overflow."""
+        limits = np.finfo(self.dtype)
+        if (SCALE, 0) in self.facts and self.number(SCALE) <= 2.0 ** (2 - limits.maxexp):
+            with np.errstate(invalid="ignore"):
+                if not (np.abs(values) <= limits.max).all():
+                    raise LinAlgError(f"the norm of a is too large for {self.dtype}: scale the input down")
 
     def pass_on(self, old: Name, new: Name) -> None:
         self.new_tiles[new] = self.tiles[old]

@@ -11,7 +11,7 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.given import Given
-from daskblas.graphs.tiled import ZERO, Bench, Place, Tiled
+from daskblas.graphs.tiled import SCALE, ZERO, Bench, Place, Tiled
 from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import triangles
 from daskblas.kernels.finishes import joined_peaks, peaks
@@ -20,9 +20,6 @@ from daskblas.kernels.reflectors import add_product
 from daskblas.kernels.rotations import double
 from daskblas.meter import holding
 from daskblas.plan import grid as g
-
-SCALE = "scale"
-"""A power of two that brings the norm of the first input near 1."""
 
 
 def load(work: Work, *inputs: Given) -> list[Tiled]:
@@ -53,9 +50,8 @@ def _load(bench: Bench, x: Given, cuts: g.Grid, places: list[Place], kind: str) 
 
 def _scale(bench: Bench) -> None:
     norm, limits = math.hypot(*bench.noted("norms 0")), np.finfo(bench.dtype)
-    if not norm < float(limits.max) / 4:
-        raise LinAlgError(f"the norm of a is too large for {bench.dtype}: scale the input down")
-    bench.note((SCALE, 0), 2.0 ** min(-math.frexp(norm)[1], limits.maxexp - 2))
+    exponent = math.frexp(min(norm, float(limits.max)))[1]
+    bench.note((SCALE, 0), 2.0 ** -min(max(exponent, 2 - limits.maxexp), limits.maxexp - 2))
 
 
 def _bands(work: Work, matrix: Tiled) -> list[range]:

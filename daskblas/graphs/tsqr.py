@@ -23,7 +23,8 @@ from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.tiers import Reads
 from daskblas.graphs.tsqr_tasks import Leaf, Part
 from daskblas.graphs.tsqr_tree import LeafSpec, TreeTasks
-from daskblas.kernels.finishes import WIDE, Finish, LeastSquares, Qr, Svd
+from daskblas.kernels.finishes import WIDE, Finish, Qr, Svd
+from daskblas.kernels.least_squares import LeastSquares
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import behind
 from daskblas.operands.layouts import layout_of
@@ -49,8 +50,10 @@ class Factorisation:
     finish: Finish
     long_columns: int | None
     tree: Tree
-    device: Device | None = None
+    device: Device | None
     """If there is a Q. Both passes, of all results, must round alike wherever they run."""
+    given: np.dtype[Any]
+    """The dtype of the input and the results; `dtype` may be more precise. Fingerprints hold this one."""
 
     @classmethod
     def of(
@@ -62,6 +65,7 @@ class Factorisation:
         long_columns: int | None,
         chunks: g.Edges,
         machine: Machine,
+        given: np.dtype[Any],
     ) -> Factorisation:
         """With the first tree that fits. It follows the stored chunks if there are any, else `chunks`."""
         first = parts[0].operand
@@ -76,7 +80,7 @@ class Factorisation:
         while slots is not None:
             device = None if widths == [None] else slots.steady_device
             for width, tree in itertools.product(widths, trees(chunks, n)):
-                found = cls(parts, small, dtype, finish, long_columns, tree, device)
+                found = cls(parts, small, dtype, finish, long_columns, tree, device, given)
                 with suppress(BudgetError):
                     if is_derived:
                         replace(found, long_columns=width).planned(Graph(slots, Scratch(scratch_root()), ""))
@@ -99,7 +103,7 @@ class Factorisation:
         return [
             "tsqr",
             [x.describe(name_of) for x in self.operands],
-            self.dtype.str,
+            self.given.str,
             finish,
             self.tree.digest,
         ]

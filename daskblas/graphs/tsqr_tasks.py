@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.linalg import LinAlgWarning
 
+from daskblas.cluster.notices import warn_user
 from daskblas.errors import LinAlgError
 from daskblas.graphs.graph import held_bytes
 from daskblas.kernels.backend import HOST
@@ -189,7 +191,10 @@ def finished(finish: Finish, root: Factor, *small: Matrix) -> Parts:
     if not np.isfinite(root.r).all():
         raise LinAlgError(f"the norm of a column is too large for {root.r.dtype}: scale the input down")
     with holding(root.r.nbytes), HOST.working(finish.flops(len(root.r), root.r.dtype)):
-        return finish(root.r, root.rows, *small)
+        parts = finish(root.r, root.rows, *small)
+    if warning := finish.warning(parts):
+        warn_user(warning, LinAlgWarning)
+    return parts
 
 
 def read_small(part: Part, inputs: Inputs) -> Matrix:

@@ -73,7 +73,7 @@ class UnsizedFactorisation:
     ) -> da.Array:
         graph = Graph(self._machine, scratch_until_exit(scratch_root()), salt="")
         graph.algorithms.append("tsqr: block by block, sizes unknown and not counted")
-        job, name = self._job, f"{label}-{token_of(self._token, index, turned)}"
+        job, name = self._job, f"{label}-{token_of(self._token, index, turned, dtype.str)}"
         for x in self._arrays:
             graph.depend_on(x.name, x.dask)
         leaves = [self._leaf(i) for i in range(self._arrays[0].numblocks[0])]
@@ -93,6 +93,7 @@ class UnsizedFactorisation:
         for i, share in enumerate(tree.shares(parts) if long else ()):
             key = (name, *(i, 0)[: len(shape)][::order])
             tile = Task(None, tasks.long_tile, None, turned, len(shape), List(leaves[i].leaf, share))
+            tile = Task(None, np.asarray, tile, dtype)
             promised = (math.nan, *shape[::order][1:])[::order]
             graph.add(key, Tag(in_turn(i, len(leaves)), job.memory, Cost()), _checked, promised, tile)
         return lazy_like(graph.finished(name), name, chunks, dtype, self._arrays)

@@ -15,6 +15,7 @@ import scipy.linalg
 from daskblas.errors import LinAlgError
 from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.householder import Matrix, phases
+from daskblas.kernels.rotations import double
 
 Parts = tuple[Any, ...]
 WIDE = 512
@@ -36,20 +37,20 @@ class Finish:
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         raise NotImplementedError
 
+    def warning(self, parts: Parts) -> str | None:
+        """What the user must be told of these parts."""
+        return None
 
-def _double(x: Matrix) -> Matrix:
-    return x.astype(np.result_type(x, np.float64), copy=False)
 
-
-def _svd(r: Matrix) -> tuple[Matrix, Matrix, Matrix]:
+def thin_svd(r: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     try:
-        return np.linalg.svd(_double(r), full_matrices=False)
+        return np.linalg.svd(double(r), full_matrices=False)
     except np.linalg.LinAlgError:  # divide and conquer fails now and then where QR iteration does not
-        return scipy.linalg.svd(_double(r), full_matrices=False, lapack_driver="gesvd")
+        return scipy.linalg.svd(double(r), full_matrices=False, lapack_driver="gesvd")
 
 
-def _values(r: Matrix) -> Matrix:
-    return np.linalg.svd(_double(r), compute_uv=False)
+def singular_values(r: Matrix) -> Matrix:
+    return np.linalg.svd(double(r), compute_uv=False)
 
 
 def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
@@ -82,7 +83,7 @@ class Values(Finish):
     factors, cubes = 4, 4 / 3
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
-        s = _values(r)
+        s = singular_values(r)
         return s, self.rank(s, r, rows)
 
     def rank(self, s: Matrix, r: Matrix, rows: int) -> Any:
@@ -98,7 +99,7 @@ class PseudoInverse(Values):
     factors, cubes = 9, 11
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
-        u, s, vh = _svd(r)
+        u, s, vh = thin_svd(r)
         rank = self.rank(s, r, rows)
         if rank and s[rank - 1] < 1 / float(np.finfo(r.dtype).max):
             raise LinAlgError("the pseudo-inverse overflows: scale a up, or give a larger cut-off")
@@ -125,7 +126,7 @@ class Svd(Finish):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         n = r.shape[1] - self.has_ones
-        u, s, vh = _svd(r[:n, :n])
+        u, s, vh = thin_svd(r[:n, :n])
         u, s, vh = u[:, : self.keep], s[: self.keep], vh[: self.keep]
         unsigned = np.zeros(len(s), bool)
         if self.signs and len(s):
@@ -161,69 +162,3 @@ def settled(parts: Parts, precision: np.dtype[Any], *found: tuple[Matrix, Matrix
     turn = np.ones(len(s), c.dtype)
     turn[unsigned] = phases(joined_peaks(list(found), precision)[1])
     return c * turn.conj(), s, small * turn, np.zeros_like(unsigned)
-
-
-@dataclass(frozen=True)
-class LeastSquares(Finish):
-    """(x, residuals, rank, s) for M = [A b], where A has `columns` columns."""
-
-    label = "LeastSquares"
-    columns: int
-    rcond: float | None
-    factors, cubes = 12, 4 / 3
-
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
-        n, eps = self.columns, np.finfo(r.dtype).eps
-        a, b, s = _double(r[:n, :n]), _double(r[:n, n:]), _values(r[:n, :n])
-        scale, used = np.ones(n), np.ones(n, bool)
-        if self.rcond is None:
-            # Units must not decide the rank; but scaling would blow a column of noise up into a predictor.
-            scale = np.hypot.reduce(np.abs(a), axis=0)
-            used = scale > 50 * eps * scale.max()
-        least = cutoff(self.rcond, r.dtype, rows, r.shape[1])
-        # Scaling worsens the condition by no more than the scales differ, so the rank is often plain.
-        if len(s) == n and used.all() and s[-1] * (scale.min() / scale.max()) > 2 * max(least, eps) * s[0]:
-            return scipy.linalg.solve_triangular(a, b), _squares(r[n:, n:]), np.intp(n), s
-        u, scaled, vh = _svd(a[:, used] / scale[used])
-        rank = np.sum(scaled > least * scaled.max(initial=0))
-        x = np.zeros((n, b.shape[1]), a.dtype)
-        if rank == n:
-            x = scipy.linalg.solve_triangular(a, b)
-        elif rank:
-            wanted = u[:, :rank].conj().T @ b
-            x[used] = _shortest(vh[:rank] * scale[used], wanted / scaled[:rank, None])
-            b = b - u[:, :rank] @ wanted
-        return x, _squares(r[n:, n:]) + (rank < n) * _squares(b), rank, s
-
-
-@dataclass(frozen=True)
-class ShortestSolution(Finish):
-    """(C, residuals, rank, s) for M = Aᴴ and a small b, where Q·C is the shortest x that comes closest."""
-
-    label = "ShortestSolution"
-    rcond: float | None
-
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
-        (u, s, vh), b = _svd(r), _double(small[0])
-        rank = np.sum(s > cutoff(self.rcond, r.dtype, rows, r.shape[1]) * s[0])
-        c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
-        return c, _squares(vh[rank:] @ b), rank, s
-
-
-def cutoff(rcond: float | None, dtype: np.dtype[Any], rows: int, columns: int) -> float:
-    """Rounding errors can add up along a block, as on constant columns, but hardly along the tree."""
-    eps = float(np.finfo(dtype).eps)
-    if rcond is None:
-        return eps * max(columns, min(rows, 100), min(rows / 16, 1000))
-    return eps / 2 if rcond < 0 else rcond
-
-
-def _squares(x: Matrix) -> Matrix:
-    return np.sum(np.abs(_double(x)) ** 2, axis=0)
-
-
-def _shortest(a: Matrix, b: Matrix) -> Matrix:
-    """The shortest x with a·x = b. Sorting and pivoting keep it accurate however the columns are scaled."""
-    order = np.argsort(-np.abs(a).max(0), kind="stable")
-    q, t, pivots = scipy.linalg.qr(a.conj().T[order], mode="economic", pivoting=True)
-    return (q @ scipy.linalg.solve_triangular(t, b[pivots], trans="C"))[np.argsort(order)]

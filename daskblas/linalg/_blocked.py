@@ -40,10 +40,16 @@ class Blocked:
     """The results of a `method`. Matrices are chunked as the tiles are."""
 
     def __init__(
-        self, routine: str, method: Method, inputs: list[Given], dtype: np.dtype[Any], machine: Machine
+        self,
+        routine: str,
+        method: Method,
+        inputs: list[Given],
+        dtype: np.dtype[Any],
+        machine: Machine,
+        in_double: Method | None = None,
     ) -> None:
         def fitted(slots: Machine) -> tuple[Decomposition, BlockedPlan]:
-            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots)
+            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots, in_double)
             return stage, stage.plan(Graph(slots, scratch_until_exit(scratch_root()), ""))[1]
 
         self._machine = machine_for([x.operand for x in inputs], machine)

@@ -12,7 +12,7 @@ from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError
 from daskblas.graphs import decompositions
 from daskblas.graphs.shortest import Cutoff
-from daskblas.kernels.finishes import LeastSquares, ShortestSolution, cutoff
+from daskblas.kernels.least_squares import LeastSquares, ShortestSolution, cutoff
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
@@ -40,8 +40,9 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     large for a task, the singular values take block Jacobi: leave them uncomputed unless you need them.
 
     With `rcond`, singular values up to `rcond` times the largest count as zero. Without it, the rank of a
-    tall matrix is judged with its columns scaled to one length, so that their units do not matter, and a
-    column shorter than 100 unit roundoffs of the longest gets the coefficient 0. Errors are those of `qr`.
+    tall matrix is judged with its columns scaled to one length, so that their units do not matter. If the
+    rank is not full, a `LinAlgWarning` names the dependent columns. As in NumPy, the work is done in double
+    precision whatever the dtype. Errors are those of `qr`.
 
     >>> lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 3.0, 5.0])[0].compute().round(12)
     array([1., 2.])
@@ -70,9 +71,11 @@ def _tiled(
     x: Argument, y: Argument, shape: tuple[Any, ...], rcond: float | None, machine: Machine
 ) -> Results:
     dtype = working_dtype(x, y)
-    rtol = cutoff(rcond, dtype, max(x.array.shape), short_side(x))
-    method = decompositions.Lstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
-    results = Blocked("lstsq", method, [given(x), given(y)], dtype, machine)
+    method, in_double = (
+        decompositions.Lstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
+        for rtol in (cutoff(rcond, kind, max(x.array.shape), short_side(x)) for kind in (dtype, float))
+    )
+    results = Blocked("lstsq", method, [given(x), given(y)], dtype, machine, in_double)
     return (
         results.matrix("x", shape),
         results.numbers("residuals", y.array.shape[1:]),
@@ -87,14 +90,16 @@ def _by_tsqr(
     n, k, real, vector = x.array.shape[1], y.array.shape[1], real_dtype(working_dtype(x, y)), len(shape) == 1
     if is_wide(x):
         finish = ShortestSolution(rcond)
-        tall = Tall("lstsq", [x.conjugate()], finish, machine, turned=True, small=[y], long_columns=k)
+        tall = Tall(
+            "lstsq", [x.conjugate()], finish, machine, turned=True, small=[y], long_columns=k, in_double=True
+        )
         solution = tall.long("x", vector=vector)
     else:
         if math.isnan(n + k):
             raise ShapeError(
                 "a or b has an unknown number of columns: call compute_chunk_sizes() on it first"
             )
-        tall = Tall("lstsq", [x, y], LeastSquares(n, rcond), machine)
+        tall = Tall("lstsq", [x, y], LeastSquares(n, rcond), machine, in_double=True)
         solution = tall.small("x", 0, shape)
     return (
         solution,

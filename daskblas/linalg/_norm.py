@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -11,6 +12,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DtypeError, ShapeError, UsageError
+from daskblas.kernels import norms
 from daskblas.linalg._svd import svdvals
 from daskblas.linalg._tall import ArrayLike
 from daskblas.operands.arguments import argument
@@ -57,7 +59,22 @@ def _of_vectors(array: da.Array, ord: float, axes: tuple[int, ...]) -> da.Array:
         return (da.max if ord > 0 else da.min)(sizes, axes, keepdims=True)
     if ord in (0, 1):
         return (sizes if ord else sizes != 0).sum(axes, keepdims=True)
-    return (sizes**ord).sum(axes, keepdims=True) ** (1 / ord)
+    if ord == 2 and np.finfo(array.dtype).bits < 64:
+        return (sizes**ord).sum(axes, keepdims=True) ** (1 / ord)
+    chunk, combine = partial(norms.power_sums, ord=ord), partial(norms.joined, ord=ord)
+    aggregate, meta = partial(norms.root, ord=ord), sizes._meta
+    return da.reduction(
+        sizes,
+        chunk,
+        aggregate,
+        axes,
+        True,
+        sizes.dtype,
+        combine=combine,
+        name="norm",
+        concatenate=False,
+        meta=meta,
+    )
 
 
 def _of_matrices(array: da.Array, ord: Any, axes: tuple[int, ...]) -> da.Array:

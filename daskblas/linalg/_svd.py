@@ -80,7 +80,13 @@ def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine)
     dtype = working_dtype(x)
     rtol = noise(dtype, max(x.array.shape), short_side(x)) if values.rtol is None else values.rtol
     method = decompositions.Pinv(Cutoff(values.atol, rtol), inverts)
-    return Blocked("pinv" if inverts else "matrix", method, [given(x)], dtype, machine)
+    in_double = method if inverts and _needs_double(values, dtype) else None
+    return Blocked("pinv" if inverts else "matrix", method, [given(x)], dtype, machine, in_double)
+
+
+def _needs_double(values: Values, dtype: np.dtype[Any]) -> bool:
+    """Whether the cut-off keeps singular values of which `dtype` would get few digits right."""
+    return values.rtol is not None and values.rtol < np.finfo(dtype).eps ** 0.5
 
 
 def svdvals(a: ArrayLike) -> da.Array:
@@ -155,7 +161,15 @@ def pinv(
 
     def whole() -> Any:
         # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
-        tall = Tall("pinv", [x.conjugate()], finish, machine, turned=is_wide(x), long_columns=short_side(x))
+        tall = Tall(
+            "pinv",
+            [x.conjugate()],
+            finish,
+            machine,
+            turned=is_wide(x),
+            long_columns=short_side(x),
+            in_double=_needs_double(finish, working_dtype(x)),
+        )
         inverse = tall.long("x", turned=not is_wide(x))
         return (inverse, tall.small("rank", 1, (), np.intp)) if return_rank else inverse
 

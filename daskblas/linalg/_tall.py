@@ -69,7 +69,8 @@ def short_side(x: Argument) -> Any:
 class Tall:
     """`finish` of the R of `arguments` side by side, or of their transposes if `turned`.
 
-    `long_columns` is the width of the long result, if one will be asked for.
+    `long_columns` is the width of the long result, if one will be asked for. `in_double` is for the work,
+    not for the results.
     """
 
     def __init__(
@@ -82,9 +83,11 @@ class Tall:
         turned: bool = False,
         small: Sequence[Argument] = (),
         long_columns: Any = None,
+        in_double: bool = False,
     ) -> None:
         self._label, self._machine, self._width = label, machine, long_columns
-        self.dtype = dtype = working_dtype(*arguments, *small)
+        self.dtype = working_dtype(*arguments, *small)
+        dtype = np.result_type(self.dtype, np.float64) if in_double else self.dtype
         self._rows = arguments[0].chunks[turned]
         others = tuple(Part(x.operand(), x.name) for x in small)
         self._of: Factorisation | UnsizedFactorisation
@@ -101,7 +104,7 @@ class Tall:
         if isinstance(finish, Svd) and finish.has_ones:
             parts += (Part(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
         [edges] = grid_of([self._rows])
-        self._of = Factorisation.of(parts, others, dtype, finish, long_columns, edges, machine)
+        self._of = Factorisation.of(parts, others, dtype, finish, long_columns, edges, machine, self.dtype)
 
     def small(self, name: str, index: int, shape: tuple[Any, ...], dtype: Any = None) -> da.Array:
         """Part `index` of the finish, in one chunk."""

@@ -1,0 +1,132 @@
+"""Least squares from the R of a tall matrix, always in double precision. See `finishes`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from scipy.sparse.csgraph import connected_components
+
+from daskblas.kernels.finishes import Finish, Parts, singular_values, thin_svd
+from daskblas.kernels.householder import Matrix
+
+_EPS = float(np.finfo(float).eps)
+_MOST_NAMED = 12
+INVOLVED = 1e-10
+"""The squared share that a column of length 1 has in the dropped directions, from which on it is named."""
+
+
+def cutoff(rcond: float | None, dtype: Any, rows: int, columns: int) -> float:
+    """Rounding errors can add up along a block, as on constant columns, but hardly along the tree."""
+    eps = float(np.finfo(dtype).eps)
+    if rcond is None:
+        return eps * max(columns, min(rows, 100), min(rows / 16, 1000))
+    return eps / 2 if rcond < 0 else rcond
+
+
+def rank_warning(rank: int, shares: Matrix, what: str = "column") -> str:
+    """`shares` are the squared parts of each column, or row, in the directions that were dropped."""
+    return (
+        f"a has rank {rank}, not {len(shares)}, so x is the shortest of many solutions: "
+        f"{_named(shares, what)} zero or dependent to within the cut-off"
+    )
+
+
+def _named(shares: Matrix, what: str) -> str:
+    places = np.flatnonzero(shares > INVOLVED)
+    more = f" and {len(places) - _MOST_NAMED} more" * (len(places) > _MOST_NAMED)
+    listed = ", ".join(map(str, places[:_MOST_NAMED])) + more
+    return f"{what} {listed} is" if len(places) == 1 else f"{what}s {listed} are"
+
+
+@dataclass(frozen=True)
+class _Fit(Finish):
+    def warning(self, parts: Parts) -> str | None:
+        return parts[4]
+
+
+@dataclass(frozen=True)
+class LeastSquares(_Fit):
+    """(x, residuals, rank, s, a warning) for M = [A b], where A has `columns` columns."""
+
+    label = "LeastSquares"
+    columns: int
+    rcond: float | None
+    factors, cubes = 12, 4 / 3
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        n, least = self.columns, cutoff(self.rcond, float, rows, r.shape[1])
+        a, b, s, outside = r[:n, :n], r[:n, n:], singular_values(r[:n, :n]), _squares(r[n:, n:])
+        # Size alone cannot tell noise from a feature in other units, so it must not decide the rank.
+        scale = _lengths(a) if self.rcond is None else np.ones(n)
+        # Scaling worsens the condition by no more than the scales differ, so the rank is often plain.
+        if len(s) == n and s[-1] * (scale.min() / scale.max()) > 2 * max(least, _EPS) * s[0]:
+            return scipy.linalg.solve_triangular(a, b), outside, np.intp(n), s, None
+        u, scaled, vh = thin_svd(a / scale)
+        rank = np.sum(scaled > least * scaled.max(initial=0))
+        if self.rcond is None:
+            rank = max(rank, np.sum(s > _EPS * max(rows, n) * s.max(initial=0)))  # NumPy's
+        rank = min(rank, np.sum(a.any(0)))
+        if rank == n:
+            return scipy.linalg.solve_triangular(a, b), outside, rank, s, None
+        wanted, kept = u[:, :rank].conj().T @ b, vh[:rank]
+        y = kept.conj().T @ (wanted / scaled[:rank, None]) * a.any(0)[:, None]
+        dropped = np.eye(n) - kept.conj().T @ kept
+        if self.rcond is None and rank:
+            _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
+        missed = _squares(b - u[:, :rank] @ wanted)
+        return y / scale[:, None], outside + missed, rank, s, rank_warning(rank, dropped.diagonal().real)
+
+
+@dataclass(frozen=True)
+class ShortestSolution(_Fit):
+    """(C, residuals, rank, s, a warning) for M = Aᴴ and a small b, where Q·C is the shortest best x."""
+
+    label = "ShortestSolution"
+    rcond: float | None
+
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+        (u, s, vh), [b], least = thin_svd(r), small, cutoff(self.rcond, float, rows, r.shape[1])
+        rank = np.sum(s > least * s[0])
+        if rank < len(b) == len(r) and self.rcond is None:  # the rows of A may only differ in their units
+            scaled = singular_values(r / _lengths(r))
+            if scaled[-1] > least * scaled[0]:
+                c = scipy.linalg.solve_triangular(r, b, trans="C")
+                return c, np.zeros(b.shape[1]), np.intp(len(b)), s, None
+        c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
+        warning = rank_warning(rank, _squares(vh[rank:]), "row") if rank < len(s) else None
+        return c, _squares(vh[rank:] @ b), rank, s, warning
+
+
+def _lengths(a: Matrix) -> Matrix:
+    """Of the columns; 1 for a zero one."""
+    lengths = np.hypot.reduce(np.abs(a), axis=0)
+    return np.where(lengths, lengths, 1)
+
+
+def _squares(x: Matrix) -> Matrix:
+    return np.sum(np.abs(x) ** 2, axis=0)
+
+
+def _shorten(y: Matrix, a: Matrix, scale: Matrix, dropped: Matrix, noise: float, gap: float) -> None:
+    """Move y, which fits by `a`, in the directions that `dropped` projects on, to the shortest y / scale.
+
+    Each group of dependent columns moves on its own. Otherwise long columns would stand in for a very short
+    one by way of their rounding errors. A move that changes the fit by more than `noise` allows is left out.
+    """
+    count, groups = connected_components(np.abs(dropped) > min(noise / gap, 1e-3), directed=False)
+    for group in (np.flatnonzero(groups == number) for number in range(count)):
+        shares, directions = np.linalg.eigh(dropped[np.ix_(group, group)])
+        if 0 < len(kept := directions[:, shares < 0.5].conj().T) < len(group):
+            moved = _shortest(kept * scale[group], kept @ y[group]) * scale[group, None]
+            change = np.linalg.norm(a[:, group] @ (moved - y[group]), axis=0)
+            y[group] = np.where(change <= 100 * noise * np.linalg.norm(y, axis=0), moved, y[group])
+
+
+def _shortest(a: Matrix, b: Matrix) -> Matrix:
+    """The shortest x with a·x = b. Sorting and pivoting keep it accurate however the columns are scaled."""
+    order = np.argsort(-np.abs(a).max(0), kind="stable")
+    q, t, pivots = scipy.linalg.qr(a.conj().T[order], mode="economic", pivoting=True)
+    return (q @ scipy.linalg.solve_triangular(t, b[pivots], trans="C"))[np.argsort(order)]
