@@ -1,5 +1,6 @@
 """Which tier an operand gets, and what that costs in bytes, tasks and scratch."""
 
+import tracemalloc
 import warnings
 from unittest import mock
 
@@ -17,6 +18,7 @@ import daskblas
 from daskblas import linalg
 from daskblas.graphs.forms import expanded
 from daskblas.operands.arguments import argument
+from daskblas.operands.reading import read
 from daskblas.operands.tracing.surface import trace
 from daskblas.plan.machine import LONGEST_TASK_SECONDS, Machine
 from tests.helpers import assert_same, budget, load, no_computing, store, values
@@ -444,3 +446,15 @@ def test_a_longer_matrix_takes_no_more_memory(tmp_path):
     ).array
     with budget("500MB"):
         assert memory(40) <= 1.01 * memory(4)
+
+
+def test_a_tasks_copy_of_a_long_mask_stays_packed(tmp_path):
+    a = values(200_000)
+    [operand] = expanded([trace(store(tmp_path / "a", a, (10_000,))[a > -1])])
+    sent, out = cloudpickle.loads(cloudpickle.dumps(operand)), np.empty(20_000)
+    tracemalloc.start()
+    read(sent, (range(30_000, 90_000, 3),), out, {})
+    kept, _ = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert (out == a[a > -1][30_000:90_000:3]).all()
+    assert kept < 100_000

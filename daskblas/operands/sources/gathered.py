@@ -29,30 +29,51 @@ from daskblas.plan.units import Units
 
 Index = slice | NDArray[np.intp]
 _SHORTEST_RUN = 1024  # elements; shorter runs are quicker to copy by a list of indices
+_SEGMENT = 2**14  # indices
 _INDEX_BYTES = 64  # that sorting one index into its piece takes
 
 
 class Indices:
-    """A list of indices. It travels as its compressed differences, which for a mask are a bit or so each."""
+    """A list of indices. It travels as its compressed differences, which for a mask are a bit or so each.
 
-    def __init__(self, values: NDArray[Any] | None, packed: bytes | None = None) -> None:
+    A worker has a copy for each of its tasks, so there only the segments in use are unpacked, and none is kept.
+    """
+
+    def __init__(self, values: NDArray[Any] | None, packed: list[bytes] | None = None) -> None:
         self.__dict__.update({"packed": packed} if values is None else {"values": values.astype("<i8")})
 
     @cached_property
     def values(self) -> NDArray[np.int64]:
-        steps = np.frombuffer(zlib.decompress(self.packed), np.uint8).reshape(8, -1)
-        return np.cumsum(np.ascontiguousarray(steps.T).view("<i8")[:, 0])
+        return np.concatenate(list(map(_unpacked, self.packed)))
 
     @cached_property
-    def packed(self) -> bytes:
-        return zlib.compress(np.diff(self.values, prepend=0).view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
+    def packed(self) -> list[bytes]:
+        return [_packed(self.values[i : i + _SEGMENT]) for i in range(0, len(self.values), _SEGMENT)]
 
     @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.values.data).hexdigest()
 
+    def at(self, places: NDArray[np.intp]) -> NDArray[np.int64]:
+        """values[places], for ascending places."""
+        if "values" in self.__dict__:
+            return self.values[places]
+        numbers, inside = np.divmod(places, _SEGMENT)
+        starts = np.append(0, np.flatnonzero(np.diff(numbers)) + 1)
+        runs = zip(numbers[starts], np.split(inside, starts[1:]), strict=True)
+        return np.concatenate([_unpacked(self.packed[number])[run] for number, run in runs])
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Indices, (None, self.packed)
+
+
+def _packed(values: NDArray[np.int64]) -> bytes:
+    return zlib.compress(np.diff(values, prepend=0).view(np.uint8).reshape(-1, 8).T.tobytes(), 1)
+
+
+def _unpacked(data: bytes) -> NDArray[np.int64]:
+    steps = np.frombuffer(zlib.decompress(data), np.uint8).reshape(8, -1)
+    return np.cumsum(np.ascontiguousarray(steps.T).view("<i8")[:, 0])
 
 
 class _Part(NamedTuple):
@@ -88,9 +109,7 @@ class Group:
         flat = np.ravel_multi_index(
             np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box)), self.outer
         ).ravel()
-        coordinates = np.unravel_index(
-            flat if self.indices is None else self.indices.values[flat], self.inner
-        )
+        coordinates = np.unravel_index(flat if self.indices is None else self.indices.at(flat), self.inner)
         numbers = [np.searchsorted(e, x, "right") - 1 for e, x in zip(pieces, coordinates, strict=True)]
         ids = np.ravel_multi_index(numbers, [len(edges) - 1 for edges in pieces])
         order, found = np.argsort(ids, kind="stable"), []
