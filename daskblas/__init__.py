@@ -5,6 +5,7 @@ The names below and those in `daskblas.linalg` and `daskblas.errors` are public.
 
 from daskblas import dashboard as _dashboard  # noqa: F401  (adds itself to what a cluster is given)
 from daskblas import errors, linalg
+from daskblas.cluster.machine import detach
 from daskblas.dropin.switch import accelerate
 from daskblas.formulas import from_function
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
@@ -20,6 +21,7 @@ __all__ = [
     "PoissonResult",
     "Report",
     "accelerate",
+    "detach",
     "dot",
     "errors",
     "explain",

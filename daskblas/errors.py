@@ -34,7 +34,7 @@ class ShapeError(UsageError):
 
 
 class BudgetError(UsageError):
-    """The work does not fit the memory that a task may use. `needed` is what the refused step needs."""
+    """The work does not fit the memory that a task may use. `needed` is a budget that works."""
 
     def __init__(self, message: str, needed: int = 0) -> None:
         super().__init__(message)

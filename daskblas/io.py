@@ -12,9 +12,15 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 
-from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine
+from daskblas.cluster.budgets import advise, with_budget_advice
+from daskblas.cluster.machine import (
+    active_client,
+    check_some_worker_fits,
+    current_machine,
+    refuse_asynchronous,
+)
 from daskblas.cluster.run import Totals, run
-from daskblas.errors import LinAlgError, OverlapError, StoreError, UsageError
+from daskblas.errors import BudgetError, LinAlgError, OverlapError, StoreError, UsageError
 from daskblas.graphs.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
 from daskblas.graphs.recipes import Recipe, recipe_of
 from daskblas.graphs.writing import WriteGraph, journal_of
@@ -30,12 +36,14 @@ from daskblas.storage.halting import halting_threads
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
 from daskblas.storage.output import Output, OutputChangedError, new_document
-from daskblas.storage.partials import LostPartialError, partials_in
+from daskblas.storage.partials import partials_in
 from daskblas.storage.reader import StoredArray
+from daskblas.storage.scratch import LostScratchError
+from daskblas.storage.stores import for_writing
 from daskblas.storage.writer import MismatchedTilesError, Writer
 
 StorageOptions = Mapping[str, Any] | None
-_MOST_LOSSES = 3  # of partial results, after which a rerun does without the rest
+_MOST_LOSSES = 3  # in scratch; one more attempt follows, which does without the partial results
 
 
 def from_zarr(
@@ -81,7 +89,8 @@ def to_zarr(
     `create_array_options` (`chunks`, `shards`, `compressors`, `zarr_format`, ...) go to `zarr.create_array`.
     By default the array has the chunks of `x`, no compression, and NaN as its fill value.
     """
-    return _write([(x, url, component)], storage_options, overwrite, resume, create_array_options)
+    with for_writing(url, active_client() is not None) as place:
+        return _write([(x, place, component)], storage_options, overwrite, resume, create_array_options)
 
 
 def to_zarr_many(
@@ -99,6 +108,7 @@ def to_zarr_many(
     return _write(requests, storage_options, overwrite, resume, create_array_options)
 
 
+@with_budget_advice
 def explain(*arrays: Any, **create_array_options: Any) -> Plan:
     """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing.
 
@@ -132,6 +142,7 @@ def _write(
     options: Mapping[str, Any],
     losses: int = 0,
 ) -> Report:
+    refuse_asynchronous("to_zarr")
     start, machine = time.perf_counter(), current_machine()
     with metering(Meter()) as meter:
         arguments = [argument(x, "x", machine) for x, _, _ in requests]
@@ -148,12 +159,20 @@ def _write(
             if resumes and losses < _MOST_LOSSES
             else ()
         )
-        work = WriteGraph(jobs, machine, partials)
+        try:
+            work = WriteGraph(jobs, machine, partials)
+        except BudgetError as error:
+            nbytes = sum(x.array.nbytes for x in arguments)
+            advise(error, partial(explain, *(x.array for x in arguments), **options), nbytes)
+            raise
         check_some_worker_fits(work.plan.task_memory_bytes)
         try:
             counts = _carry_out(work, recipes, outputs, Identity(recipes, machine, by_content=resume))
-        except LostPartialError:
-            return _write(requests, storage_options, overwrite, resume, options, losses + 1)
+        except LostScratchError:
+            if losses > _MOST_LOSSES:
+                raise
+            goes_on = all(output.can_resume for output in outputs)
+            return _write(requests, storage_options, not goes_on, resume or goes_on, options, losses + 1)
         except OutputChangedError:
             return _write(requests, storage_options, overwrite, resume, options)
         except MismatchedTilesError as error:
@@ -167,12 +186,19 @@ def _write(
 
 def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], inputs: Identity) -> Totals:
     for recipe, output in zip(recipes, outputs, strict=True):
-        output.identify(inputs.of(recipe, output.fingerprint), partial(digests_now, recipe))
+        is_known = output.folder.takes_any_key or not watched_in(recipe)  # else no ledger can be kept
+        output.identify(
+            inputs.of(recipe, output.fingerprint) if is_known else None, partial(digests_now, recipe)
+        )
     unfinished = [output for output in outputs if not output.is_done]
     if not unfinished:
+        if work.scratch is not None:  # a run may have been killed just after it had finished
+            work.scratch.remove_if_unused()
         return Totals()
     ledgers = [
-        (r, x.ledger) for r, x in zip(recipes, outputs, strict=True) if not x.is_done and watched_in(r)
+        (r, x.ledger)
+        for r, x in zip(recipes, outputs, strict=True)
+        if not x.is_done and watched_in(r) and x.folder.takes_any_key
     ]
     needed = work.needed.get_all_external_keys() if ledgers else ()
     watching = {key: watcher for key, watcher in watchers(ledgers).items() if key in needed}
@@ -188,9 +214,12 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
             for upload in work.uploads:
                 upload()
             with _unless_changed(inputs, unfinished):
-                counts = run(work.graph, work.keys, work.tags, watching)[1] if work.keys else Totals()
-        for output in unfinished:
-            output.finish()
+                changes, counts = (
+                    run(work.graph, work.keys, work.tags, watching) if work.keys else ([], Totals())
+                )
+            for output in unfinished:
+                output.folder.merge(changes)
+                output.finish()
     return counts
 
 

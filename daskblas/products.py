@@ -13,6 +13,7 @@ import dask.array as da
 import numpy as np
 from numpy.typing import DTypeLike
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DtypeError, OverflowWarning, ShapeError, UsageError
 from daskblas.graphs.contraction import Contraction
@@ -29,6 +30,7 @@ ArrayLike = Any
 """A dask, NumPy or zarr array, or an xarray DataArray."""
 
 
+@with_budget_advice
 def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     """The matrix product of `a` (..., m, k) and `b` (..., k, n), lazily, by the rules of `numpy.matmul`.
 
@@ -44,6 +46,7 @@ def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.
     return _product("matmul", x, y, _matmul_labels(x, y), dtype, machine)
 
 
+@with_budget_advice
 def gemm(
     a: ArrayLike,
     b: ArrayLike,
@@ -70,6 +73,7 @@ def gemm(
     return _product("gemm", x, y, _matmul_labels(x, y), dtype, machine, z[0] if z else None, alpha, beta)
 
 
+@with_budget_advice
 def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     """AᴴA for a matrix `a` (m, n): an (n, n) array, of which one triangle is computed and mirrored.
 
@@ -83,6 +87,7 @@ def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     return _product("gram", x.conjugate(), x, Contraction("ki", "kj", "ij"), dtype, machine)
 
 
+@with_budget_advice
 def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     """As `numpy.dot`: the sum over the last axis of `a` and the second-to-last (or only) axis of `b`.
 
@@ -94,6 +99,7 @@ def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Arr
     return _product("dot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
 
 
+@with_budget_advice
 def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike | None = None) -> da.Array:
     """As `numpy.tensordot`: `axes` is a count (the last of `lhs`, the first of `rhs`) or a pair of lists.
 
@@ -104,6 +110,7 @@ def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike
     return _product("tensordot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
 
 
+@with_budget_advice
 def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     """As `numpy.vdot`: the sum of conj(a) · b over all elements, in C order.
 

@@ -12,7 +12,8 @@ import dask.array as da
 import numpy as np
 from numpy.typing import ArrayLike
 
-from daskblas.cluster.machine import current_machine
+from daskblas.cluster.budgets import with_budget_advice
+from daskblas.cluster.machine import current_machine, refuse_asynchronous
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.graphs.halo import Steps
 from daskblas.graphs.recipes import lazy_result
@@ -28,6 +29,7 @@ from daskblas.storage.locate import locate
 Boundaries = str | Sequence[str] | Mapping[int, str]
 
 
+@with_budget_advice
 def jacobi(
     u: Any,
     steps: int,
@@ -62,6 +64,7 @@ def jacobi(
     return lazy_result(recipe, "jacobi", grid.chunks, machine)
 
 
+@with_budget_advice
 def stencil(u: Any, weights: ArrayLike, steps: int, *, boundary: Boundaries = "fixed") -> da.Array:
     """Correlate `u` with constant `weights`, as `scipy.ndimage.correlate` does, `steps` times.
 
@@ -132,6 +135,7 @@ def solve_poisson(
     )
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of the steps and the residual, not {callback!r}")
+    refuse_asynchronous("solve_poisson")
     kept = None if checkpoint is None else Checkpoints(locate(checkpoint, None, storage_options), overwrite)
     diagonal = 2 * sum(h**-2 for h in _spacings(spacing, grid.array.ndim))
     return solve(problem, diagonal, stopping, callback, kept, machine)

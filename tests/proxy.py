@@ -25,6 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
         with proxy.lock:
             proxy.log.append((self.command, self.path))
             proxy.conditional += "If-None-Match" in self.headers
+            proxy.paid += self.headers.get("x-amz-request-payer") == "requester"
             fault = proxy.fault(self.command, self.path)
         if fault == "stall":
             return self._hang_up(after=proxy.closing)
@@ -104,7 +105,7 @@ class Proxy(ThreadingHTTPServer):
 
     def reset(self):
         self.log, self.bytes_in, self.bytes_out = [], 0, 0
-        self.held, self.cuts, self.conditional = [], 0, 0
+        self.held, self.cuts, self.conditional, self.paid = [], 0, 0, 0
 
     def handle_error(self, request, address):
         if not isinstance(sys.exception(), OSError):  # clients that give up are part of the tests

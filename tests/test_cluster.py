@@ -38,7 +38,7 @@ class Spy(SchedulerPlugin):
     def transition(self, key, start, finish, *args, **kwargs):
         if finish == "processing" and key[0].startswith(("gemm", "matmul")):
             task = self.scheduler.tasks[key]
-            self.seen[key] = -task.priority[0], (task.resource_restrictions or {}).get("MEMORY")
+            self.seen[key] = -task.priority[0], (task.resource_restrictions or {}).get("DASKBLAS_MEMORY")
 
 
 @pytest.fixture
@@ -137,7 +137,9 @@ def test_a_users_own_memory_resource_cannot_hang_a_run(x, declared):
 @pytest.mark.parametrize("loose", [False, True])
 def test_tasks_pinned_to_a_small_worker_or_left_by_a_large_one(x, loose):
     with (
-        local_cluster(n_workers=1, processes=False, memory_limit=0, resources={"MEMORY": 10}) as cluster,
+        local_cluster(
+            n_workers=1, processes=False, memory_limit=0, resources={"DASKBLAS_MEMORY": 10}
+        ) as cluster,
         Client(cluster) as client,
     ):
         [small] = cluster.scheduler.workers

@@ -174,7 +174,7 @@ class TestMixedCluster:
         with budget("60kB"):
             daskblas.to_zarr(daskblas.matmul(x, x), tmp_path / "c")
         assert_same(load(tmp_path / "c"), A @ A)
-        assert not any("GPU_MEMORY" in asked for _, asked in seen)
+        assert not any("DASKBLAS_GPU_MEMORY" in asked for _, asked in seen)
 
     def test_there_are_enough_tiles_to_share_by_speed(self, mixed, tmp_path):
         zarr.create_array(tmp_path / "a", shape=(1024, 1024), chunks=(128, 128), dtype="f8")
@@ -193,7 +193,10 @@ class TestMixedCluster:
         assert_same(load(tmp_path / "c"), A @ A)
         tagged = [(worker, asked) for worker, asked in seen if asked]
         assert tagged and uses()["gemm"]
-        assert all(w == with_gpu and asked["GPU_MEMORY"] == 2 * asked["MEMORY"] for w, asked in tagged)
+        assert all(
+            w == with_gpu and asked["DASKBLAS_GPU_MEMORY"] == 2 * asked["DASKBLAS_MEMORY"]
+            for w, asked in tagged
+        )
 
     @pytest.mark.parametrize("name", ["auto", "gpu"])
     def test_both_passes_of_a_qr_have_one_arithmetic(self, mixed, tmp_path, name):
@@ -278,4 +281,6 @@ def test_workers_of_unequal_memory(no_cupy, x, tmp_path):
         assert_same(load(tmp_path / "d"), a @ a, 400)
         assert_same(daskblas.matmul(coarse, da.from_array(a[0])), a @ a[0], 400)
         assert_stable(a, *dask.compute(*linalg.qr(coarse)))
-        assert all(asked.get("MEMORY", 0) <= 100_000 for worker, asked in seen if worker == small.address)
+        assert all(
+            asked.get("DASKBLAS_MEMORY", 0) <= 100_000 for worker, asked in seen if worker == small.address
+        )

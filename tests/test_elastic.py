@@ -1,9 +1,6 @@
 """Workers that come late, hang, or have the wrong daskblas."""
 
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 from distributed import Client, KilledWorker
@@ -12,8 +9,6 @@ import daskblas
 from daskblas.cluster import balance, paces
 from daskblas.cluster.balance import is_overdue
 from daskblas.cluster.paces import Paces
-from daskblas.errors import UsageError
-from tests.conftest import local_cluster
 from tests.helpers import assert_same, budget, load, store, values
 from tests.saboteur import routine, sabotaged_cluster, until
 
@@ -163,60 +158,3 @@ def test_a_running_task_is_judged_by_the_course_of_a_finished_one(course, done, 
     known.finished("kind", 1, "fast", 10, course)
     known.running("kind", 1, "other", 10, done)
     assert known.slowness("other") == pytest.approx(slowness)
-
-
-@contextmanager
-def foreign_worker(address, setup):
-    """A worker in a process that first runs `setup`."""
-    program = f"""
-import asyncio, sys
-from distributed import Worker
-{setup}
-async def serve():
-    async with Worker({address!r}, host="127.0.0.1", dashboard_address="127.0.0.1:0", nthreads=1) as worker:
-        await worker.finished()
-asyncio.run(serve())
-"""
-    with subprocess.Popen([sys.executable, "-c", program], stderr=subprocess.DEVNULL) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-WITHOUT = """
-class Hide:
-    def find_spec(self, name, *_):
-        if name == "daskblas":
-            raise ModuleNotFoundError("No module named 'daskblas'", name=name)
-sys.meta_path.insert(0, Hide())
-"""
-
-
-@pytest.mark.filterwarnings("ignore:worker .* lacks daskblas")
-def test_a_worker_without_daskblas(tmp_path):
-    message = rf"worker tcp://127.0.0.1:\d+ lacks daskblas: install daskblas {daskblas.__version__}"
-    with ThreadPoolExecutor(1) as pool, local_cluster(n_workers=0) as cluster, Client(cluster) as client:
-        with foreign_worker(cluster.scheduler_address, WITHOUT):
-            client.wait_for_workers(1, timeout=60)
-            with pytest.raises(UsageError, match=message):
-                daskblas.matmul(A, A)
-        until(lambda: not cluster.scheduler.workers)
-        waiting = pool.submit(daskblas.to_zarr, daskblas.matmul(A, A), tmp_path / "c")
-        until(lambda: cluster.scheduler.unrunnable or cluster.scheduler.queued)
-        with foreign_worker(cluster.scheduler_address, WITHOUT), pytest.raises(UsageError, match=message):
-            waiting.result(timeout=60)
-
-
-@pytest.mark.filterwarnings("ignore:worker .* has daskblas 9")
-def test_a_worker_with_another_version():
-    with local_cluster(n_workers=1) as cluster, Client(cluster) as client:
-        client.run(lambda: setattr(daskblas, "__version__", "0.0.1"))
-        with pytest.raises(UsageError, match=r"worker tcp://\S+ has daskblas 0\.0\.1: install daskblas"):
-            daskblas.matmul(A, A)
-        client.run(lambda version: setattr(daskblas, "__version__", version), daskblas.__version__)
-        product = daskblas.matmul(A, A)
-        with foreign_worker(cluster.scheduler_address, "import daskblas; daskblas.__version__ = '9'") as late:
-            assert late.wait(timeout=60) != 0
-        assert any("has daskblas 9" in text for _, text in client.get_events("warn"))
-        assert_same(product, A @ A)

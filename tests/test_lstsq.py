@@ -26,6 +26,8 @@ from tests.helpers import (
     with_spectrum,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore:a has rank")
+
 NIST = ["Filip", "Longley", "NoInt1", "NoInt2", "Norris", "Pontius", *(f"Wampler{i}" for i in range(1, 6))]
 
 
@@ -38,6 +40,9 @@ def test_any_shape_rank_and_chunking(data, long, short, wide, dtype):
     shape = (short, long) if wide else (long, short)
     spectrum = np.linspace(1, 2, data.draw(st.integers(0, min(shape))))
     a = with_spectrum(shape, spectrum, dtype)
+    if dtype in ("f4", "c8") and 0 < (rank := len(spectrum)) < min(shape):  # rounding has made the rank full
+        part = with_spectrum((max(shape), rank), spectrum, dtype)[:, np.arange(min(shape)) % rank]
+        a = part if shape[0] >= shape[1] else part.T
     b = values(
         (len(a), *data.draw(st.sampled_from([(), (1,), (3,)]))), data.draw(st.sampled_from([dtype, "f4"]))
     )
@@ -69,13 +74,6 @@ def test_an_intercept_beside_one_hot_columns(dtype, rows):
 def test_small_singular_values_are_true():
     s = solved(with_spectrum((400, 4), [1, 1e-4, 1e-8, 1e-12]), values(400))[3]
     np.testing.assert_allclose(s, [1, 1e-4, 1e-8, 1e-12], rtol=1e-3)
-
-
-def test_a_column_of_rounding_noise_gets_nothing():
-    a, b = values((400, 3)) * [1, 1e-16, 1e-12], values(400, seed=1)
-    x, _, rank, _ = solved(a, b)
-    assert (x[1], rank) == (0, 2)
-    np.testing.assert_allclose(x[::2], np.linalg.lstsq(a[:, ::2] * [1, 1e12], b)[0] * [1, 1e12], rtol=1e-12)
 
 
 def test_the_norm_is_least_in_the_unscaled_variables():

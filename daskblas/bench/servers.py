@@ -23,10 +23,16 @@ KEY, SECRET, BUCKET = "dummy-key", "dummy-secret-7f3a9c", "matrices"
 class S3Server:
     port: int
     is_minio: bool
+    certificate: str | None = None
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"endpoint_url": f"http://127.0.0.1:{self.port}", "key": KEY, "secret": SECRET}
+        options = {"endpoint_url": f"http://127.0.0.1:{self.port}", "key": KEY, "secret": SECRET}
+        tls = {
+            "endpoint_url": f"https://127.0.0.1:{self.port}",
+            "client_kwargs": {"verify": self.certificate},
+        }
+        return options | tls if self.certificate else options
 
     def filesystem(self) -> s3fs.S3FileSystem:
         return s3fs.S3FileSystem(**self.options, use_listings_cache=False)
@@ -54,12 +60,15 @@ def free_port() -> int:
 
 
 @contextmanager
-def s3_server(folder: str) -> Iterator[S3Server]:
+def s3_server(folder: str, tls: str | None = None) -> Iterator[S3Server]:
+    """`tls` is a folder with `public.crt` and `private.key`."""
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
-    server = S3Server(free_port(), is_minio=shutil.which("minio") is not None)
+    server = S3Server(free_port(), shutil.which("minio") is not None, tls and f"{tls}/public.crt")
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(server.port)]
+    command += ["-c", f"{tls}/public.crt", "-k", f"{tls}/private.key"] if tls else []
     if server.is_minio:
         command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{server.port}", folder]
+        command += ["--certs-dir", tls] if tls else []
     settings = {
         "MINIO_ROOT_USER": KEY,
         "MINIO_ROOT_PASSWORD": SECRET,

@@ -17,6 +17,7 @@ from tornado.ioloop import PeriodicCallback
 from daskblas.cluster.events import TOPIC
 from daskblas.cluster.homes import Homes
 from daskblas.cluster.paces import LONG_SECONDS, SLOW, STUCK_SECONDS, Paces
+from daskblas.cluster.states import place_again
 from daskblas.cluster.tags import tag_of
 from daskblas.plan.summary import work_of
 
@@ -222,11 +223,7 @@ class Balance(SchedulerPlugin):
 
     def _restart(self, task: Any, taker: Any) -> None:
         """The first attempt is cancelled, and ends at its next read or write."""
-        restarts, before = self._watched[str(task.key)].restarts + 1, task.worker_restrictions
-        task.worker_restrictions = {taker.address}
-        try:
-            self._scheduler.transitions({task.key: "released"}, f"daskblas-overdue-{time.time()}")
-        finally:
-            task.worker_restrictions = before
+        restarts = self._watched[str(task.key)].restarts + 1
+        place_again(self._scheduler, task, taker)
         if (watch := self._watched.get(str(task.key))) is not None:
             watch.restarts = restarts

@@ -1,28 +1,14 @@
-"""The plugin that lets a task see that its worker has cancelled it."""
+"""Letting a task see that its worker has cancelled it."""
 
 from __future__ import annotations
 
-from typing import Any
-
-from distributed import Reschedule, WorkerPlugin
+from distributed import Reschedule
 from distributed.utils import thread_state
 
 from daskblas.storage import halting
 
 
-def install_halting(client: Any) -> None:
-    client.register_plugin(HaltCancelled())
-
-
-class HaltCancelled(WorkerPlugin):
-    name = "daskblas-halting"
-    idempotent = True
-
-    def setup(self, worker: Any) -> None:
-        halting.finders.add(_check_of_this_thread)
-
-
-def _check_of_this_thread() -> halting.Check | None:
+def check_of_this_thread() -> halting.Check | None:
     worker = getattr(thread_state, "execution_state", {}).get("worker")
     if worker is None or (task := worker.state.tasks.get(getattr(thread_state, "key", None))) is None:
         return None

@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from daskblas.cluster.plugins import HOME, RESOURCE
+from daskblas.cluster.memory import RESOURCE
+from daskblas.cluster.plugins import HOME
 from daskblas.cluster.tags import tag_of
 
 _UNFINISHED = {"waiting", "no-worker", "queued", "processing"}

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import tempfile
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import replace
 from numbers import Real
 from typing import Any, NamedTuple, get_args
@@ -16,9 +18,17 @@ from dask.utils import parse_bytes
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from daskblas.cluster.install import install_plugins
-from daskblas.cluster.memory import GPU_RESOURCE, check_fits, limit_of, usable_bytes, usable_device_bytes
-from daskblas.cluster.plugins import declare_devices
+from daskblas.cluster.install import install_plugins, remove_plugins
+from daskblas.cluster.memory import (
+    GPU_RESOURCE,
+    OWNERS_GPU_RESOURCE,
+    check_fits,
+    limit_of,
+    usable_bytes,
+    usable_device_bytes,
+)
+from daskblas.cluster.states import UNFIT
+from daskblas.cluster.versions import refusal
 from daskblas.errors import UsageError
 from daskblas.kernels.dispatch import local_gpu
 from daskblas.plan.machine import DEVICE_COPIES, Device, Machine
@@ -30,6 +40,9 @@ _WORKERS_TO_COME = 4
 _GPU_FLOPS_PER_SECOND = 2e12  # between cards for games and for data centres, in double precision
 _WANTS_GPU = "daskblas.device is 'gpu', or an operand has CuPy chunks, so the work needs a GPU"
 
+trial_memory: ContextVar[int | None] = ContextVar("daskblas_trial_memory", default=None)
+"""A budget that is being tried in the place of the setting."""
+
 
 def active_client() -> Client | None:
     """The client that `compute` would use."""
@@ -40,9 +53,45 @@ def active_client() -> Client | None:
     return owner if isinstance(owner, Client) else None
 
 
-def _workers(client: Client) -> list[dict[str, Any]]:
-    workers = client.scheduler_info(n_workers=-1)["workers"]
-    return [{**worker, "address": address} for address, worker in workers.items()]
+def _asynchronous_client() -> Client | None:
+    """The client that `compute` would use, if it can only be awaited."""
+    try:
+        get_scheduler()
+    except RuntimeError:
+        with suppress(ValueError):
+            return Client.current()
+    return None
+
+
+def refuse_asynchronous(what: str) -> None:
+    if _asynchronous_client() is not None:
+        raise UsageError(
+            f"{what} waits for its work, so it cannot use an asynchronous Client: "
+            "call it in a thread with a Client that is not"
+        )
+
+
+def detach(client: Client | None = None) -> None:
+    """Remove daskblas's plugins from the cluster of `client`, by default the active one.
+
+    The next call of daskblas in this process installs them again. Raises `UsageError` while tasks of
+    daskblas are unfinished there, or if there is no client.
+    """
+    refuse_asynchronous("detach")
+    if not isinstance(client := client or active_client(), Client):
+        raise UsageError("detach needs a Client: create one, or pass it")
+    remove_plugins(client)
+
+
+def fit_workers(client: Client) -> list[dict[str, Any]]:
+    """Those that have this daskblas. Raises if there are only others."""
+    info = (
+        client.cluster.scheduler_info if client.asynchronous and client.cluster else client.scheduler_info(-1)
+    )
+    workers = [{**worker, "address": address} for address, worker in info.get("workers", {}).items()]
+    if workers and all(UNFIT in worker for worker in workers):
+        raise refusal({f"worker {worker['address']}": worker[UNFIT] for worker in workers})
+    return [worker for worker in workers if UNFIT not in worker]
 
 
 def _is_loopback(address: str) -> bool:
@@ -68,7 +117,7 @@ def current_machine(device: Device | None = None) -> Machine:
     """For `device`, or else the configured one. Also makes sure that the client's cluster honours tags."""
     memory, count, device = _memory_setting(), _workers_setting(), device or _device_setting()
     rates = _rates_setting()
-    if (client := active_client()) is None:
+    if (client := active_client() or _asynchronous_client()) is None:
         offers, cores = [_local_offer(device)], CPU_COUNT
         slots = count
     else:
@@ -121,10 +170,9 @@ def _local_offer(device: Device) -> _Offer:
 
 
 def _cluster_offers(client: Client, device: Device) -> list[_Offer]:
-    install_plugins(client)
-    if device != "cpu":
-        declare_devices(client)
-    workers = _workers(client)
+    if not client.asynchronous:
+        install_plugins(client, devices=device != "cpu")
+    workers = fit_workers(client)
     offers = [
         _Offer(
             worker["nthreads"],
@@ -137,20 +185,32 @@ def _cluster_offers(client: Client, device: Device) -> list[_Offer]:
     if device == "gpu":
         offers = [x for x in offers if x.device_memory]
         # A worker that is still starting has not yet said what it has.
-        if not offers and workers and all(worker["status"] != "init" for worker in workers):
-            reasons = "; ".join(sorted(set(client.run(_why_no_gpu, on_error="ignore").values())))
+        if (
+            not (offers or client.asynchronous)
+            and workers
+            and all(worker["status"] != "init" for worker in workers)
+        ):
+            reasons = "; ".join(
+                sorted(
+                    set(
+                        client.run(
+                            _why_no_gpu, workers=[x["address"] for x in workers], on_error="ignore"
+                        ).values()
+                    )
+                )
+            )
             raise UsageError(f"{_WANTS_GPU}, but no worker has one ({reasons})")
     to_come = _Offer(1, usable_bytes(_MEMORY_TO_COME), _DEVICE_MEMORY_TO_COME * (device == "gpu"))
     return offers or [to_come] * _WORKERS_TO_COME
 
 
 def _why_no_gpu() -> str:
-    return gpu if isinstance(gpu := local_gpu(), str) else f"its resource {GPU_RESOURCE} is 0"
+    return gpu if isinstance(gpu := local_gpu(), str) else f"its resource {OWNERS_GPU_RESOURCE} is 0"
 
 
 def check_some_worker_fits(needed: int) -> None:
     client = active_client()
-    if limits := [worker["memory_limit"] or 0 for worker in (_workers(client) if client else ())]:
+    if limits := [worker["memory_limit"] or 0 for worker in (fit_workers(client) if client else ())]:
         check_fits(needed, max(limits) if all(limits) else None, "the largest worker")
 
 
@@ -160,7 +220,7 @@ def scratch_root() -> str:
 
 
 def _memory_setting() -> int | None:
-    value = dask.config.get("daskblas.memory", None)
+    value = trial_memory.get() or dask.config.get("daskblas.memory", None)
     if value is None:
         return None
     try:

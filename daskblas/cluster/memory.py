@@ -9,10 +9,12 @@ from distributed.system import MEMORY_LIMIT
 from daskblas.errors import BudgetError
 from daskblas.plan.summary import format_bytes
 
-GPU_RESOURCE = "GPU_MEMORY"
+# Under names of their own, so that no resource of a user's changes its meaning.
+RESOURCE, GPU_RESOURCE = "DASKBLAS_MEMORY", "DASKBLAS_GPU_MEMORY"
+OWNERS_GPU_RESOURCE = "GPU_MEMORY"
 
 _SPILL_FRACTION = 0.7  # Dask's defaults: above this share of its limit a worker spills,
-_PAUSE_FRACTION = 0.8  # and above this one it starts no task
+PAUSE_FRACTION = 0.8  # and above this one it starts no task
 _PROCESS_BYTES = 200_000_000  # the interpreter, the libraries and BLAS's own buffers
 _DEVICE_FRACTION = 0.8  # above this share of a GPU's memory, dask-cuda spills
 _CONTEXT_BYTES = 500_000_000  # CUDA's context, and the workspaces of its libraries
@@ -34,7 +36,7 @@ def usable_device_bytes(total: int) -> int:
 
 
 def check_fits(needed: int, limit: int | None, worker: Any) -> None:
-    if limit and needed > _PAUSE_FRACTION * limit:
+    if limit and needed > PAUSE_FRACTION * limit:
         raise BudgetError(
             f"a task needs {format_bytes(needed)}, but {worker} has a memory limit of {format_bytes(limit)}: "
             "lower daskblas.memory, use smaller chunks, or create the client before the result",

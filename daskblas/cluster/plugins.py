@@ -1,68 +1,31 @@
-"""The plugins that turn tags into Dask's priorities, resources and worker restrictions."""
+"""The plugin that turns tags into Dask's priorities, resources and worker restrictions."""
 
 from __future__ import annotations
 
-import asyncio
 import time
 from collections.abc import Mapping
 from typing import Any
-from weakref import WeakSet
 
-from distributed import SchedulerPlugin, WorkerPlugin
+from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
 from daskblas.cluster.annotated import annotations_of
-from daskblas.cluster.memory import GPU_RESOURCE, limit_of, usable_bytes, usable_device_bytes
+from daskblas.cluster.memory import GPU_RESOURCE, RESOURCE
+from daskblas.cluster.queues import KeepMoving
+from daskblas.cluster.states import MARK, UNFIT, ask_for, fail, is_fit
 from daskblas.cluster.tags import tag_of
-from daskblas.kernels.dispatch import local_gpu
+from daskblas.cluster.versions import SpareUnfitWorkers, refusal
 from daskblas.plan.machine import DEVICE_COPIES
 
-RESOURCE = "MEMORY"
-_MARK = "daskblas"
 HOME = "daskblas-home"
 _ON_GPU = "daskblas-gpu"
 _MILLISECONDS_BETWEEN_CHECKS = 100
 _SECONDS_WITHOUT_GPU = 60.0  # time for a worker to restart
 
-_declaring: WeakSet[Any] = WeakSet()
-
 
 def install_tags(client: Any) -> None:
-    client.register_plugin(DeclareMemory())
-    client.register_plugin(ApplyTags())
-
-
-def declare_devices(client: Any) -> None:
-    """Apart from the tags, so that work for the CPU opens no GPU."""
-    if client not in _declaring:
-        client.register_plugin(DeclareDevice())
-        _declaring.add(client)
-
-
-class DeclareDevice(WorkerPlugin):
-    """Offers the usable memory of the worker's GPU as a resource, unless its owner has declared an amount."""
-
-    name = "daskblas-device"
-    idempotent = True
-
-    async def setup(self, worker: Any) -> None:
-        if GPU_RESOURCE not in worker.state.total_resources:
-            gpu = await asyncio.to_thread(local_gpu)
-            if not isinstance(gpu, str):
-                await worker.set_resources(**{GPU_RESOURCE: usable_device_bytes(gpu.memory)})
-
-
-class DeclareMemory(WorkerPlugin):
-    """Offers the worker's usable memory as a resource, unless its owner has declared an amount."""
-
-    name = "daskblas-memory"
-    idempotent = True
-
-    async def setup(self, worker: Any) -> None:
-        if RESOURCE not in worker.state.total_resources:
-            await worker.set_resources(
-                **{RESOURCE: usable_bytes(limit_of(worker.memory_manager.memory_limit))}
-            )
+    for plugin in (ApplyTags(), KeepMoving(), SpareUnfitWorkers()):
+        client.register_plugin(plugin)
 
 
 class ApplyTags(SchedulerPlugin):
@@ -90,16 +53,16 @@ class ApplyTags(SchedulerPlugin):
                 continue
             if own := annotations_of(state.run_spec):
                 _annotate(scheduler, state, own)
-            if (tag := tag_of(state.run_spec)) is None or _MARK in (annotations := state.annotations or {}):
+            if (tag := tag_of(state.run_spec)) is None or MARK in (annotations := state.annotations or {}):
                 continue
             state.priority = (state.priority[0] - tag.priority, *state.priority[1:])
-            state.annotations = annotations | {"priority": -state.priority[0], _MARK: True}
+            state.annotations = annotations | {"priority": -state.priority[0], MARK: True}
             # Resources together with allow_other_workers can shut a worker down.
             if not state.loose_restrictions and RESOURCE not in (state.resource_restrictions or {}):
-                _ask_for(state, _at_most(tag.memory, most))
+                ask_for(state, _at_most(tag.memory, most))
                 threads = gpu_threads if tag.device == "gpu" else every_thread
                 if tag.device == "gpu" and GPU_RESOURCE not in state.resource_restrictions:
-                    _ask_for(state, _at_most(DEVICE_COPIES * tag.memory, most_on_gpu), GPU_RESOURCE)
+                    ask_for(state, _at_most(DEVICE_COPIES * tag.memory, most_on_gpu), GPU_RESOURCE)
                     state.annotations[_ON_GPU] = True
                 if (
                     tag.home is not None
@@ -110,25 +73,31 @@ class ApplyTags(SchedulerPlugin):
                     state.annotations[HOME] = True
 
     def _wake_waiting_tasks(self) -> None:
-        scheduler, runnable = self._scheduler, []
+        scheduler, runnable, hopeless = self._scheduler, [], []
         waits_for_gpu = False
         for state in scheduler.unrunnable if scheduler.running else ():
             asked = (state.resource_restrictions or {}).get(RESOURCE)
-            if asked is None or _MARK not in (state.annotations or {}):
+            if asked is None or MARK not in (state.annotations or {}):
                 continue
             if state.annotations.pop(HOME, False):  # its worker has left or paused, or is too small
                 state.worker_restrictions = None
-            _ask_for(state, None)
+            ask_for(state, None)
             if _ON_GPU in state.annotations:
                 waits_for_gpu |= not self._find_gpu(state)
             allowed = scheduler.valid_workers(state)
-            offers = [w.resources.get(RESOURCE) for w in (scheduler.running if allowed is None else allowed)]
-            if offers:
+            allowed = scheduler.running if allowed is None else allowed
+            # A fit worker that has just joined declares its memory in a moment.
+            if most := max((w.resources.get(RESOURCE, 0) for w in allowed), default=0):
                 runnable.append(state)
-                most = max(filter(None, offers), default=None)
-                asked = most and min(asked, most)
-            _ask_for(state, asked)
+                asked = min(asked, most)
+            elif (
+                allowed and len(scheduler.running) == len(scheduler.workers) and not any(map(is_fit, allowed))
+            ):
+                hopeless.append((state, allowed))
+            ask_for(state, asked)
         self._no_gpu_since = (self._no_gpu_since or time.monotonic()) if waits_for_gpu else None
+        for state, workers in hopeless:
+            fail(scheduler, [state], refusal({f"worker {w.address}": w.extra[UNFIT] for w in workers}))
         if runnable:
             runnable.sort(key=lambda state: state.priority, reverse=True)
             scheduler.transitions(
@@ -138,7 +107,7 @@ class ApplyTags(SchedulerPlugin):
     def _find_gpu(self, state: Any) -> bool:
         """Ask for no more than a GPU offers. If none comes, let the task run without one, and so raise."""
         asked, scheduler = (state.resource_restrictions or {})[GPU_RESOURCE], self._scheduler
-        _ask_for(state, None, GPU_RESOURCE)
+        ask_for(state, None, GPU_RESOURCE)
         allowed = scheduler.valid_workers(state)
         offers = [w.resources[GPU_RESOURCE] for w in _gpus(scheduler) if allowed is None or w in allowed]
         paused = any(w.resources.get(GPU_RESOURCE) for w in scheduler.workers.values()) and not _gpus(
@@ -146,7 +115,7 @@ class ApplyTags(SchedulerPlugin):
         )
         since = self._no_gpu_since or time.monotonic()
         if offers or paused or time.monotonic() - since < _SECONDS_WITHOUT_GPU:
-            _ask_for(state, _at_most(asked, max(offers, default=None)), GPU_RESOURCE)
+            ask_for(state, _at_most(asked, max(offers, default=None)), GPU_RESOURCE)
         else:
             del state.annotations[_ON_GPU]
         return bool(offers or paused)
@@ -166,16 +135,8 @@ def _gpus(scheduler: Any) -> list[Any]:
 
 def _threads_in_order(workers: Any) -> list[str]:
     """The address of each worker, once for each of its threads."""
-    return sorted(worker.address for worker in workers for _ in range(worker.nthreads))
+    return sorted(worker.address for worker in filter(is_fit, workers) for _ in range(worker.nthreads))
 
 
 def _at_most(nbytes: float, most: float | None) -> float:
     return max(1, nbytes) if most is None else min(max(1, nbytes), most)
-
-
-def _ask_for(state: Any, nbytes: float | None, resource: str = RESOURCE) -> None:
-    others = {
-        name: amount for name, amount in (state.resource_restrictions or {}).items() if name != resource
-    }
-    state.resource_restrictions = (others if nbytes is None else others | {resource: nbytes}) or None
-    state.annotations["resources"] = state.resource_restrictions or {}

@@ -14,6 +14,7 @@ import dask.threaded
 from dask._task_spec import convert_legacy_graph
 from dask.base import get_scheduler
 from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Alias, Task
 from distributed.shuffle._core import P2PBarrierTask
 from tqdm import tqdm
@@ -102,9 +103,9 @@ def afresh(
 ) -> tuple[Mapping[Any, Any], dict[Any, Any]]:
     """The optimised tasks for `keys`, and the new names of those that were renamed."""
     tasks = da.optimize(graph, [*keys, *(watchers or ())])
-    if watchers:
+    if watchers or isinstance(tasks, HighLevelGraph):  # as it is if fusion is turned off
         tasks = convert_legacy_graph(dict(tasks))
-        for key, watcher in watchers.items():
+        for key, watcher in (watchers or {}).items():
             task = tasks[key]
             # Fusing a chain leaves an alias under its last key.
             if isinstance(task, Alias) and isinstance(tasks.get(task.target), Task):

@@ -15,7 +15,7 @@ from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task
 from distributed import Client, wait
 
-from daskblas.cluster.machine import active_client
+from daskblas.cluster.machine import active_client, fit_workers, refuse_asynchronous
 from daskblas.cluster.run import afresh
 from daskblas.errors import UsageError
 
@@ -28,6 +28,7 @@ class Session:
     """Runs on the scheduler that is active when it is made. Tasks refer to kept values by their keys."""
 
     def __init__(self) -> None:
+        refuse_asynchronous("an operator or an iterative solver")
         self.client = active_client()
         get = get_scheduler()
         # A process pool would be sent everything that is kept, for every run.
@@ -62,7 +63,7 @@ class Session:
         Dask never wakes a waiting task whose worker is gone, even if it allows other workers. So no task may
         keep its place: it would wait for ever when its result is lost.
         """
-        threads = client.nthreads()
+        threads = {worker["address"]: worker["nthreads"] for worker in fit_workers(client)}
         slots = sorted((i, worker) for worker, count in threads.items() for i in range(count))
         if not slots:
             return None

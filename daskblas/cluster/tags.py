@@ -50,6 +50,8 @@ class Tag:
     """Without it, the time of a task that has flops cannot be predicted."""
     alone: bool = False
     """No other task may lower its `threads`, which would change its rounding or halve its speed."""
+    scratch: str | None = None
+    """The name of its graph's scratch folder, which must stay while a scheduler knows the task."""
 
 
 class TaggedTask(Task):

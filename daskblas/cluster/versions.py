@@ -1,40 +1,50 @@
-"""Making sure that the scheduler and every worker have the client's daskblas."""
+"""Finding the processes that lack the client's daskblas, and keeping its tasks away from such workers."""
 
 from __future__ import annotations
 
+import asyncio
+import io
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from distributed import SchedulerPlugin, WorkerPlugin
+import cloudpickle
+import numpy as np
+from dask.task_spec import DataNode
+from distributed import SchedulerPlugin, rpc
 
+from daskblas.cluster.states import MARK, UNFIT, ask_for, is_fit, place_again
+from daskblas.cluster.tags import tag_of
 from daskblas.errors import UsageError
 
-_TOPIC = "daskblas-unfit-worker"
 _MOST_NAMED = 3
+_STATUS_CHANGE = "worker-status-change"
+_SECONDS_TO_ANSWER = 20
 
 
-def check_versions(client: Any) -> None:
-    """Raise for the processes that are there. A worker that comes later and is unfit does not start."""
-    wanted = import_module("daskblas").__version__
-    complaint = _complaint_maker(wanted)
-    found = {"the scheduler": client.run_on_scheduler(complaint)}
-    answers = client.run(complaint, on_error="ignore")  # a worker may leave meanwhile
-    found |= {f"worker {address}": answer for address, answer in sorted(answers.items())}
-    advice = (
-        f"install daskblas {wanted}, as the client has, on the scheduler and all workers, and restart them"
+def check_scheduler(client: Any) -> None:
+    if answer := client.run_on_scheduler(complaint_maker()):
+        raise refusal({"the scheduler": answer})
+
+
+def refusal(answers: dict[str, str]) -> UsageError:
+    unfit, wanted = [f"{who} {answer}" for who, answer in sorted(answers.items())], _version()
+    more = f"; and {len(unfit) - _MOST_NAMED} more" if len(unfit) > _MOST_NAMED else ""
+    return UsageError(
+        f"{'; '.join(unfit[:_MOST_NAMED])}{more}: install daskblas {wanted}, as the client has, "
+        "on the scheduler and the workers, and restart them"
     )
-    if unfit := [f"{who} {answer}" for who, answer in found.items() if answer]:
-        more = f"; and {len(unfit) - _MOST_NAMED} more" if len(unfit) > _MOST_NAMED else ""
-        raise UsageError(f"{'; '.join(unfit[:_MOST_NAMED])}{more}: {advice}")
-    client.register_plugin(ReportUnfitWorkers())
-    for plugin in _gate(complaint, advice):
-        client.register_plugin(plugin)
 
 
-def _complaint_maker(wanted: str) -> Callable[[], str | None]:
+def _version() -> str:
+    return import_module("daskblas").__version__
+
+
+def complaint_maker() -> Callable[[], str | None]:
     """What is defined inside a function travels as code, and so runs where daskblas is missing."""
+    wanted = _version()
 
     def complaint() -> str | None:
         try:
@@ -49,53 +59,82 @@ def _complaint_maker(wanted: str) -> Callable[[], str | None]:
     return complaint
 
 
-def _gate(complaint: Callable[[], str | None], advice: str) -> list[Any]:
-    """Two plugins: a worker starts although a `setup` fails, but not if it cannot load a plugin."""
-
-    class Report(WorkerPlugin):
-        name = "daskblas-version-report"
-        idempotent = True
-
-        def setup(self, worker: Any) -> None:
-            if answer := complaint():
-                worker.log_event(_TOPIC, {"message": f"worker {worker.address} {answer}: {advice}"})
-
-    class Refuse(WorkerPlugin):
-        name = "daskblas-version"
-        idempotent = True
-
-        def __getstate__(self) -> bool:
-            return True
-
-        def __setstate__(self, _: bool) -> None:
-            if answer := complaint():
-                raise RuntimeError(f"this worker {answer}: {advice}")
-
-    return [Report(), Refuse()]
-
-
-class ReportUnfitWorkers(SchedulerPlugin):
-    """Warns the clients. If no other worker is there, what waits for one fails instead of hanging."""
+class SpareUnfitWorkers(SchedulerPlugin):
+    """Such a worker serves others. What needs daskblas asks for a resource that it does not offer."""
 
     name = "daskblas-unfit-workers"
     idempotent = True
 
     async def start(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        self._unfit: dict[str, str] = {}
+        self._scheduler, self._change = scheduler, scheduler.stream_handlers[_STATUS_CHANGE]
+        self._held: dict[str, list[dict[str, Any]]] = {}
+        scheduler.stream_handlers[_STATUS_CHANGE] = self._change_when_known
+        await self._look_at(list(scheduler.workers.values()))
 
-    def log_event(self, topic: str, msg: Any) -> None:
-        if topic == _TOPIC:
-            self._unfit[msg["worker"]] = msg["message"]
-            self._scheduler.log_event("warn", msg["message"])
+    async def close(self) -> None:
+        self._scheduler.stream_handlers[_STATUS_CHANGE] = self._change
 
-    def remove_worker(self, scheduler: Any, worker: str, *, stimulus_id: str, **_: Any) -> None:
-        if (message := self._unfit.pop(worker, None)) is None or scheduler.workers:
+    def _change_when_known(self, **message: Any) -> None:
+        """A worker exits if it is sent a task that it cannot load, so it is first asked what it has."""
+        worker = self._scheduler.workers.get(message["worker"])
+        if worker is None or worker.status.name != "init":
+            self._change(**message)
             return
-        error = pickle.dumps(UsageError(message))
-        for task in [*scheduler.unrunnable, *scheduler.queued]:
-            if task.state in ("no-worker", "queued"):
-                after = scheduler.transition(
-                    task.key, "erred", exception=error, cause=task.key, stimulus_id=stimulus_id
-                )
-                scheduler.transitions(after, stimulus_id)
+        if worker.address not in self._held:
+            self._scheduler.loop.add_callback(self._admit, worker)
+        self._held.setdefault(worker.address, []).append(message)
+
+    async def _admit(self, worker: Any) -> None:
+        try:
+            await self._look_at([worker])
+        finally:
+            for message in self._held.pop(worker.address):
+                self._change(**message)
+
+    async def _look_at(self, workers: list[Any]) -> None:
+        await asyncio.gather(*map(self._ask, workers))
+        if not all(map(is_fit, workers)):
+            self._restrict(list(self._scheduler.tasks.values()))
+
+    async def _ask(self, worker: Any) -> None:
+        with suppress(OSError):  # it has left, or hangs
+            async with rpc(worker.address, connection_args=self._scheduler.connection_args) as remote:
+                asking = remote.run(function=cloudpickle.dumps(complaint_maker()), args=pickle.dumps(()))
+                if answer := (await asyncio.wait_for(asking, _SECONDS_TO_ANSWER)).get("result"):
+                    worker.extra = worker.extra | {UNFIT: answer}
+
+    def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
+        if not all(map(is_fit, scheduler.workers.values())):
+            self._restrict(filter(None, map(scheduler.tasks.get, tasks)))
+
+    def _restrict(self, tasks: Iterable[Any]) -> None:
+        """Dask's own tasks may need daskblas too, such as those that slice what `from_zarr` has opened."""
+        scheduler, found = self._scheduler, set()
+        for task in tasks:
+            if task.run_spec is not None and (tag_of(task.run_spec) or _refers_to_daskblas(task.run_spec)):
+                found |= {task, *(task.dependents if isinstance(task.run_spec, DataNode) else ())}
+        for task in found:
+            is_free = MARK not in (task.annotations or {}) and not task.loose_restrictions
+            if is_free and task.state != "processing":
+                task.annotations = (task.annotations or {}) | {MARK: True}
+                ask_for(task, 1)
+                if task.state == "queued":  # the queue heeds no restrictions
+                    place_again(scheduler, task)
+
+
+class _Searcher(cloudpickle.Pickler):
+    """Pickling visits everything that a task could use. Nothing is kept."""
+
+    has_found = False
+
+    def persistent_id(self, item: Any) -> int | None:
+        module = getattr(item if callable(item) else type(item), "__module__", None)
+        self.has_found |= str(module).partition(".")[0] == "daskblas"
+        return 0 if self.has_found or isinstance(item, np.ndarray | bytes) else None
+
+
+def _refers_to_daskblas(task: Any) -> bool:
+    searcher = _Searcher(io.BytesIO())
+    with suppress(Exception):
+        searcher.dump(task)
+    return searcher.has_found

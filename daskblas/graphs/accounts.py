@@ -101,7 +101,7 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
             if (
                 source.staged_as
                 and source.lazy
-                and source.graph
+                and source.graph is not None
                 and not (choice.form.refusal or recipe_behind(source))
             ):
                 yield (

@@ -5,14 +5,15 @@ A tile is never changed, and is named (sheet, row, column). A fact is a short ve
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.errors import LinAlgError, NotFoundError
+from daskblas.errors import LinAlgError
 from daskblas.graphs.gemm_tasks import GemmJob, TileSpec, multiply
 from daskblas.graphs.graph import held_bytes, token_of
 from daskblas.kernels.gemm import GemmKernel
@@ -20,8 +21,8 @@ from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.source import Inputs, Source
 from daskblas.plan import grid as g
-from daskblas.storage.journal import Facts, Kept, Name, digest_of, keep, read_note, write_note
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.journal import Facts, Kept, Name, forget_notes, keep, read_note, write_note
+from daskblas.storage.scratch import LostScratchError, Scratch, digest_of
 
 SHEET = "factor"
 """Where a factorisation leaves its triangles."""
@@ -38,6 +39,17 @@ class Desk:
     scratch: Scratch | None
     resumes: bool
     lanes: int
+    rewrites: bool = False
+    """Whether steps delete the tiles that they have read, so that a lost one takes all steps again."""
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        try:
+            yield
+        except LostScratchError:
+            if self.rewrites and self.scratch:
+                forget_notes(self.scratch)
+            raise
 
 
 @dataclass(frozen=True, repr=False)
@@ -119,6 +131,18 @@ class Board:
         with phase("write"):
             self.new_tiles[name] = keep(tile, self.desk.scratch)
 
+    def noted_outcome(self, note: str) -> tuple[dict[Name, Kept], Facts] | None:
+        """What an earlier attempt at this step left, if all of it is as it was."""
+        assert self.desk.scratch is not None
+        found = read_note(self.desk.scratch, note)
+        try:
+            with phase("read"):
+                for tile in found[0].values() if found else ():
+                    tile.whole()
+        except LostScratchError:
+            return None
+        return found
+
     def note(self, name: Name, fact: Any) -> None:
         self.facts[name] = self.new_facts[name] = np.array(fact, ndmin=1)
 
@@ -177,17 +201,18 @@ def outcome_of(
     """What step(board, *args) leaves. If the desk resumes, later attempts take that from the `note`."""
     scratch = board.desk.scratch
     journal = scratch if board.desk.resumes else None
-    if journal and (found := read_note(journal, note)):
+    if journal and (found := board.noted_outcome(note)):
         return found
     if scratch:
         scratch.check_visible()
-    try:
-        with holding(board.nbytes):
-            step(board, *args)
-    except NotFoundError:  # another attempt may have finished meanwhile, and deleted what it read
-        if journal and (found := read_note(journal, note)):
-            return found
-        raise
+    with board.desk.reading():
+        try:
+            with holding(board.nbytes):
+                step(board, *args)
+        except LostScratchError:  # another attempt may have finished meanwhile, and deleted what it read
+            if journal and (found := board.noted_outcome(note)):
+                return found
+            raise
     if journal:
         write_note(journal, note, board.new_tiles, board.new_facts)
     if scratch and board.spent:
@@ -196,11 +221,23 @@ def outcome_of(
 
 
 def perform(
-    desk: Desk, name: str, step: Callable[..., None], args: tuple[Any, ...], inputs: Inputs, *before: Done
+    desk: Desk,
+    name: str,
+    step: Callable[..., None],
+    args: tuple[Any, ...],
+    inputs: Inputs,
+    *given: Done | list[Done],
 ) -> Done:
+    before = [done for x in given for done in (x if isinstance(x, list) else [x])]
     rests_on = _agreed(before)
     found = outcome_of(Board(desk, inputs, before), token_of(name, rests_on), step, args)
     return Done(name, digest_of_all(*found), rests_on, *found)
+
+
+def collected(*steps: Done) -> list[Done]:
+    """For the many steps that use all of these. The seal still compares what they rest on."""
+    _agreed(steps)
+    return [replace(step, rests_on={}) for step in steps]
 
 
 def seal(

@@ -23,6 +23,7 @@ from daskblas.operands.source import Namer
 from daskblas.plan import grid as g
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.square import plan_cholesky
+from daskblas.plan.summary import Cost
 from daskblas.plan.tiles import links
 
 
@@ -48,10 +49,10 @@ class Cholesky:
         )
         stage = replace(self, a=self.a.with_operand(operand))
         steps, job = Steps(graph, "cholesky", stage, plan), _Job(stage.a, plan.rows)
-        made: dict[tuple[int, int], TaskRef] = {}
+        made: list[list[TaskRef]] = [[] for _ in plan.rows[1:]]
         for j in range(len(plan.rows) - 1):
             for i in range(j, len(plan.rows) - 1):
-                made[i, j] = _add_tile(steps, job, i, j, made)
+                made[i].append(_add_tile(steps, job, i, j, made))
         words = n**3 / (3 * math.sqrt(2 * graph.machine.memory / self.dtype.itemsize))
         bound = max(int(words * self.dtype.itemsize), bytes_once(layout_of(operand, "a")) // 2)
         return steps.seal((SHEET,), (plan.rows, plan.rows), bound)
@@ -69,21 +70,23 @@ class _Job:
         return range(self.edges[i], self.edges[i + 1])
 
 
-def _add_tile(steps: Steps, job: _Job, i: int, j: int, made: dict[tuple[int, int], TaskRef]) -> TaskRef:
+def _add_tile(steps: Steps, job: _Job, i: int, j: int, made: list[list[TaskRef]]) -> TaskRef:
     count, m, n = len(job.edges) - 1, len(job.span(i)), len(job.span(j))
     # Looking ahead: the next diagonal tile goes before the rest of this column.
     turn = ((j - 1) * count + j + 0.5 if i == j > 0 else j * count + i) / count**2
     parts, after = links(j, steps.plan.lookahead or (1,) * (i == j)), []
     for link, part in enumerate(parts):
-        last, depths = part is parts[-1], [len(job.span(k)) for k in part]
-        after += [made[row, k] for row in {i, j} for k in part]
-        tiles = [(len(job.span(row)), depth) for row in {i, j} for depth in depths] + [(m, n)] * (link > 0)
-        terms = sum(depths) * (n * (n + 1) / 2 if i == j else m * n)
+        last, depth = part is parts[-1], job.edges[part.stop] - job.edges[part.start]
+        tiles, cost = [(m, n)] * (link > 0), Cost()
+        for row in {i, j}:
+            after += steps.of_line(row, made[row].__getitem__, part)
+            cost += steps.streamed(len(job.span(row)), depth, len(part))
+        terms = depth * (n * (n + 1) / 2 if i == j else m * n)
         if last and i > j:
-            after.append(made[j, j])
+            after.append(made[j][j])
             tiles.append((n, n))
         terms += last * (n**3 / 6 if i == j else m * n * n / 2)
-        cost = steps.work(terms) + steps.moved(tiles) + steps.moved([(m, n)], written=True)
+        cost += steps.work(terms) + steps.moved(tiles) + steps.moved([(m, n)], written=True)
         label = "update" if not last else "potrf" if i == j else "trsm"
         reads = job.a.reads(job.stored(job.span(i), job.span(j))) if link == 0 else ()
         after = [steps.add(label, (i, j, link), turn, cost, _step, job, i, j, part, after=after, reads=reads)]

@@ -25,6 +25,7 @@ from daskblas.operands.source import Namer
 from daskblas.operands.sources.thin import thin_product
 from daskblas.plan import grid as g
 from daskblas.plan.gemm import GemmPlan, GemmProblem, lower_bound_bytes, order_of_steps, plan_gemm
+from daskblas.plan.limits import check_tasks
 from daskblas.plan.machine import Machine
 from daskblas.plan.predict import Work, is_single
 from daskblas.plan.summary import Cost
@@ -126,6 +127,7 @@ class Product:
             lambda x: _reads(x[1])[: len(self.operands)],
             streams=True,
         )
+        check_tasks(g.count(plan.batch + plan.rows + plan.cols + plan.segments) // (1 + plan.triangular))
         graph.algorithms.append(plan.describe())
         graph.lower_bounds[token_of(self.describe(by_token), sink.token)] = lower_bound_bytes(
             problem, graph.machine

@@ -21,7 +21,7 @@ from daskblas.graphs.forms import SHARE_OF_A_TASK
 from daskblas.graphs.reductions import add_passes
 from daskblas.graphs.tiers import Choice, Chooser, Reads
 from daskblas.graphs.uploads import Upload
-from daskblas.meter import holding
+from daskblas.meter import holding, phase
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import literal_values
 from daskblas.operands.results import ResultLayer, any_on_device, layered, result_layers
@@ -29,10 +29,11 @@ from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks, checked_block
 from daskblas.operands.sources.reduced import Reduced
 from daskblas.plan.grid import Box, Shape
+from daskblas.plan.limits import check_tasks
 from daskblas.plan.machine import Device, Machine
 from daskblas.plan.summary import Cost, OperandPlan, work_of
 from daskblas.storage.partials import NOTE_BYTES, discard_partials, load_partial, pieces_for, save_partial
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.scratch import Saved, Scratch, digest_of
 
 P = TypeVar("P")
 
@@ -91,7 +92,9 @@ class Graph:
         self._advice: list[str] = []
 
     def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
-        self.tasks[key] = task = TaggedTask(key, function, *args, tag=self.with_device(tag))
+        check_tasks(len(self.tasks))
+        tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
+        self.tasks[key] = task = TaggedTask(key, function, *args, tag=tag)
         if tag.priority < 0 and self._streamed and any(k[0] in self._streamed for k in task.dependencies):
             # Ahead of the tasks that make more blocks, which would otherwise all run first.
             task.tag = replace(task.tag, priority=tag.priority / 2 + EAGER)
@@ -155,7 +158,7 @@ class Graph:
 
     def _is_large_literal(self, source: Source) -> bool:
         is_large = source.nbytes * SHARE_OF_A_TASK > self.machine.memory
-        return is_large and isinstance(source, Blocks) and bool(source.graph and literal_values(source))
+        return is_large and literal_values(source) is not None
 
     def _is_uploaded(self, source: Source) -> bool:
         """In a graph, a NumPy array would stay in the scheduler's memory, and pile up in the workers'."""
@@ -185,7 +188,7 @@ class Graph:
         self.uses_scratch, saved = True, {}
         if self._is_uploaded(source):
             self._uploads[key] = upload = Upload(source, indices, self.scratch)
-            self.add(key, Tag(EAGER, 0), _manifest, self.scratch, tuple(indices), *upload.names)
+            self.add(key, Tag(EAGER, 0), dict, DataNode(None, upload.saved))
             return
         for index in indices:
             shape, block = source.block_shape(index), (source.token, *index)
@@ -205,7 +208,7 @@ class Graph:
             saved[index] = self.add(
                 (f"stage-{token_of(source.token, self.salt)}", *index), tag, task.func, *task.args
             )
-        self.add(key, Tag(EAGER, 0), _manifest, self.scratch, tuple(saved), *saved.values())
+        self.add(key, Tag(EAGER, 0), _by_key, tuple(saved), *saved.values())
 
     def is_worth_keeping(self, cost: Cost, nbytes: int) -> bool:
         """Whether a partial result of this size should be kept for a rerun, if it took this much work."""
@@ -278,19 +281,18 @@ def _cast(key: Any, shape: Shape, dtype: np.dtype[Any], block: Any) -> NDArray[A
     return checked_block(block, key, dtype, shape).astype(dtype, copy=False)
 
 
-def _save(scratch: Scratch, block: NDArray[Any]) -> str:
-    with holding(block.nbytes):
-        return scratch.save(block)
+def _save(scratch: Scratch, block: NDArray[Any]) -> Saved:
+    with holding(block.nbytes), phase("write"):
+        scratch.check_visible()
+        return scratch.put(block)
 
 
-def _save_block(scratch: Scratch, name: str, rests_on: str, block: NDArray[Any]) -> str:
-    save_partial(scratch, name, block, rests_on)
-    return name
+def _save_block(scratch: Scratch, name: str, rests_on: str, block: NDArray[Any]) -> Saved:
+    return save_partial(scratch, name, block, rests_on)[0]
 
 
-def _check_block(scratch: Scratch, name: str, rests_on: str) -> str:
-    load_partial(scratch, name, rests_on)
-    return name
+def _check_block(scratch: Scratch, name: str, rests_on: str) -> Saved:
+    return Saved(scratch, name, digest_of(load_partial(scratch, name, rests_on)))
 
 
 def _keep(
@@ -300,7 +302,3 @@ def _keep(
         save_partial(scratch, name, values, rests_on, pieces_for(values.nbytes))
         discard_partials(scratch, replaces)
     return values
-
-
-def _manifest(scratch: Scratch, indices: tuple[Shape, ...], *names: str) -> tuple[Scratch, Inputs]:
-    return scratch, _by_key(indices, *names)

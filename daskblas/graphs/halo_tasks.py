@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
 from daskblas.plan.halo import HaloPlan, pieces_of
 from daskblas.storage.lanes import for_each
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.scratch import Saved, Scratch
 
 Constants = tuple[NDArray[Any] | None, NDArray[Any] | None]
 """The source and the mask under a window."""
@@ -61,22 +62,15 @@ class StoredPatch:
     box: Box
     squares: NDArray[np.float64]
     scratch: Scratch
-    name: str
     pieces: Grid
-    fields: int
+    fields: tuple[dict[Shape, Saved], ...]
     replaces: tuple[str, ...]
     """The objects of this tile from the pass before."""
 
-    def names(self, field: int) -> dict[Shape, str]:
-        indices = g.indices(self.pieces)
-        return {index: f"{self.name}-{field}-{i}" for i, index in enumerate(indices)}
-
     def read(self, box: Box, out: NDArray[Any], lanes: int) -> None:
-        blocks = Blocks(self.name, self.pieces, out.dtype, lazy=False, staged_as=self.name)
-        for field in range(self.fields):
-            blocks.read(
-                relative(box, self.box), out[field], {self.name: (self.scratch, self.names(field))}, lanes
-            )
+        blocks = Blocks("patch", self.pieces, out.dtype, lazy=False, staged_as="patch")
+        for field, saved in enumerate(self.fields):
+            blocks.read(relative(box, self.box), out[field], {"patch": saved}, lanes)
 
 
 def relative(box: Box, outer: Box) -> Box:
@@ -155,21 +149,20 @@ def cut_halos(patch: Patch, boxes: Sequence[Box]) -> list[Patch]:
 
 
 def store_patch(job: HaloJob, scratch: Scratch, before: StoredPatch | None, patch: Patch) -> StoredPatch:
-    pieces, fields = pieces_of(patch.box, job.rule.domain, job.plan), range(len(patch.values))
-    replaces = tuple(name for field in fields for name in before.names(field).values()) if before else ()
-    stored = StoredPatch(patch.box, patch.squares, scratch, uuid.uuid4().hex, pieces, len(fields), replaces)
-    origin = g.whole(g.shape_of(patch.box))
-    objects = [
-        (name, patch.values[field][g.within(box, origin)])
-        for field in fields
-        for name, box in zip(stored.names(field).values(), g.boxes(pieces), strict=True)
-    ]
+    pieces = pieces_of(patch.box, job.rule.domain, job.plan)
+    fields = tuple(dict[Shape, Saved]() for _ in patch.values)
+    replaces = tuple(x.name for field in before.fields for x in field.values()) if before else ()
+
+    def put(place: tuple[int, Shape]) -> None:
+        field, index = place
+        values = patch.values[field][g.within(g.part(pieces, index), g.whole(g.shape_of(patch.box)))]
+        fields[field][index] = scratch.put(values, uuid.uuid4().hex)
+
     with holding(patch.values.nbytes), phase("write"):
         scratch.check_visible()
-        for_each(
-            lambda pair: scratch.put(*pair), objects, 1 if scratch.folder.is_local else job.plan.write_lanes
-        )
-    return stored
+        places = itertools.product(range(len(fields)), g.indices(pieces))
+        for_each(put, places, 1 if scratch.folder.is_local else job.plan.write_lanes)
+    return StoredPatch(patch.box, patch.squares, scratch, pieces, fields, replaces)
 
 
 def only_field(patch: Patch) -> NDArray[Any]:

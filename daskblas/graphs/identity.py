@@ -37,14 +37,14 @@ from daskblas.operands.results import Described, layered
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.file import File
-from daskblas.operands.upstream import opened_layers
+from daskblas.operands.sources.stored import Stored
+from daskblas.operands.upstream import Boxes, boxes_read, opened_layers
 from daskblas.plan import grid as g
 from daskblas.plan.machine import MOST_LANES, Machine
 from daskblas.plan.summary import Cost
-from daskblas.storage.journal import digest_of
 from daskblas.storage.lanes import for_each
 from daskblas.storage.ledger import Block, Digests, Ledger
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.scratch import Scratch, digest_of
 
 _HASHED_IN_A_TASK = 2**24  # elements; part of the stored format
 
@@ -78,18 +78,25 @@ class Identity:
 
     def __init__(self, recipes: Sequence[Described], machine: Machine, by_content: bool = True) -> None:
         self._machine, self._stored = machine, stored_in(recipes)
-        self._stamps = self._look(checks=True)
-        self._names = dict(self._stamps)
+        self._reads = {id(recipe): boxes_read(recipe) for recipe in recipes}
+        self._each(lambda source: source.check_unchanged())
+        self._stamps = self._look()
         inputs = dict.fromkeys(x for recipe in recipes for x in inputs_of(recipe) if not _is_lazy(x))
-        for source in inputs:
-            if (blocks := literal_values(source)) is not None:
-                self._names[source] = digest_of_values(source, blocks)
-        unknown = [source for source in inputs if self._names.get(source) is None]
-        self._contents: dict[int, Mapping[Source, str | None]] = {
-            id(x): dict.fromkeys(unknown) for x in recipes
+        self._literals = {
+            x: digest_of_values(x, blocks) for x in inputs if (blocks := literal_values(x)) is not None
         }
-        if by_content and unknown:
-            self._contents |= _contents(recipes, unknown, machine)
+        self._names = {
+            recipe: {x: self._stamps.get((x, reads.get(x, ()))) for x in inputs} | self._literals
+            for recipe, reads in self._reads.items()
+        }
+        unknown = {
+            id(recipe): [x for x in inputs_of(recipe) if x in inputs and self._names[id(recipe)][x] is None]
+            for recipe in recipes
+        }
+        if by_content and any(unknown.values()):
+            parts = {key: _to_hash(self._reads[key], sources) for key, sources in unknown.items()}
+            for key, contents in _contents(parts, machine).items():
+                self._names[key] |= contents
 
     def of(
         self, recipe: Described, on_record: str | None = None, known: Mapping[Source, str] | None = None
@@ -101,81 +108,73 @@ class Identity:
         watched: dict[Source, str] = {
             x: digest(["content", i, x.grid, x.dtype.str]) for i, x in enumerate(watched_in(recipe))
         }
-        fingerprint = fingerprint_of(
-            recipe, {**self._names, **self._contents[id(recipe)], **watched, **(known or {})}
-        )
-        return (
-            on_record
-            if on_record not in (None, fingerprint) and on_record == self._by_values(recipe)
-            else fingerprint
-        )
+        fingerprint = fingerprint_of(recipe, {**self._names[id(recipe)], **watched, **(known or {})})
+        is_first_form = on_record not in (None, fingerprint) and on_record == self._in_first_form(recipe)
+        return on_record if is_first_form else fingerprint
 
-    def _by_values(self, recipe: Described) -> str | None:
-        """The first fingerprints knew files, and small lazy arrays that are broadcast, by their values."""
+    def _in_first_form(self, recipe: Described) -> str | None:
+        """That knew a zarr array by all its objects, and files and small lazy arrays by their values."""
         small: dict[Blocks, bool] = {}
-        files = set()
+        files, arrays = set(), set()
         for operand in operands_under(recipe, deep=False):
             for leaf in operand.leaves:
                 if isinstance(x := leaf.source, File):
                     files.add(x)
-                elif isinstance(x, Blocks) and x not in self._names and recipe_behind(x) is None:
+                elif isinstance(x, Stored):
+                    arrays.add(x)
+                elif isinstance(x, Blocks) and x not in self._literals and recipe_behind(x) is None:
                     fits = operand.is_broadcast(leaf) and x.nbytes <= self._machine.memory // 4
                     small[x] = small.get(x, False) or fits
-        if not (small or files) or not all(small.values()):
+        if not all(small.values()):
             return None
         keys = [(x.token, *index) for x in small for index in g.indices(x.grid)]
         values = run(HighLevelGraph.merge(*(x.graph for x in small)), keys, {})[0] if keys else []
         blocks = dict(zip(keys, values, strict=True))
-        return fingerprint_of(
-            recipe, self._names | {x: digest_of_values(x, blocks) for x in (*small, *files)}
-        )
+        names = self._names[id(recipe)] | {x: x.stamp_of_all() for x in arrays}
+        return fingerprint_of(recipe, names | {x: digest_of_values(x, blocks) for x in (*small, *files)})
 
     def check_unchanged(self) -> None:
-        """Raise if a stored input is no longer as it was."""
-        now = self._look(checks=False)
-        for source in self._stored:
-            if now[source] != self._stamps[source]:
-                raise ChangedInputError(
-                    f"the input {source.label} changed during the run: run again with overwrite=True"
-                )
+        """Raise if what is read of a stored input is no longer as it was."""
+        changed = [
+            source for (source, boxes), now in self._look().items() if now != self._stamps[source, boxes]
+        ]
+        self._each(lambda x: changed.extend([x] * (isinstance(x, Stored) and not x.array.is_unchanged())))
+        for source in changed:
+            raise ChangedInputError(
+                f"the input {source.label} changed during the run: run again with overwrite=True"
+            )
 
-    def _look(self, checks: bool) -> dict[Source, str | None]:
-        found: dict[Source, str | None] = {}
+    def _look(self) -> dict[tuple[Source, Boxes], str | None]:
+        found = {}
 
         def look(source: Source) -> None:
-            if checks:
-                source.check_unchanged()
-            found[source] = source.stamp()
+            for boxes in {reads.get(source, ()) for reads in self._reads.values()}:
+                found[source, boxes] = source.stamp(boxes)
 
-        for_each(look, self._stored, 1 if all(x.is_local for x in self._stored) else MOST_LANES)
+        self._each(look)
         return found
+
+    def _each(self, action: Callable[[Source], object]) -> None:
+        for_each(action, self._stored, 1 if all(x.is_local for x in self._stored) else MOST_LANES)
 
 
 class ChangedInputError(StoreError):
     """What has been computed from it must never be resumed."""
 
 
-def _parts_read(recipe: Described, sources: Sequence[Source]) -> dict[Source, list[g.Box]]:
-    """For each of `sources` that the recipe reads: what it reads, in boxes that suit a task."""
-    derived = {
-        id(x) for operand in operands_under(recipe) for leaf in operand.leaves for x in leaf.source.operands
-    }
-    found: dict[Source, dict[g.Box, None]] = defaultdict(dict)
-    for operand in operands_under(recipe):
-        if id(operand) not in derived and operand.size and not set(sources).isdisjoint(operand.sources):
-            for source, box in operand.under(g.whole(operand.shape)):
-                if source in sources:
-                    coarse = g.group(
-                        source.grid, max(1, _HASHED_IN_A_TASK // math.prod(g.largest(source.grid)))
-                    )
-                    found[source] |= dict.fromkeys(piece for piece, _ in g.pieces(coarse, box))
-    # Blocks that lie on the workers are hashed where they are.
-    return {
-        x: [piece for box in boxes for piece, _ in g.pieces(x.grid, box)]
-        if isinstance(x, Blocks)
-        else list(boxes)
-        for x, boxes in found.items()
-    }
+def _to_hash(reads: Mapping[Source, Boxes], sources: Sequence[Source]) -> dict[Source, list[g.Box]]:
+    """What is read of `sources`, in boxes that suit a task. Blocks are hashed where they lie."""
+    found = {}
+    for source in sources:
+        most = (
+            1
+            if isinstance(source, Blocks)
+            else _HASHED_IN_A_TASK // max(1, math.prod(g.largest(source.grid)))
+        )
+        boxes = reads.get(source, ())
+        cuts = g.group(source.grid, max(1, most)) if boxes else ()
+        found[source] = list(dict.fromkeys(piece for box in boxes for piece, _ in g.pieces(cuts, box)))
+    return found
 
 
 def _distinct(parts: Iterable[Mapping[Source, list[g.Box]]]) -> list[tuple[Source, g.Box]]:
@@ -186,7 +185,7 @@ def _distinct(parts: Iterable[Mapping[Source, list[g.Box]]]) -> list[tuple[Sourc
 def cost_of_contents(recipes: Sequence[Described]) -> Cost:
     """Of reading the inputs that have no stamp, to know them."""
     sources = unstamped_in(recipes)
-    parts = _distinct(_parts_read(recipe, sources) for recipe in recipes if sources)
+    parts = _distinct(_to_hash(boxes_read(recipe), sources) for recipe in recipes if sources)
     return sum(itertools.starmap(_cost, parts), Cost())
 
 
@@ -195,12 +194,11 @@ def _cost(source: Source, box: g.Box) -> Cost:
 
 
 def _contents(
-    recipes: Sequence[Described], sources: Sequence[Source], machine: Machine
+    parts: Mapping[int, Mapping[Source, list[g.Box]]], machine: Machine
 ) -> dict[int, dict[Source, str]]:
-    """By the `id` of each recipe, a digest of what it reads of each source."""
+    """For each recipe, a digest of what it reads of each source."""
     graph, keys = Graph(machine, Scratch(scratch_root()), uuid.uuid4().hex), {}
-    parts = {id(recipe): _parts_read(recipe, sources) for recipe in recipes}
-    for source in {source for own in parts.values() for source in own}:
+    for source in {source for own in parts.values() for source in own if own[source]}:
         graph.use(Operand.of(source))
     for number, (source, box) in enumerate(_distinct(parts.values())):
         piece_bytes = math.prod(g.largest(source.grid)) * source.dtype.itemsize
@@ -215,9 +213,7 @@ def _contents(
         current_meter().add(**{name: counts[name] for name in ("bytes_read", "requests")})
         found = dict(zip(keys, values, strict=True))
     return {
-        recipe: {
-            x: digest([x.shape, x.dtype.str, [found[x, box] for box in own.get(x, ())]]) for x in sources
-        }
+        recipe: {x: digest([x.shape, x.dtype.str, [found[x, box] for box in own[x]]]) for x in own}
         for recipe, own in parts.items()
     }
 

@@ -38,7 +38,7 @@ from daskblas.plan.machine import Device, Machine
 from daskblas.plan.square import plan_lu
 from daskblas.plan.summary import Cost
 from daskblas.plan.tiles import TilePlan, links
-from daskblas.storage.scratch import scratch_until_exit
+from daskblas.storage.scratch import Scratch
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class Lu:
         """With today's cuts and device for good, so that its factors fit wherever they are computed."""
 
         def fitted(machine: Machine) -> Lu:
-            _, plan = self._planned(Graph(machine, scratch_until_exit(scratch_root()), ""))
+            _, plan = self._planned(Graph(machine, Scratch(scratch_root()), ""))
             return replace(self, cuts=(plan.rows, plan.cols), device=machine.steady_device)
 
         return machine_for(self.operands, machine).first_fit(fitted) if self.a.operand.size else self

@@ -121,9 +121,9 @@ def _stamp(job: TileJob, source: Source) -> int:
 
 
 def _checksum(values: Iterable[Any]) -> int:
-    """Of blocks, and of the lists of staged blocks, whose names hash their content."""
+    """Of blocks, and of the lists of staged blocks, by their digests."""
     total = 0
     for value in values:
-        block = list(value[1].values()) if isinstance(value, tuple) else on_host(value)
+        block = [x.digest for x in value.values()] if isinstance(value, dict) else on_host(value)
         total = zlib.crc32(np.ravel(block).view(np.uint8).data, total)
     return total

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -11,10 +12,11 @@ import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.cluster.lazy_scratch import lazy_scratch
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag
 from daskblas.graphs.graph import Graph, by_token, held_bytes, machine_for, token_of
-from daskblas.graphs.sinks import ChunkSink, Sink, Tile
+from daskblas.graphs.sinks import ChunkSink, FirstTileSink, Sink, Tile
 from daskblas.graphs.tiers import Reads
 from daskblas.meter import holding, phase
 from daskblas.operands.arguments import Argument, Chunks
@@ -28,7 +30,9 @@ from daskblas.plan import grid as g
 from daskblas.plan.copy import CopyPlan, plan_copy
 from daskblas.plan.layout import bytes_once
 from daskblas.plan.machine import Machine
-from daskblas.storage.scratch import scratch_until_exit
+from daskblas.storage.scratch import Scratch
+
+_MOST_CHUNKS_AT_ONCE = 10_000
 
 
 class Recipe(Described, Protocol):
@@ -48,21 +52,36 @@ def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) ->
 
 
 def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
-    root = scratch_root()
-    graph = Graph(machine, scratch_until_exit(root), salt=f"{root} {machine.device}")
+    root, inputs = scratch_root(), frozenset(x.token for operand in recipe.operands for x in operand.sources)
+    # to_zarr and explain plan anew, so the tasks of so many chunks are made only if Dask asks for them.
+    is_many = math.prod(map(len, chunks)) > _MOST_CHUNKS_AT_ONCE
+    graph = Graph(machine, lazy_scratch(root, inputs), salt=f"{root} {machine.device}")
     name, tasks = in_chunks(
-        recipe, chunks, graph, lambda tiles: f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}"
+        recipe, chunks, graph, lambda tiles: f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}", is_many
     )
+    if is_many:
+        tasks.layers[name].defer(
+            partial(_all_tasks, recipe, name, chunks, machine, graph.scratch, graph.salt)
+        )
     if graph.uses_scratch:
         graph.scratch.create()
     return lazy_array(tasks, name, chunks, recipe.dtype, any_on_device(recipe.operands))
 
 
+def _all_tasks(
+    recipe: Recipe, name: str, chunks: Chunks, machine: Machine, scratch: Scratch, salt: str
+) -> Any:
+    in_chunks(recipe, chunks, graph := Graph(machine, scratch, salt), lambda _: name)
+    if graph.uses_scratch:
+        scratch.create()
+    return graph.tasks
+
+
 def in_chunks(
-    recipe: Recipe, chunks: Chunks, graph: Graph, name_for: Callable[[str], str]
+    recipe: Recipe, chunks: Chunks, graph: Graph, name_for: Callable[[str], str], one_tile: bool = False
 ) -> tuple[str, Any]:
     """The name and the Dask graph of the recipe as an array. `name_for` is given the name of its tiles."""
-    sink = ChunkSink(g.grid_of(chunks), recipe.dtype, graph.machine)
+    sink = (FirstTileSink if one_tile else ChunkSink)(g.grid_of(chunks), recipe.dtype, graph.machine)
     if 0 not in recipe.shape:
         recipe.build(graph, sink)
     sink.add_chunks(graph, name := name_for(sink.tile_name), any_on_device(recipe.operands))

@@ -23,6 +23,7 @@ from daskblas.meter import holding
 from daskblas.plan import grid as g
 from daskblas.plan.grid import Box, Grid, Shape
 from daskblas.plan.layout import Target
+from daskblas.plan.limits import check_chunks, check_tasks
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost
 from daskblas.storage.writer import Writer
@@ -128,17 +129,18 @@ def _witness(writer: Writer, *digests: str) -> None:
     writer.witness(digest_of_witnesses(*digests))
 
 
-def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> None:
+def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> Any:
     if tile.early_lanes:
         with closing(values):
             writer.write_parts(values, tile.early_lanes, tile.write_lanes)
-        return
+        return writer.folder.changes()
     with holding(values.nbytes):
         writer.write(tile.box, values, tile.write_lanes)
         if tile.mirror is Mirror.CONJUGATE:
             np.conjugate(values, out=values)
         if tile.mirror is not Mirror.NONE:
             writer.write(tile.box[::-1], values.T, tile.write_lanes)
+    return writer.folder.changes()
 
 
 class _Piece(NamedTuple):
@@ -156,6 +158,8 @@ class ChunkSink(Sink):
 
     def __init__(self, chunks: Grid, dtype: np.dtype[Any], machine: Machine) -> None:
         self._chunks, self._dtype = chunks, dtype
+        check_chunks("the result", g.count(chunks))
+        check_tasks(math.prod(g.lengths(chunks)) * dtype.itemsize * 8 // machine.memory)
         # A worker holds a tile and its chunks while it makes the next tile.
         self.target = Target(g.refine(chunks, machine.memory // 8 // dtype.itemsize), tile_copies=3)
         self.token = "chunks"
@@ -163,7 +167,7 @@ class ChunkSink(Sink):
         self._whole: set[Any] = set()
         self.tile_name = ""
         # A larger result is streamed into a task that keeps its own, or is staged.
-        self._keeps = math.prod(edges[-1] for edges in chunks) * dtype.itemsize <= machine.holdable_bytes
+        self._keeps = math.prod(g.lengths(chunks)) * dtype.itemsize <= machine.holdable_bytes
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         nbytes, task = g.size_of(tile.box) * self._dtype.itemsize, Task(None, function, *args)
@@ -212,6 +216,19 @@ class ChunkSink(Sink):
                 places = tuple(piece.in_chunk for piece in pieces)
                 join = partial(_moved, _join) if cupy else _join
                 graph.add((name, *index), Tag(EAGER, 2 * nbytes), join, shape, dtype, places, *parts)
+
+
+class FirstTileSink(ChunkSink):
+    """It shows that there is a plan, and gives the tiles' name."""
+
+    def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
+        return None if self.tile_name else box
+
+    def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
+        self.tile_name = tile.key[0]
+
+    def add_chunks(self, graph: Graph, name: str, cupy: bool = False) -> None:
+        pass
 
 
 def _moved(function: Callable[..., NDArray[Any]], *args: Any) -> Any:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.errors import BudgetError
-from daskblas.graphs.board import Board, Desk, Done, perform, seal
+from daskblas.graphs.board import Board, Desk, Done, collected, perform, seal
 from daskblas.graphs.graph import Graph, by_token, token_of
 from daskblas.graphs.sinks import Sink, Tile
 from daskblas.graphs.views import Sheet
@@ -37,6 +37,7 @@ from daskblas.plan.tiles import Setting, TilePlan
 from daskblas.plan.units import Units
 from daskblas.storage.journal import NOTE_BYTES, Journal
 
+_RUN = 16
 _WORTH_A_TASK = 2**20  # bytes; a smaller chunk is quicker to cut from a tile than to meter
 
 
@@ -112,12 +113,19 @@ class Steps:
         caveat = "a factorisation's steps are timed as products, which are quicker"
         self._work = Work("gemm", side, is_single(stage.dtype), caveat=caveat)
         self._refs: list[TaskRef] = []
+        self._runs: dict[Any, TaskRef] = {}
 
     def moved(self, shapes: Iterable[tuple[float, float]], written: bool = False) -> Cost:
         """Of reading, or writing, tiles of these shapes."""
         sizes = [m * n for m, n in shapes if m * n and self.desk.scratch is not None]
         nbytes = round(sum(sizes) * self.desk.dtype.itemsize)
         return Cost(0, nbytes * (not written), nbytes * written, len(sizes))
+
+    def streamed(self, height: float, depth: int, count: int) -> Cost:
+        """Of reading `count` tiles of this height, which are `depth` wide together."""
+        return self.moved([(height, depth)]) + Cost(
+            requests=max(0, count - 1) * (self.desk.scratch is not None)
+        )
 
     def work(self, multiply_adds: float) -> Cost:
         return Cost(flops(self.desk.dtype, multiply_adds))
@@ -146,6 +154,25 @@ class Steps:
         inputs, before = self.graph.inputs(reads), {ref.key: ref for ref in after}.values()
         self._refs.append(self.graph.add(key, tag, perform, self.desk, name, step, args, inputs, *before))
         return self._refs[-1]
+
+    def of_line(self, line: Any, made: Callable[[int], TaskRef], part: range) -> list[TaskRef]:
+        """What stands for the steps made(k) of a row or column of tiles, for k in `part`.
+
+        Long runs go through tasks that collect them, or a graph of n² steps would have n³ edges.
+        """
+        first, stop = g.ceil_div(part.start, _RUN), part.stop // _RUN
+        if first >= stop or self.desk.scratch is None:
+            return list(map(made, part))
+        runs = []
+        for run in range(first, stop):
+            if (ref := self._runs.get((line, run))) is None:
+                key, steps = (
+                    (f"{self.routine}-collect-{self._token}", str(line), run),
+                    range(run * _RUN, (run + 1) * _RUN),
+                )
+                ref = self._runs[line, run] = self.graph.add(key, Tag(EAGER, 0), collected, *map(made, steps))
+            runs.append(ref)
+        return [*map(made, range(part.start, first * _RUN)), *runs, *map(made, range(stop * _RUN, part.stop))]
 
     def seal(
         self, sheets: tuple[str, ...], grid: g.Grid, bound: int, judge: Callable[[Board], None] | None = None
@@ -225,6 +252,6 @@ def _extract(
     if isinstance(view, Sheet) and not view.reads(grid, box):  # the other triangle
         return np.zeros(g.shape_of(box), dtype)  # which touches no memory
     board, out = Board(desk, {}, [done]), np.empty(g.shape_of(box), dtype)
-    with holding(board.nbytes + out.nbytes), phase("read"):
+    with holding(board.nbytes + out.nbytes), phase("read"), desk.reading():
         view.fill(board, grid, box, out)
     return out

@@ -141,7 +141,7 @@ class Chooser(Generic[P]):
             if (
                 other != source
                 and other.lazy
-                and other.graph
+                and other.graph is not None
                 and source.token in other.graph.cull_layers([other.token]).layers
             ):
                 needed = other.graph.cull({(other.token, *[0] * len(other.grid))}).get_all_external_keys()

@@ -10,12 +10,11 @@ import numpy as np
 
 from daskblas.errors import LinAlgError
 from daskblas.graphs.board import Board, Desk, Done
-from daskblas.graphs.graph import token_of
 from daskblas.kernels.householder import Matrix
 from daskblas.meter import phase
 from daskblas.operands.source import Inputs
 from daskblas.plan import grid as g
-from daskblas.storage.journal import Kept, Name, digest_of
+from daskblas.storage.journal import Facts, Kept, Name, keep, read_note
 
 ZERO: Name = ("zero",)
 IDENTITY: Name = ("identity",)
@@ -116,14 +115,18 @@ class Bench(Board):
             self.spent.add(self.tiles[name].digest)
 
     def put(self, name: Name, tile: Matrix) -> None:
-        assert self.desk.scratch is not None
         self._check_range(tile)
         with phase("write"):
-            tile = np.ascontiguousarray(tile)
-            digest = token_of(self._salt, name, digest_of(tile))
-            self.desk.scratch.put(digest, tile)
-        kept = Kept(digest, (len(tile), tile.shape[1]), tile.dtype.str, self.desk.scratch)
-        self.tiles[name] = self.new_tiles[name] = kept
+            self.tiles[name] = self.new_tiles[name] = keep(tile, self.desk.scratch, (self._salt, name))
+
+    def noted_outcome(self, note: str) -> tuple[dict[Name, Kept], Facts] | None:
+        """Its tiles are checked only when they are read, since later steps may have used them up."""
+        assert self.desk.scratch is not None
+        if (found := read_note(self.desk.scratch, note)) is None:
+            return None
+        passed_on = {tile.digest: tile for tile in self.tiles.values()}
+        tiles = {name: passed_on.get(x.digest, x._replace(salt=(note, name))) for name, x in found[0].items()}
+        return tiles, found[1]
 
     def unscaled(self, values: Matrix) -> Matrix:
         with np.errstate(over="ignore"):

@@ -72,7 +72,7 @@ class Work:
     ) -> None:
         self.graph, self.routine, self.plan, self.dtype = graph, routine, plan, dtype
         self._identity, self._token = identity, token
-        self._desk = Desk(dtype, graph.scratch, True, plan.lanes)
+        self._desk = Desk(dtype, graph.scratch, True, plan.lanes, rewrites=True)
         # What a lazy result's input holds may change from one computation to the next.
         self._loading_desk = replace(self._desk, resumes=isinstance(graph.scratch, Journal))
         self._makers: dict[Name, TaskRef] = {}

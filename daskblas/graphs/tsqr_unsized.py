@@ -27,7 +27,7 @@ from daskblas.plan.grid import grid_of
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
 from daskblas.plan.tree import trees
-from daskblas.storage.scratch import scratch_until_exit
+from daskblas.storage.scratch import Scratch
 
 _ADVICE = "call compute_chunk_sizes() first"
 
@@ -71,7 +71,7 @@ class UnsizedFactorisation:
     def result(
         self, label: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, turned: bool
     ) -> da.Array:
-        graph = Graph(self._machine, scratch_until_exit(scratch_root()), salt="")
+        graph = Graph(self._machine, Scratch(scratch_root()), salt="")
         graph.algorithms.append("tsqr: block by block, sizes unknown and not counted")
         job, name = self._job, f"{label}-{token_of(self._token, index, turned, dtype.str)}"
         for x in self._arrays:

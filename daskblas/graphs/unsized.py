@@ -23,7 +23,7 @@ from daskblas.operands.results import lazy_like
 from daskblas.operands.sources.blocks import checked_block
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import Cost, format_bytes
-from daskblas.storage.scratch import scratch_until_exit
+from daskblas.storage.scratch import Scratch
 
 _FAN_IN = 4
 
@@ -43,7 +43,7 @@ def unsized_product(
         machine.device,
     )
     name = f"{label}-{token}"
-    graph = Graph(machine, scratch_until_exit(scratch_root()), salt="")
+    graph = Graph(machine, Scratch(scratch_root()), salt="")
     graph.algorithms.append("block by block, sizes unknown and not counted")
     for x in (a, b):
         graph.depend_on(x.name, x.dask)

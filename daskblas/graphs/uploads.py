@@ -6,15 +6,17 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
-from daskblas.operands.fingerprint import literal_values
-from daskblas.operands.source import digest
+from numpy.typing import NDArray
+
 from daskblas.operands.sources.blocks import Blocks, checked_block
+from daskblas.operands.tracing.surface import original
 from daskblas.plan.grid import Shape
 from daskblas.plan.machine import MOST_LANES
 from daskblas.plan.summary import Cost
 from daskblas.storage.lanes import for_each
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.scratch import Saved, Scratch, digest_of
 
 
 @dataclass(frozen=True)
@@ -24,9 +26,10 @@ class Upload:
     scratch: Scratch
 
     @cached_property
-    def names(self) -> list[str]:
-        """Those of the blocks in scratch."""
-        return [digest(["upload", self.source.token, index])[:32] for index in self.indices]
+    def saved(self) -> dict[Shape, Saved]:
+        """Where the blocks will be."""
+        digests = {index: digest_of(self._block(index)) for index in self.indices}
+        return {index: Saved(self.scratch, digest, digest) for index, digest in digests.items()}
 
     @property
     def cost(self) -> Cost:
@@ -34,13 +37,12 @@ class Upload:
         return Cost(bytes_written=size * self.source.dtype.itemsize, requests=len(self.indices))
 
     def __call__(self) -> None:
-        source, blocks = self.source, literal_values(self.source) or {}
-
-        def put(pair: tuple[Shape, str]) -> None:
-            index, name = pair
-            key = source.token, *index
-            block = checked_block(blocks[key], key, source.dtype, source.block_shape(index))
-            self.scratch.put(name, block.astype(source.dtype, copy=False))
-
         lanes = 1 if self.scratch.folder.is_local else MOST_LANES
-        for_each(put, zip(self.indices, self.names, strict=True), lanes)
+        for_each(lambda index: self.scratch.put(self._block(index)), self.indices, lanes)
+
+    def _block(self, index: Shape) -> NDArray[Any]:
+        source, key = self.source, (self.source.token, *index)
+        block = original(source.graph.layers[source.token])[key]
+        return checked_block(block, key, source.dtype, source.block_shape(index)).astype(
+            source.dtype, copy=False
+        )

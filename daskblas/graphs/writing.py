@@ -31,6 +31,7 @@ from daskblas.operands.upstream import opened_arrays, reads_by_dask
 from daskblas.plan import grid as g
 from daskblas.plan.machine import Machine
 from daskblas.plan.summary import METERED, Cost, Plan
+from daskblas.storage.bucket import requests_for_stamps
 from daskblas.storage.journal import Journal
 from daskblas.storage.locate import locate
 from daskblas.storage.record import metadata_bytes
@@ -124,7 +125,7 @@ class WriteGraph:
         uploads = {key: x for layer in layers for key, x in layer.uploads.items()}
         self.uploads = [upload for key, upload in uploads.items() if key in self.tags]
         tasks = sum([*costs, *(upload.cost for upload in self.uploads)], by_dask)
-        total = tasks + self._bookkeeping()
+        total = tasks + self._bookkeeping(tasks.requests)
         by_content = unstamped_in(self._recipes) or any(map(watched_in, self._recipes))
         advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_knowing()]
         bounds = {key: nbytes for layer in layers for key, nbytes in layer.lower_bounds.items()}
@@ -141,14 +142,12 @@ class WriteGraph:
             **{name: getattr(total, name) for name in METERED},
         )
 
-    def _bookkeeping(self) -> Cost:
+    def _bookkeeping(self, most_read: int) -> Cost:
         """The client's own requests: metadata and listings before the run and after it."""
         total = cost_of_contents(self._recipes)
         for array in self._inputs:
-            total += Cost(
-                bytes_read=metadata_bytes(array.structure),
-                requests=3 + 2 * (g.count(array.grid) // KEYS_PER_PAGE),
-            )
+            looks = 1 if array.folder.is_local else requests_for_stamps(most_read, array.object_count)
+            total += Cost(bytes_read=2 * metadata_bytes(array.structure), requests=2 + 2 * looks)
         for recipe, writer in zip(self._recipes, self._writers, strict=True):
             size, noted = metadata_bytes(writer.structure), sum(g.count(x.grid) for x in watched_in(recipe))
             requests = 8 + noted + bool(noted) + (g.count(writer.grid) + noted) // KEYS_PER_PAGE

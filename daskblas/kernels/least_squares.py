@@ -26,7 +26,7 @@ def cutoff(rcond: float | None, dtype: Any, rows: int, columns: int) -> float:
     return eps / 2 if rcond < 0 else rcond
 
 
-def rank_warning(rank: int, shares: Matrix, what: str = "column") -> str:
+def rank_warning(rank: Any, shares: Matrix, what: str = "column") -> str:
     """`shares` are the squared parts of each column, or row, in the directions that were dropped."""
     return (
         f"a has rank {rank}, not {len(shares)}, so x is the shortest of many solutions: "
@@ -65,14 +65,14 @@ class LeastSquares(_Fit):
         if len(s) == n and s[-1] * (scale.min() / scale.max()) > 2 * max(least, _EPS) * s[0]:
             return scipy.linalg.solve_triangular(a, b), outside, np.intp(n), s, None
         u, scaled, vh = thin_svd(a / scale)
-        rank = np.sum(scaled > least * scaled.max(initial=0))
+        rank = np.count_nonzero(scaled > least * scaled.max(initial=0))
         if self.rcond is None:
-            rank = max(rank, np.sum(s > _EPS * max(rows, n) * s.max(initial=0)))  # NumPy's
-        rank = min(rank, np.sum(a.any(0)))
+            rank = max(rank, np.count_nonzero(s > _EPS * max(rows, n) * s.max(initial=0)))  # NumPy's
+        rank = min(rank, np.count_nonzero(used := np.asarray(a.any(0))))
         if rank == n:
             return scipy.linalg.solve_triangular(a, b), outside, rank, s, None
         wanted, kept = u[:, :rank].conj().T @ b, vh[:rank]
-        y = kept.conj().T @ (wanted / scaled[:rank, None]) * a.any(0)[:, None]
+        y = kept.conj().T @ (wanted / scaled[:rank, None]) * used[:, None]
         dropped = np.eye(n) - kept.conj().T @ kept
         if self.rcond is None and rank:
             _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
@@ -89,7 +89,7 @@ class ShortestSolution(_Fit):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         (u, s, vh), [b], least = thin_svd(r), small, cutoff(self.rcond, float, rows, r.shape[1])
-        rank = np.sum(s > least * s[0])
+        rank = np.count_nonzero(s > least * s[0])
         if rank < len(b) == len(r) and self.rcond is None:  # the rows of A may only differ in their units
             scaled = singular_values(r / _lengths(r))
             if scaled[-1] > least * scaled[0]:

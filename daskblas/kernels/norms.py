@@ -1,6 +1,7 @@
 """The p-norm of an array that comes in blocks, with no overflow or underflow in the powers.
 
 A partial result stands for `total` · `scale` ** p. The scale is 1 wherever the plain sum is safe.
+The functions have the arguments that `dask.array.reduction` gives them.
 """
 
 from __future__ import annotations
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Sums = dict[str, NDArray[Any]]
 _SAFE = 2.0**500
 
 
-def power_sums(sizes: NDArray[Any], axis: Any, keepdims: bool, ord: float) -> Sums:
+def power_sums(
+    sizes: NDArray[Any], axis: Any, keepdims: bool, ord: float, computing_meta: bool = False
+) -> Any:
+    if computing_meta:
+        return sizes
     with np.errstate(all="ignore"):
         total = (sizes**ord).sum(axis, keepdims=True)
         is_safe = (total > 1 / _SAFE) & (total < _SAFE)
@@ -24,8 +28,10 @@ def power_sums(sizes: NDArray[Any], axis: Any, keepdims: bool, ord: float) -> Su
         return {"total": ((sizes / scale) ** ord).sum(axis, keepdims=True), "scale": scale}
 
 
-def joined(parts: Any, axis: Any, keepdims: bool, ord: float) -> Sums:
+def joined(parts: Any, axis: Any, keepdims: bool, ord: float, computing_meta: bool = False) -> Any:
     """`parts` are nested in a list for each of the axes."""
+    if computing_meta:
+        return parts
     total, scale = (_side_by_side(parts, name, sorted(axis)) for name in ("total", "scale"))
     with np.errstate(all="ignore"):
         common = _usable(_weightiest(np.where(total == 0, 0 if ord > 0 else np.inf, scale), axis, ord))
@@ -33,7 +39,9 @@ def joined(parts: Any, axis: Any, keepdims: bool, ord: float) -> Sums:
     return {"total": terms.sum(axis, keepdims=True), "scale": common}
 
 
-def root(parts: Any, axis: Any, keepdims: bool, ord: float) -> NDArray[Any]:
+def root(parts: Any, axis: Any, keepdims: bool, ord: float, computing_meta: bool = False) -> NDArray[Any]:
+    if computing_meta:
+        return parts
     sums = joined(parts, axis, keepdims, ord)
     with np.errstate(divide="ignore"):
         return sums["total"] ** (1 / ord) * sums["scale"]

@@ -18,7 +18,7 @@ from daskblas.linalg._square import result
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import BlockedPlan
 from daskblas.plan.machine import Machine
-from daskblas.storage.scratch import scratch_until_exit
+from daskblas.storage.scratch import Scratch
 
 T = TypeVar("T")
 
@@ -50,7 +50,7 @@ class Blocked:
     ) -> None:
         def fitted(slots: Machine) -> tuple[Decomposition, BlockedPlan]:
             stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots, in_double)
-            return stage, stage.plan(Graph(slots, scratch_until_exit(scratch_root()), ""))[1]
+            return stage, stage.plan(Graph(slots, Scratch(scratch_root()), ""))[1]
 
         self._machine = machine_for([x.operand for x in inputs], machine)
         self._stage, self._plan = self._machine.first_fit(fitted)

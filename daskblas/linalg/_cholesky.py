@@ -6,6 +6,7 @@ from typing import Any
 
 import dask.array as da
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.graphs.board import SHEET
 from daskblas.graphs.cholesky import Cholesky
@@ -28,6 +29,7 @@ from daskblas.linalg._tall import ArrayLike, working_dtype
 from daskblas.operands.arguments import Argument
 
 
+@with_budget_advice
 def cholesky(a: ArrayLike, lower: bool = False) -> da.Array:
     """U with A = Uᴴ·U, or with `lower` L with A = L·Lᴴ, lazily. Only that triangle of `a` is read.
 
@@ -48,6 +50,7 @@ def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
     return cholesky(a, lower), is_lower(lower)
 
 
+@with_budget_advice
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
     """x with A·x = b, lazily, from the factor that `cho_factor` gave or that was stored.
 
@@ -60,6 +63,7 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
     return solution(_triangle(x, lower), cholesky_sweeps(is_lower(lower)), x, y, working_dtype(x, y), machine)
 
 
+@with_budget_advice
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, lower: bool = False, *, trans: Any = 0, unit_diagonal: bool = False
 ) -> da.Array:

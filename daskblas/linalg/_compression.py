@@ -7,6 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.linalg._randomized import svd_compressed
 from daskblas.linalg._tall import ArrayLike
 
@@ -20,6 +21,7 @@ def compression_level(n: int, q: int, n_oversamples: int = 10, min_subspace_size
     return da.linalg.compression_level(n, q, n_oversamples, min_subspace_size)
 
 
+@with_budget_advice
 def compression_matrix(
     data: ArrayLike,
     q: int,

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array as da
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
 from daskblas.graphs.decompositions import Eigh, Entries, Numbers
@@ -18,6 +19,7 @@ from daskblas.linalg._square import given, is_lower, pair, result, square
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
 
 
+@with_budget_advice
 def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset_by_index: Any = None) -> Any:
     """The eigenvalues w of a Hermitian `a` (n, n), ascending, and V with A·V = V·diag(w), lazily.
 
@@ -50,6 +52,7 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     return first_that_fits(whole, tiled)
 
 
+@with_budget_advice
 def eigvalsh(a: ArrayLike, *, lower: bool = True, subset_by_index: Any = None) -> da.Array:
     """`eigh` with `eigvals_only`.
 

@@ -8,6 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError
 from daskblas.graphs import decompositions
@@ -32,6 +33,7 @@ from daskblas.plan.machine import Machine
 Results = tuple[da.Array, da.Array, da.Array, da.Array]
 
 
+@with_budget_advice
 def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     """The shortest x that minimises ‖a·x − b‖, for `a` (m, n) and `b` (m,) or (m, k), lazily.
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.graphs.board import SHEET
@@ -44,6 +45,7 @@ class SlogdetResult(NamedTuple):
     logabsdet: da.Array
 
 
+@with_budget_advice
 def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
     """P, L and U with A = P·L·U for a square `a`, lazily. Pivots are chosen from the whole column.
 
@@ -61,6 +63,7 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
     )
 
 
+@with_budget_advice
 def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
     """L and U in one matrix, and the pivots as in SciPy: row i was exchanged with row `piv[i]`."""
     machine = current_machine()
@@ -69,6 +72,7 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
     return result(stage, _PACKED, x.chunks, machine), result(stage, _PIVOTS, x.chunks[:1], machine, np.int32)
 
 
+@with_budget_advice
 def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any = 0) -> da.Array:
     """x with A·x = b, lazily, from what `lu_factor` gave here or in SciPy. `trans` is 1 for Aᵀ, 2 for Aᴴ.
 
@@ -99,6 +103,7 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
     )
 
 
+@with_budget_advice
 def solve(
     a: ArrayLike,
     b: ArrayLike,
@@ -136,6 +141,7 @@ def solve(
     return solution(stage, _SWEEPS, x, y, dtype, machine, exchange="before", probed=True)
 
 
+@with_budget_advice
 def inv(a: ArrayLike) -> da.Array:
     """The inverse of `a`, lazily. Errors and warnings are those of `solve`, which is quicker if it will do.
 
@@ -149,6 +155,7 @@ def inv(a: ArrayLike) -> da.Array:
     return solution(Lu(given(x), dtype), _SWEEPS, x, None, dtype, machine, exchange="before", probed=True)
 
 
+@with_budget_advice
 def slogdet(a: ArrayLike) -> SlogdetResult:
     """The sign of the determinant and the logarithm of its magnitude, lazily; 0 and −inf at a zero pivot.
 

@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.kernels import norms
@@ -20,6 +21,7 @@ from daskblas.operands.arguments import argument
 _OF_SINGULAR_VALUES = {2: da.max, -2: da.min, "nuc": da.sum}
 
 
+@with_budget_advice
 def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> da.Array:
     """As `numpy.linalg.norm`, for every `ord`, lazily and in one pass.
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import dask.array as da
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
 from daskblas.graphs import decompositions
@@ -20,6 +21,7 @@ from daskblas.operands.arguments import Argument
 from daskblas.plan.machine import Machine
 
 
+@with_budget_advice
 def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
     """A = Q·R for `a` (m, n) of any chunking, lazily: Q (m, k) and R (k, n) with k = min(m, n).
 

@@ -9,7 +9,8 @@ import dask
 import dask.array as da
 import numpy as np
 
-from daskblas.cluster.machine import current_machine
+from daskblas.cluster.budgets import with_budget_advice
+from daskblas.cluster.machine import current_machine, trial_memory
 from daskblas.errors import ShapeError, UsageError
 from daskblas.graphs.gaussian import Gaussian
 from daskblas.graphs.recipes import lazy_result
@@ -25,6 +26,7 @@ _POWER_ITERATIONS = 5
 _SMALLEST_SUBSPACE = 20
 
 
+@with_budget_advice
 def svd_compressed(
     a: ArrayLike,
     k: int,
@@ -62,7 +64,7 @@ def svd_compressed(
         projected = _sampled(matmul(q.conj().T, x.array), x)
         w, s, vh = leading_triplets(projected, k, signs, machine)
         triplets = matmul(q, w), s, vh
-    return dask.persist(*triplets) if compute else triplets
+    return dask.persist(*triplets) if compute and trial_memory.get() is None else triplets
 
 
 def _range(x: Argument, width: int, iterations: int, entropy: int, machine: Machine) -> da.Array:

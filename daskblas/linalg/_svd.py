@@ -7,6 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import UsageError
 from daskblas.graphs import decompositions
@@ -31,6 +32,7 @@ from daskblas.plan.machine import Machine
 Triplets = tuple[da.Array, da.Array, da.Array]
 
 
+@with_budget_advice
 def svd(
     a: ArrayLike, coerce_signs: bool = True, full_matrices: bool = False, *, compute_uv: bool = True
 ) -> Any:
@@ -89,6 +91,7 @@ def _needs_double(values: Values, dtype: np.dtype[Any]) -> bool:
     return values.rtol is not None and values.rtol < np.finfo(dtype).eps ** 0.5
 
 
+@with_budget_advice
 def svdvals(a: ArrayLike) -> da.Array:
     """The singular values of `a`, largest first, lazily and in one pass.
 
@@ -115,6 +118,7 @@ def from_lower(a: ArrayLike, name: str) -> da.Array:
     return da.where(rows[:, None] > cols, x, da.where(rows[:, None] < cols, x.T.conj(), x.real))
 
 
+@with_budget_advice
 def matrix_rank(
     A: ArrayLike, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
 ) -> da.Array:
@@ -141,6 +145,7 @@ def matrix_rank(
     )
 
 
+@with_budget_advice
 def pinv(
     a: ArrayLike, *, atol: float | None = None, rtol: float | None = None, return_rank: bool = False
 ) -> Any:

@@ -25,6 +25,7 @@ from daskblas.operands.sources.stored import Stored
 from daskblas.operands.tracing.surface import trace
 from daskblas.operands.upstream import opened_layers
 from daskblas.plan.grid import halve
+from daskblas.plan.limits import check_chunks
 from daskblas.plan.machine import Machine
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import PACKING_ATTRIBUTES, StoredArray
@@ -91,6 +92,7 @@ def argument(value: Any, name: str, machine: Machine) -> Argument:
     if is_device_array(value):
         value = da.from_array(value, _small_chunks(value, memory), asarray=False)
     if isinstance(value, da.Array):
+        check_chunks(name, math.prod(value.numblocks))
         _check_plain(value._meta, name)
         _warn_of_raw_arrays(value)
         return Argument(name, value, value.chunks)

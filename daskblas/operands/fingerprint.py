@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -20,14 +21,18 @@ from daskblas.plan.grid import boxes, halve, regular_grid, shape_of
 _HASHED_AT_ONCE = 2**20  # elements; part of the stored format
 
 
+def _graph_of(source: Source) -> Any:
+    return source.graph if isinstance(source, Blocks) else None
+
+
 def recipe_behind(source: Source) -> Described | None:
     """That of a daskblas result."""
-    return recipe_in(source.graph, source.token) if isinstance(source, Blocks) and source.graph else None
+    return recipe_in(graph, source.token) if (graph := _graph_of(source)) is not None else None
 
 
 def literal_values(source: Source) -> Inputs | None:
     """The blocks of an array that lies in its own graph."""
-    layer = original(source.graph.layers.get(source.token)) if isinstance(source, Blocks) else None
+    layer = original(graph.layers.get(source.token)) if (graph := _graph_of(source)) is not None else None
     return layer if layer is not None and literal_blocks(layer) else None
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cached_property
 from types import MappingProxyType
 from typing import Any, Protocol
 
@@ -41,6 +42,15 @@ class ResultLayer(MaterializedLayer):
     advice: tuple[str, ...] = ()
     uploads: Mapping[Any, Any] = MappingProxyType({})
     """What the client must write to `scratch` first, by the key of the task that lists it."""
+
+    def defer(self, build: Callable[[], Any]) -> None:
+        """Take the tasks from `build`, when they are first asked for."""
+        del self.__dict__["mapping"]
+        self._build = build
+
+    @cached_property
+    def mapping(self) -> Any:
+        return self._build()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return MaterializedLayer, (self.mapping, self.annotations, self.collection_annotations)

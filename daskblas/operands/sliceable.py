@@ -10,6 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.operands.source import Source
+from daskblas.plan.grid import ceil_div
+from daskblas.plan.limits import check_chunks
 from daskblas.storage.reader import LANES_OF_A_DASK_CHUNK, read_index
 
 
@@ -26,6 +28,8 @@ class Sliceable:
 
 
 def as_dask(source: Source, label: str, chunks: Any) -> da.Array:
+    if isinstance(chunks, tuple):
+        check_chunks(source.label, max(map(ceil_div, source.shape, chunks), default=1), " along one axis")
     meta, name = np.empty((0,) * len(source.shape), source.dtype), f"{label}-{source.token}"
     name += f"-{da.core.tokenize(chunks)[:8]}"
     return da.from_array(Sliceable(source), chunks, name=name, fancy=False, asarray=True, meta=meta)

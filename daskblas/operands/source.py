@@ -98,10 +98,10 @@ class Source(ABC):
         """Whether `stamp` can be expected to give one."""
         return False
 
-    def stamp(self) -> str | None:
-        """What changes whenever the values do, found without reading them. Stored fingerprints hash it.
+    def stamp(self, boxes: Sequence[Box]) -> str | None:
+        """What changes whenever the values in `boxes` do, found without reading them.
 
-        With None the source is known by its content.
+        Stored fingerprints hash it. With None the source is known by its content.
         """
         return None
 

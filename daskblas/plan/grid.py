@@ -59,7 +59,7 @@ def shape_of(box: Box) -> Shape:
     return tuple(map(len, box))
 
 
-def lengths(grid: Grid) -> Shape:
+def lengths(grid: Sequence[Edges]) -> Shape:
     """The shape of the array that `grid` cuts."""
     return tuple(edges[-1] for edges in grid)
 

@@ -113,6 +113,7 @@ class Checkpoints:
     def commit(self, progress: Progress) -> None:
         document = {"format": FORMAT, "fingerprint": self._fingerprint, **asdict(progress)}
         self.folder.put(_DOCUMENT, json.dumps(document).encode())
+        self.folder.sync([_DOCUMENT])
         for name in filter(_STATE.fullmatch, self.folder.names()):
             if name != f"state-{progress.sweeps}":
                 self.folder.child(name).remove()

@@ -148,6 +148,8 @@ class Encoding:
         self.shape: Shape = array.shape
         self.canonical = structure_of(document_of(array))
         """The structure with every default spelled out, whoever wrote the metadata."""
+        self.layout = json.dumps(json.loads(self.canonical) | {"shape": None}, sort_keys=True)
+        """That without the shape, which an append changes."""
         self.key = array.metadata.encode_chunk_key
         self.object = self.chunk = Codec(_one_chunk(document, _object_shape(document)))
         self.dtype = self.object.dtype

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -29,6 +29,8 @@ class Folder(ABC):
     is_local = False
     copies_bodies = True
     """Whether a write holds a second copy of its data."""
+    takes_any_key = True
+    """False if it holds nothing but zarr's metadata and chunks."""
 
     @property
     @abstractmethod
@@ -42,7 +44,7 @@ class Folder(ABC):
 
     @property
     def token(self) -> str:
-        """What tells this folder from any other."""
+        """Equal only for folders that are certainly the same."""
         return self.identity or str(self)
 
     @property
@@ -67,8 +69,27 @@ class Folder(ABC):
     def listing(self) -> dict[str, Stamp]:
         """Every object below the folder, by key."""
 
+    def stamps(self, keys: Collection[str], among: int) -> dict[str, Stamp]:
+        """The `listing` of just these keys, of about `among` in the folder, by the cheaper way."""
+        return {key: stamp for key, stamp in self.listing().items() if key in keys}
+
     @abstractmethod
-    def delete(self, keys: Iterable[str]) -> None: ...
+    def delete(self, keys: Iterable[str]) -> None:
+        """Each key is literal text, never a pattern."""
+
+    def check_deletable(self) -> None:
+        """Raise `AccessError` if objects here may not be deleted."""
+        self.delete([".daskblas-absent"])
+
+    def sync(self, keys: Iterable[str]) -> None:  # noqa: B027
+        """Make these objects outlast a power cut, where a write does not see to that."""
+
+    def changes(self) -> Any:
+        """What a task must hand to the client's `merge`, for its writes to count."""
+        return None
+
+    def merge(self, changes: Iterable[Any]) -> None:  # noqa: B027
+        """See `changes`."""
 
     @abstractmethod
     def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None: ...

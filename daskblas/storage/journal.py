@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+import re
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from daskblas.errors import StoreError
+from daskblas.meter import holding
 from daskblas.storage.local import LocalFolder
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.scratch import Scratch, digest_of
 
 FORMAT = 1
-NOTE_BYTES = 150
+_NOTE = re.compile(r"[0-9a-f]{32}\.json")
+NOTE_BYTES = 196
 """About the length of a note with one tile."""
 
 Name = tuple[Any, ...]
@@ -26,19 +30,21 @@ class Journal(Scratch):
 
 
 class Kept(NamedTuple):
-    """A tile: in memory, or in scratch under its digest."""
+    """A tile: in memory, or in scratch under `digest`. Every read from there checks it."""
 
     digest: str
+    """That of its values or, with a `salt`, of that and the salt."""
     shape: tuple[int, int]
     dtype: str
     home: NDArray[Any] | Scratch
+    salt: tuple[Any, ...] = ()
 
     def read(self, index: Any, out: NDArray[Any]) -> None:
         """out[...] = tile[index]."""
         if isinstance(self.home, np.ndarray):
             out[...] = self.home[index]
         elif out.size:
-            self.home.load(self.digest, self.shape, np.dtype(self.dtype), index, out)
+            self._check(self.home, self.home.load(self.digest, self.shape, np.dtype(self.dtype), index, out))
 
     def lend(self) -> NDArray[Any] | None:
         """The tile, which must not be changed, if it can be had without a copy."""
@@ -46,7 +52,9 @@ class Kept(NamedTuple):
             return self.home
         if isinstance(folder := self.home.folder, LocalFolder) and (data := folder.mapped(self.digest)):
             with suppress(ValueError):  # it is cut short, as reading it will say
-                return np.frombuffer(data, self.dtype).reshape(self.shape)
+                tile = np.frombuffer(data, self.dtype).reshape(self.shape)
+                self._check(self.home, digest_of(tile))
+                return tile
         return None
 
     def whole(self) -> NDArray[Any]:
@@ -56,17 +64,26 @@ class Kept(NamedTuple):
         self.read(..., out := np.empty(self.shape, self.dtype))
         return out
 
+    def _check(self, scratch: Scratch, found: str) -> None:
+        if _salted(found, self.salt) != self.digest:
+            raise scratch.loss(self.digest)
 
-def digest_of(array: NDArray[Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+def _salted(digest: str, salt: tuple[Any, ...]) -> str:
+    return _digest_of_json([*salt, digest]) if salt else digest
 
 
-def keep(tile: NDArray[Any], scratch: Scratch | None) -> Kept:
+def _digest_of_json(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def keep(tile: NDArray[Any], scratch: Scratch | None, salt: tuple[Any, ...] = ()) -> Kept:
     tile = np.ascontiguousarray(tile)
-    digest, (rows, cols) = digest_of(tile), tile.shape
+    digest, (rows, cols) = _salted(digest_of(tile), salt), tile.shape
     if scratch is not None and tile.size:
-        scratch.put(digest, tile)
-    return Kept(digest, (rows, cols), tile.dtype.str, scratch or tile)
+        with holding(tile.nbytes):
+            scratch.store(digest, tile.reshape(-1).view(np.uint8).data)
+    return Kept(digest, (rows, cols), tile.dtype.str, scratch or tile, salt)
 
 
 def write_note(scratch: Scratch, step: str, tiles: dict[Name, Kept], facts: Facts) -> None:
@@ -75,18 +92,20 @@ def write_note(scratch: Scratch, step: str, tiles: dict[Name, Kept], facts: Fact
         "tiles": [[name, *tile[:3]] for name, tile in tiles.items()],
         "facts": [[name, fact.dtype.str, fact.tobytes().hex()] for name, fact in facts.items()],
     }
-    scratch.folder.put(f"{step}.json", json.dumps(note).encode())
+    scratch.store(f"{step}.json", json.dumps(note | {"digest": _digest_of_json(note)}).encode())
 
 
 def read_note(scratch: Scratch, step: str) -> tuple[dict[Name, Kept], Facts] | None:
-    """What an earlier attempt at the step left, if it finished."""
-    try:
+    """What an earlier attempt at the step left, if it finished and its note is whole."""
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
         note = json.loads(bytes(scratch.folder.get(f"{step}.json") or b""))
-    except ValueError:
-        return None
-    if note["format"] != FORMAT:
-        return None
-    tiles = {
-        tuple(name): Kept(digest, (m, n), dtype, scratch) for name, digest, (m, n), dtype in note["tiles"]
-    }
-    return tiles, {tuple(name): np.frombuffer(bytes.fromhex(x), dtype) for name, dtype, x in note["facts"]}
+        if note.pop("digest", None) in (None, _digest_of_json(note)) and note["format"] == FORMAT:
+            tiles = {tuple(name): Kept(x, (m, n), dtype, scratch) for name, x, (m, n), dtype in note["tiles"]}
+            facts = {tuple(name): np.frombuffer(bytes.fromhex(x), dtype) for name, dtype, x in note["facts"]}
+            return tiles, facts
+    return None
+
+
+def forget_notes(scratch: Scratch) -> None:
+    with suppress(StoreError):
+        scratch.folder.delete(filter(_NOTE.fullmatch, scratch.folder.listing()))

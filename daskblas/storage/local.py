@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -18,9 +19,11 @@ from daskblas.errors import AccessError, StoreError
 from daskblas.meter import current_meter
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.halting import halt_if_unwanted
+from daskblas.storage.lanes import for_each
 
 PARTIAL_SUFFIX = ".daskblas-partial"
 _ATTEMPTS = 3  # at a write whose partial file or folder another run tidies away
+_SYNCS_AT_ONCE = 16  # a file system commits those together
 _SMALLEST_HOLE = 2**20
 _MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
 _SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
@@ -63,6 +66,39 @@ class LocalFolder(Folder):
         current_meter().add(requests=1)
         with self._explained("list") as path:
             return dict(_walk(path, ""))
+
+    def stamps(self, keys: Collection[str], among: int) -> dict[str, Stamp]:
+        current_meter().add(requests=1)
+        found = {}
+        for key in keys:
+            with self._explained("read", key) as path, suppress(FileNotFoundError):
+                found[key] = _stamp(os.stat(path))
+        return found
+
+    def check_deletable(self) -> None:
+        for path, _, _ in os.walk(self.path):
+            if not os.access(path, os.W_OK | os.X_OK):
+                raise AccessError(f"cannot delete from {path}: that needs permission to write to the folder")
+
+    def sync(self, keys: Iterable[str]) -> None:
+        """Also the folders that name them, up to the one that holds this."""
+        keys = list(keys)
+        folders = {str(parent) for key in keys for parent in Path(key).parents}
+        with self._explained("sync"):
+            for_each(self._sync, [*keys, *sorted(folders), os.pardir], _SYNCS_AT_ONCE)
+
+    def _sync(self, key: str) -> None:
+        try:
+            descriptor = os.open(os.path.join(self.path, key), os.O_RDONLY)
+        except (FileNotFoundError, PermissionError):  # a partial file; a folder that may only be passed
+            return
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EBADF, errno.ENOTSUP):  # this file system cannot
+                raise
+        finally:
+            os.close(descriptor)
 
     def delete(self, keys: Iterable[str]) -> None:
         parents: set[Path] = set()
@@ -146,6 +182,8 @@ class LocalFolder(Folder):
                     if guard is not None:
                         guard()
                     partial.replace(path)
+                    if guard is not None:  # an output, which is synced in the end
+                        _start_writing_back(path)
                     return
                 except BaseException as error:
                     partial.unlink(missing_ok=True)
@@ -161,6 +199,12 @@ def _write(path: Path, data: Bytes) -> None:
         return
     with path.open("wb") as file:
         file.truncate(len(values))
+
+
+def _start_writing_back(path: str) -> None:
+    """Linux starts on the dirty pages that it is told to drop, and keeps them."""
+    with suppress(OSError, AttributeError), open(path, "rb", 0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _contiguous_runs(out: NDArray[Any]) -> list[Any]:
@@ -179,5 +223,8 @@ def _walk(path: str, prefix: str) -> Iterator[tuple[str, Stamp]]:
                 yield from _walk(entry.path, f"{prefix}{entry.name}/")
                 continue
             with suppress(FileNotFoundError):
-                status = entry.stat()
-                yield prefix + entry.name, Stamp(status.st_size, str(status.st_mtime_ns))
+                yield prefix + entry.name, _stamp(entry.stat())
+
+
+def _stamp(status: os.stat_result) -> Stamp:
+    return Stamp(status.st_size, str(status.st_mtime_ns))

@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import os
-from collections.abc import AsyncIterator, Iterable, Mapping
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
-from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import default_buffer_prototype
-from zarr.core.sync import sync
-from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore
+from zarr.abc.store import Store
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 from daskblas.errors import StoreError, UsageError
-from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
+from daskblas.storage.bucket import S3Folder
+from daskblas.storage.folder import Folder
 from daskblas.storage.local import LocalFolder
-from daskblas.storage.remote import RemoteFolder, redact
+from daskblas.storage.remote import (
+    UNDERSTOOD,
+    RemoteFolder,
+    own_options,
+    protocol_of,
+    redact,
+    without_secrets,
+)
+from daskblas.storage.stores import StoreFolder
 
 
 def locate(
@@ -39,91 +47,57 @@ def component_parts(component: str | None) -> list[str]:
 def _root(url: Any, options: Mapping[str, Any]) -> Folder:
     if isinstance(url, StorePath):
         return locate(url.store, url.path)
-    if type(url) is LocalStore:
-        return LocalFolder(url.root)
-    if type(url) is FsspecStore:
-        return _on_filesystem(getattr(url.fs, "sync_fs", url.fs), url.path)
+    if isinstance(url, Store):
+        return _in_store(url)
     if isinstance(url, fsspec.FSMap):
         return _on_filesystem(url.fs, url.root)
-    if isinstance(url, Store):
-        return StoreFolder(url, "")
     if not isinstance(url, str | os.PathLike):
         raise UsageError(f"a location must be a path, a URL or a zarr store, not {type(url).__name__!r}")
     if not (url := os.fspath(url)):
         raise UsageError("a location must not be empty")
     if "://" not in url:
         return LocalFolder(url)
-    if url.startswith(("s3://", "s3a://")) and redact(url) != url:
+    protocol, _, rest = url.partition("://")
+    if (is_s3 := protocol in ("s3", "s3a")) and re.search(r"^[^/]*@|^[^/]*:[^@]*@|\?.*=", rest):
         raise UsageError(
-            f"the URL {redact(url)} has a password or a '?': give credentials in storage_options"
+            f"the URL {redact(url)} has a password or a query: give credentials in storage_options"
         )
     try:
-        fs, path = fsspec.core.url_to_fs(url, **options)
+        fs, path = fsspec.core.url_to_fs(f"{protocol}://" if is_s3 else url, **own_options(options))
     except (ValueError, ImportError, TypeError) as error:
-        raise StoreError(f"cannot open {redact(url)}: {redact(str(error))}") from None
-    return _on_filesystem(fs, path)
+        raise StoreError(f"cannot open {redact(url)}: {without_secrets(str(error), options)}") from None
+    return _on_filesystem(fs, rest if is_s3 else path)
+
+
+def _in_store(store: Store) -> Folder:
+    """daskblas makes its own requests only where they are certain to find what the store's would."""
+    if type(store) is LocalStore:
+        return LocalFolder(store.root)
+    if isinstance(store, WrapperStore):
+        return StoreFolder(store, "", _in_store(store._store))
+    if type(store) is FsspecStore:
+        fs = getattr(store.fs, "sync_fs", store.fs)
+        if type(fs) is LocalFileSystem or _is_understood(fs):
+            below = _on_filesystem(fs, store.path)
+            is_usual = set(store.allowed_exceptions) == {
+                FileNotFoundError,
+                IsADirectoryError,
+                NotADirectoryError,
+            }
+            return below if is_usual else StoreFolder(store, "", below)
+    return StoreFolder(store, "")
+
+
+def _is_understood(fs: Any) -> bool:
+    """A cache or a subclass may go by the protocol of what it wraps."""
+    return protocol_of(type(fs)) in UNDERSTOOD and type(fs) is fsspec.get_filesystem_class(
+        protocol_of(type(fs))
+    )
 
 
 def _on_filesystem(fs: Any, path: str) -> Folder:
     path = fs._strip_protocol(path)
     if isinstance(fs, LocalFileSystem):
         return LocalFolder(path)
-    return RemoteFolder(type(fs), tuple(fs.storage_args), fs.storage_options, path)
-
-
-class StoreFolder(Folder):
-    """Any other zarr store. It cannot tell when an object changed."""
-
-    has_versions = False
-
-    def __init__(self, store: Store, path: str) -> None:
-        sync(store._ensure_open())
-        self._store, self._path = store, path
-        self._prefix = f"{path}/" if path else ""
-
-    @property
-    def identity(self) -> str | None:
-        if isinstance(self._store, WrapperStore):
-            return locate(self._store._store, self._path).identity
-        return str(self) if isinstance(self._store, MemoryStore) else None
-
-    def __str__(self) -> str:
-        return redact(f"{self._store}/{self._path}".rstrip("/"))
-
-    @property
-    def token(self) -> str:
-        return f"{self} {id(self._store)}"
-
-    def child(self, path: str) -> StoreFolder:
-        return StoreFolder(self._store, self._prefix + path)
-
-    def names(self) -> list[str]:
-        return sorted(sync(_collect(self._store.list_dir(self._path))))
-
-    def listing(self) -> dict[str, Stamp]:
-        if not self._store.supports_listing:
-            raise StoreError(f"cannot list {self}")
-        keys = sync(_collect(self._store.list_prefix(self._prefix)))
-        return {key.removeprefix(self._prefix): Stamp(-1, None) for key in keys}
-
-    def delete(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            sync(self._store.delete(self._prefix + key))
-
-    def _get(self, key: str, start: int | None, stop: int | None) -> bytes | None:
-        span: Any = None
-        if start is not None:
-            span = SuffixByteRequest(-start) if stop is None else RangeByteRequest(start, stop)
-        found = sync(self._store.get(self._prefix + key, default_buffer_prototype(), span))
-        return None if found is None else found.to_bytes()
-
-    def _put(self, key: str, data: Bytes, guard: Guard | None) -> None:
-        if self._store.read_only:
-            raise StoreError(f"cannot write to {self}: the store is read-only")
-        if guard is not None:
-            guard()
-        sync(self._store.set(self._prefix + key, default_buffer_prototype().buffer.from_bytes(bytes(data))))
-
-
-async def _collect(keys: AsyncIterator[str]) -> list[str]:
-    return [key async for key in keys]
+    kind = S3Folder if protocol_of(type(fs)) == "s3" else RemoteFolder
+    return kind(type(fs), tuple(fs.storage_args), fs.storage_options, path)

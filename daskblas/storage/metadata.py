@@ -6,24 +6,38 @@ import json
 from collections.abc import Iterator
 from itertools import islice
 
-from daskblas.errors import NotFoundError, StoreError
+from daskblas.errors import AccessError, NotFoundError, StoreError
 from daskblas.storage.encoding import Document, encoding_of, is_regular, parse_document, structure_of
-from daskblas.storage.folder import Folder
+from daskblas.storage.folder import Bytes, Folder
 
 _MOST_NAMED = 20
 
 
 def read_node(folder: Folder) -> Document | None:
     """The metadata of the array or group in `folder`, or None."""
+    denials: list[AccessError] = []
+
+    def get(key: str) -> Bytes | None:
+        """Where objects may be read but not listed, S3 denies access to one that is absent."""
+        try:
+            return folder.get(key)
+        except AccessError as error:
+            denials.append(error)
+            return None
+
     try:
-        if (text := folder.get("zarr.json")) is not None:
+        if (text := get("zarr.json")) is not None:
             return parse_document({"zarr.json": text})
-        if (text := folder.get(".zarray")) is not None:
-            return parse_document({".zarray": text, ".zattrs": folder.get(".zattrs") or b""})
-        if (text := folder.get(".zgroup")) is not None:
+        if folder.takes_any_key and (text := get(".zarray")) is not None:
+            return parse_document(
+                {".zarray": text, ".zattrs": (get if denials else folder.get)(".zattrs") or b""}
+            )
+        if folder.takes_any_key and (text := get(".zgroup")) is not None:
             return json.loads(bytes(text)) | {"node_type": "group"}
     except (ValueError, TypeError) as error:
         raise StoreError(f"the zarr metadata in {folder} is corrupt: {error}") from None
+    if denials:
+        raise denials[0]
     return None
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,10 @@ import zarr
 from numpy.typing import NDArray
 from zarr.storage import MemoryStore
 
-from daskblas.errors import DtypeError, OutputExistsError, StoreError, UsageError
+from daskblas.errors import AccessError, DtypeError, OutputExistsError, StoreError, UsageError
 from daskblas.meter import current_meter
-from daskblas.plan.grid import Shape
+from daskblas.plan.grid import Shape, ceil_div
+from daskblas.plan.limits import check_chunks
 from daskblas.storage import claim
 from daskblas.storage.encoding import (
     Document,
@@ -75,6 +77,9 @@ def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Map
             zarr.create_array(MemoryStore(), data=np.ones((2,) * len(shape), dtype), **trial)
     except (ValueError, TypeError, ArithmeticError) as error:
         raise UsageError(f"cannot create a zarr array of shape {shape} with these options: {error}") from None
+    check_chunks(
+        "the output", math.prod(map(ceil_div, shape, encoding_of(structure_of(document)).object.shape))
+    )
     document["attributes"].pop(ATTRIBUTE, None)
     return document
 
@@ -121,6 +126,8 @@ class Output:
         """Decide between creating, resuming and refusing; set `writer` and `missing`."""
         formats = [node["zarr_format"] for node in self._parent_nodes if node is not None]
         options = {"zarr_format": formats[-1], **options} if formats else options
+        if options.get("zarr_format") == 2 and not self.folder.takes_any_key:
+            raise UsageError(f"{self.folder} holds only zarr version 3")
         self.is_resuming = self.existing is not None and not overwrite
         if self.existing is not None and self.is_resuming:
             self._record = self._resumable(self.existing, resume)
@@ -167,6 +174,8 @@ class Output:
 
         `digests` computes the blocks on record, of operands that are known by their content.
         """
+        if self.existing is not None and not self.is_resuming:
+            self.folder.check_deletable()
         held = "holds a finished result" if self._record.complete else "holds an unfinished result"
         if self.is_resuming and None in (fingerprint, self._record.fingerprint):
             raise self._refusal(f"{held}, and its inputs cannot be fingerprinted to tell if they were these")
@@ -209,7 +218,12 @@ class Output:
             if json.dumps(now) != json.dumps(self.existing):
                 raise OutputChangedError
 
-        return claim.claimed(self.folder, self._record.run, check)
+        # A store of zarr's keys alone has transactions instead.
+        return (
+            claim.claimed(self.folder, self._record.run, check)
+            if self.folder.takes_any_key
+            else nullcontext()
+        )
 
     def begin(self) -> None:
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
@@ -217,7 +231,10 @@ class Output:
                 parent.put(".zgroup", b'{"zarr_format": 2}')
             elif node is None:
                 parent.put("zarr.json", json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
-        if self.existing is not None and not self.is_resuming:
+        if self.existing is not None and not self.is_resuming and not self.folder.takes_any_key:
+            # Its chunks go with it. Every task's fork would hand back the deletions of single ones.
+            self.folder.delete(document_files(self.existing))
+        elif self.existing is not None and not self.is_resuming:
             # Killed at any point, this leaves an array that neither looks finished nor resumes.
             self._save(Record(False, self._record.run, None), self.existing)
             self._delete_objects()
@@ -259,9 +276,13 @@ class Output:
                 f"{absent} objects of {self.folder} did not arrive: is it on storage that all share?"
             )
         self.folder.delete(key for key in listing if key.endswith(PARTIAL_SUFFIX))
+        self.folder.sync(filter(_CHUNK_KEY.fullmatch, listing))
+        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
+            parent.sync(["zarr.json", ".zgroup"] * (node is None))
         content = record.content if record.complete else content_of(digests)
         self._save(replace(record, complete=True, content=content), self._document)
-        self.folder.delete(filter(is_entry, listing))
+        with suppress(AccessError):
+            self.folder.delete(filter(is_entry, listing))
 
     def abandon(self) -> None:
         """Make sure that what is stored is never resumed."""
@@ -270,6 +291,7 @@ class Output:
 
     def _save(self, record: Record, document: Document) -> None:
         record.save(self.folder, document)
+        self.folder.sync(document_files(document))
 
 
 def _same_structure(document: Document, structure: str) -> bool:

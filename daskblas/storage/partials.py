@@ -12,17 +12,13 @@ from numpy.typing import NDArray
 
 from daskblas.errors import StoreError
 from daskblas.meter import phase
-from daskblas.storage.journal import FORMAT, digest_of
-from daskblas.storage.scratch import Scratch
+from daskblas.storage.journal import FORMAT
+from daskblas.storage.scratch import LostScratchError, Saved, Scratch, digest_of
 
 NOTE_BYTES = 160
 _PIECES = 8
 _LARGEST_WHOLE = 2**22
 _NOTE = ".kept.json"
-
-
-class LostPartialError(StoreError):
-    """A partial result is damaged or gone, or rests on other values. It is no longer listed."""
 
 
 def partials_in(scratch: Scratch) -> set[str]:
@@ -45,36 +41,39 @@ def _pieces(name: str, values: NDArray[Any], count: int) -> list[tuple[str, NDAr
     ]
 
 
-def save_partial(scratch: Scratch, name: str, values: NDArray[Any], rests_on: str, pieces: int = 1) -> None:
+def save_partial(
+    scratch: Scratch, name: str, values: NDArray[Any], rests_on: str, pieces: int = 1
+) -> list[Saved]:
     """The elements of each piece go into an object, in C order. The note comes last."""
     with phase("write"):
         scratch.check_visible()
-        digests = []
-        for key, piece in _pieces(name, values, pieces):
-            scratch.put(key, piece := np.asarray(piece, order="C"))
-            digests.append(digest_of(piece))
+        saved = [scratch.put(piece, key) for key, piece in _pieces(name, values, pieces)]
         note = {
             "shape": values.shape,
             "dtype": values.dtype.str,
-            "digest": digest_of(np.array(digests)),
+            "digest": digest_of(np.array([piece.digest for piece in saved])),
             "pieces": pieces,
         }
-        scratch.folder.put(name + _NOTE, json.dumps({"format": FORMAT, "rests_on": rests_on} | note).encode())
+        scratch.store(name + _NOTE, json.dumps({"format": FORMAT, "rests_on": rests_on} | note).encode())
+    return saved
 
 
 def load_partial(scratch: Scratch, name: str, rests_on: str) -> NDArray[Any]:
+    """One that is damaged or gone, or rests on other values, is no longer listed."""
     with phase("read"), suppress(StoreError, ValueError, KeyError, TypeError):
         note = json.loads(bytes(scratch.folder.get(name + _NOTE) or b""))
         if (note["format"], note["rests_on"]) == (FORMAT, rests_on):
             values, digests = np.empty(note["shape"], note["dtype"]), []
             for key, piece in _pieces(name, values, note["pieces"]):
-                if piece.size:
+                digests.append(
                     scratch.load(key, piece.shape, piece.dtype, ..., piece)
-                digests.append(digest_of(piece))
+                    if piece.size
+                    else digest_of(piece)
+                )
             if digest_of(np.array(digests)) == note["digest"]:
                 return values
     scratch.folder.delete([name + _NOTE])
-    raise LostPartialError(f"the partial result {name} in {scratch.folder} cannot be used")
+    raise LostScratchError(f"the partial result {name} in {scratch.folder} cannot be used")
 
 
 def discard_partials(scratch: Scratch, names: Iterable[str]) -> None:

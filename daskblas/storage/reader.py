@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
+import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -15,7 +17,20 @@ from numpy.typing import NDArray
 
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
 from daskblas.meter import holding
-from daskblas.plan.grid import Box, Grid, Overlap, Shape, as_view, overlaps, regular_grid, shape_of
+from daskblas.plan.grid import (
+    Box,
+    Grid,
+    Overlap,
+    Shape,
+    as_view,
+    axis_overlaps,
+    ceil_div,
+    count,
+    overlaps,
+    regular_grid,
+    shape_of,
+)
+from daskblas.plan.limits import check_chunks
 from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
 from daskblas.storage.folder import Bytes, Folder
 from daskblas.storage.lanes import for_each
@@ -26,6 +41,10 @@ from daskblas.storage.record import record_in
 PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 _ABSENT = 2**64 - 1
 LANES_OF_A_DASK_CHUNK = 8
+
+
+class _ReplacedError(StoreError):
+    """An array is not the one that was opened."""
 
 
 def read_index(
@@ -52,6 +71,7 @@ class StoredArray:
             raise UnfinishedError(f"{folder} is an unfinished result: run the call that writes it again")
         self.folder = folder
         self.structure = structure_of(document)
+        check_chunks(folder, max(map(ceil_div, self.shape, self._sides), default=1), " along one axis")
         self.require_chunks = require_chunks or record is not None
         self.packing = tuple(name for name in PACKING_ATTRIBUTES if name in document["attributes"])
         self.run = record and record.run
@@ -90,6 +110,10 @@ class StoredArray:
         return self.encoding.dtype
 
     @property
+    def _sides(self) -> list[int]:
+        return [max(n, 1) for n in self.encoding.chunk.shape]
+
+    @property
     def grid(self) -> Grid:
         return _grid(self.shape, self.encoding.chunk.shape)
 
@@ -121,12 +145,33 @@ class StoredArray:
                 why = ", though daskblas stored every chunk: write the result again" if self.run else ""
                 raise NotFoundError(f"{min(missing)} of {self.folder} is missing{why}")
 
+    def objects_under(self, boxes: Iterable[Box]) -> set[Shape]:
+        grid, found = _grid(self.shape, self.encoding.object.shape), set[Shape]()
+        for box in boxes:
+            along = [[part for part, _, _ in axis_overlaps(*pair)] for pair in zip(grid, box, strict=True)]
+            check_chunks(self.folder, math.prod(map(len, along)), " that this run reads")
+            found.update(itertools.product(*along))
+        return found
+
+    @property
+    def object_count(self) -> int:
+        return count(_grid(self.shape, self.encoding.object.shape))
+
     def check_unchanged(self) -> None:
+        """It may have grown."""
         now = StoredArray.open(self.folder)
-        if now.run != self.run or now.encoding.canonical != self.encoding.canonical:
-            raise StoreError(
+        has_shrunk = any(map(operator.lt, now.shape, self.shape))
+        if now.run != self.run or now.encoding.layout != self.encoding.layout or has_shrunk:
+            raise _ReplacedError(
                 f"the zarr array at {self.folder} was replaced after it was opened: open it again"
             )
+
+    def is_unchanged(self) -> bool:
+        try:
+            self.check_unchanged()
+        except (_ReplacedError, NotFoundError, UnfinishedError):
+            return False
+        return True
 
     def _shard_of(self, index: Shape) -> tuple[Shape, Shape]:
         assert self.encoding.index is not None

@@ -11,6 +11,7 @@ import io
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,12 @@ from daskblas.storage.wire import Wire, crc32_of, learning, wire_to
 _PACKET = 120_000  # just below the size from which glibc maps fresh pages for a block
 _TIMEOUTS_FOR_AN_UPLOAD = 4  # the last megabytes wait in buffers, and a server takes time to join parts
 _LARGEST_IN_ONE_PART = 100 * 2**20  # as in s3fs
+
+
+def split(fs: Any, path: str) -> tuple[str, str]:
+    """The bucket and the key, in which s3fs would look for a version."""
+    bucket = fs.split_path(path)[0]
+    return bucket, path[len(bucket) + 1 :]
 
 
 class Download:
@@ -41,7 +48,7 @@ class Download:
         return self._done
 
     def go_on(self, fs: Any, path: str) -> Bytes:
-        bucket, key, _ = fs.split_path(path)
+        bucket, key = split(fs, path)
         options, is_first, self._has_tried = self._options, not self._has_tried, True
         if is_first and (wire := wire_to(fs, bucket)) is not None:
             return self._receive(wire, key)
@@ -51,7 +58,9 @@ class Download:
         else:
             self._done = 0
         with learning(fs, bucket, key):
-            return sync(fs.loop, self._drain, fs.call_s3("get_object", Bucket=bucket, Key=key, **options))
+            return sync(
+                fs.loop, self._drain, fs.call_s3("get_object", fs.req_kw, Bucket=bucket, Key=key, **options)
+            )
 
     def _begin(self, length: int, version: Any, content_range: str | None) -> None:
         self._data, self._version = recycled((length,), np.dtype(np.uint8)).data, version
@@ -102,20 +111,43 @@ class Upload:
 
     def attempt(self, fs: Any, path: str, only_new: bool = False) -> None:
         """With `only_new`, raises `FileExistsError` if there is an object."""
-        data, mode = self._data, "create" if only_new else "overwrite"
-        bucket, key, _ = fs.split_path(path)
+        data, condition = self._data, {"IfNoneMatch": "*"} if only_new else {}
+        bucket, key = split(fs, path)
         timeout = fs.config_kwargs.get("read_timeout") or fs.read_timeout
         patience = timeout * (1 if len(data) <= _PACKET else _TIMEOUTS_FOR_AN_UPLOAD)
         is_first, self._has_tried = not self._has_tried, True
         if is_first and len(data) < _LARGEST_IN_ONE_PART and (wire := wire_to(fs, bucket)) is not None:
             wire.put(key, data, only_new, patience)
         elif len(data) <= _PACKET:
-            fs.pipe_file(path, bytes(data), mode=mode)
+            fs.call_s3("put_object", fs.req_kw, Bucket=bucket, Key=key, Body=bytes(data), **condition)
         else:
-            sync(fs.loop, _upload, fs, path, data, mode, patience)
+            sync(fs.loop, _upload, partial(_call, fs, bucket, key), data, condition, patience)
 
 
-async def _upload(fs: Any, path: str, data: Bytes, mode: str, patience: float) -> None:
+async def _call(fs: Any, bucket: str, key: str, method: str, **arguments: Any) -> Any:
+    return await fs._call_s3(method, fs.req_kw, Bucket=bucket, Key=key, **arguments)
+
+
+async def _send(call: Any, body: _Body, condition: dict[str, str]) -> None:
+    """Parts that no request completes or aborts would stay, and be billed."""
+    if len(body) < _LARGEST_IN_ONE_PART:
+        await call("put_object", Body=body, **condition)
+        return
+    name, size, parts = (await call("create_multipart_upload"))["UploadId"], _LARGEST_IN_ONE_PART // 2, []
+    try:
+        for number, start in enumerate(range(0, len(body), size), 1):
+            part = await call(
+                "upload_part", UploadId=name, PartNumber=number, Body=body[start : start + size]
+            )
+            parts.append({"PartNumber": number, "ETag": part["ETag"]})
+        await call("complete_multipart_upload", UploadId=name, MultipartUpload={"Parts": parts}, **condition)
+    except BaseException:
+        with suppress(Exception):
+            await call("abort_multipart_upload", UploadId=name)
+        raise
+
+
+async def _upload(call: Any, data: Bytes, condition: dict[str, str], patience: float) -> None:
     """The client's own timeout starts when the body is sent, which a server that stops reading prevents."""
     moved = time.monotonic()
 
@@ -123,16 +155,17 @@ async def _upload(fs: Any, path: str, data: Bytes, mode: str, patience: float) -
         nonlocal moved
         moved = time.monotonic()
 
-    upload = asyncio.ensure_future(fs._pipe_file(path, _Body(data, on_read), mode=mode))
+    upload = asyncio.ensure_future(_send(call, _Body(data, on_read), condition))
     while not (await asyncio.wait([upload], timeout=patience / 2))[0]:
         if time.monotonic() - moved > patience:
             upload.cancel()
+            await asyncio.wait([upload], timeout=patience)
             raise TimeoutError(f"the server took no data for {patience:g} seconds")
     upload.result()
 
 
 class _Body(io.RawIOBase):
-    """A file whose reads are views. s3fs slices it into the parts of a large upload."""
+    """A file whose reads are views."""
 
     def __init__(self, data: Bytes, on_read: Callable[[], None]) -> None:
         self._data, self._position, self._on_read = memoryview(data), 0, on_read

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import atexit
-import hashlib
 import json
+import math
 import os
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
-from daskblas.meter import holding, phase
+from daskblas.meter import holding
 from daskblas.plan.grid import Shape
-from daskblas.storage.folder import Folder
+from daskblas.storage.folder import Bytes, Folder
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
@@ -30,6 +29,11 @@ FORMAT = 1
 SECONDS_BETWEEN_SIGNS = 60.0
 SECONDS_OF_SILENCE = 3600.0
 """A user on another machine counts as dead when its last sign is this old."""
+_LONG_ROW = 128
+
+
+class LostScratchError(CorruptChunkError, NotFoundError):
+    """Something in scratch is damaged or gone. Another attempt at the run computes it again."""
 
 
 def users_of(folder: Folder) -> list[Sign] | None:
@@ -58,7 +62,8 @@ class Scratch:
 
     def __init__(self, root: str, name: str | None = None) -> None:
         """With a `name`, `create` adopts whatever an earlier run of that name has left."""
-        self.folder: Folder = locate(root).child(f"{PREFIX}{name or uuid.uuid4().hex}")
+        self.name = name or uuid.uuid4().hex
+        self.folder: Folder = locate(root).child(PREFIX + self.name)
         self._presence: Presence | None = None
         self._created = False
 
@@ -67,7 +72,7 @@ class Scratch:
 
     def __getstate__(self) -> dict[str, Any]:
         """A task's copy reads and writes blocks, and has no say in the folder's life."""
-        return {"folder": self.folder, "_presence": None, "_created": False}
+        return {"name": self.name, "folder": self.folder, "_presence": None, "_created": False}
 
     def __enter__(self) -> Scratch:
         self.create()
@@ -121,28 +126,25 @@ class Scratch:
             if users_of(self.folder) == []:
                 remove_folder(self.folder)
 
+    @property
+    def is_there(self) -> bool:
+        return self.folder.get(MARKER, 0, 1) is not None
+
     def check_visible(self) -> None:
-        if self.folder.get(MARKER, 0, 1) is None:
-            raise StoreError(
+        if not self.is_there:
+            raise LostScratchError(
                 f"the scratch folder {self.folder} is gone, or this worker cannot see it: "
                 "set daskblas.scratch to storage that the client and all workers share"
             )
 
-    def save(self, block: NDArray[Any]) -> str:
-        """Store `block`, and return its name, which is a hash of its content."""
-        with phase("write"):
-            self.check_visible()
-            data = _bytes_of(block)
-            name = hashlib.sha256(data).hexdigest()[:40]
-            self._store(name, data)
-        return name
-
-    def put(self, name: str, block: NDArray[Any]) -> None:
-        """Store `block` under a name that is never used again."""
+    def put(self, block: NDArray[Any], name: str | None = None) -> Saved:
+        """Store `block` under its digest, or under a `name` that is never used for other values."""
         with holding(block.nbytes):
-            self._store(name, _bytes_of(block))
+            digest = digest_of(block := np.ascontiguousarray(block))
+            self.store(name or digest, _bytes_of(block))
+        return Saved(self, name or digest, digest)
 
-    def _store(self, name: str, data: memoryview) -> None:
+    def store(self, name: str, data: Bytes) -> None:
         """A task that outlives its run takes back what it has written after the folder was removed."""
         unwanted = True
         try:
@@ -167,29 +169,47 @@ class Scratch:
         with suppress(StoreError):
             self.folder.delete(names)
 
-    def load(self, name: str, shape: Shape, dtype: np.dtype[Any], index: Any, out: NDArray[Any]) -> None:
-        """out[...] = block[index]."""
+    def load(self, name: str, shape: Shape, dtype: np.dtype[Any], index: Any, out: NDArray[Any]) -> str:
+        """out[...] = block[index]. Returns the digest of the whole block, which the caller must check."""
         if out.shape == shape and out.dtype == dtype and self.folder.get_into(name, out):
-            return
-        data = self.folder.get(name)
-        if data is None:
-            self.check_visible()
-            raise NotFoundError(f"the scratch object {name} of {self.folder} is missing")
+            return digest_of(out)
+        if (data := self.folder.get(name)) is None:
+            raise self.loss(name, "missing")
+        if len(data) != math.prod(shape) * dtype.itemsize:
+            raise self.loss(name, "cut short")
         with holding(len(data)):
-            try:
-                block = np.frombuffer(data, dtype).reshape(shape)
-            except ValueError:
-                raise CorruptChunkError(f"the scratch object {name} of {self.folder} is cut short") from None
+            block = np.frombuffer(data, dtype).reshape(shape)
             np.copyto(out, block[index], casting="unsafe")
+            return digest_of(block)
+
+    def loss(self, name: str, how: str = "damaged") -> LostScratchError:
+        Scratch.check_visible(self)
+        return LostScratchError(
+            f"the scratch object {name} of {self.folder} is {how}: compute the result again"
+        )
+
+
+class Saved(NamedTuple):
+    """A block in scratch."""
+
+    scratch: Scratch
+    name: str
+    digest: str
+
+    def read(self, shape: Shape, dtype: np.dtype[Any], index: Any, out: NDArray[Any]) -> None:
+        """out[...] = block[index]."""
+        if self.scratch.load(self.name, shape, dtype, index, out) != self.digest:
+            raise self.scratch.loss(self.name)
+
+
+def digest_of(array: NDArray[Any]) -> str:
+    """Of its elements in C order. Long rows are hashed where they lie."""
+    hasher = xxhash.xxh3_128()
+    by_rows = array.ndim == 2 and not array.flags.c_contiguous and array.shape[1] >= _LONG_ROW
+    for part in array if by_rows and array.strides[1] == array.itemsize else [array]:
+        hasher.update(_bytes_of(part))
+    return hasher.hexdigest()
 
 
 def _bytes_of(block: NDArray[Any]) -> memoryview:
     return np.ascontiguousarray(block).reshape(-1).view(np.uint8).data
-
-
-@cache
-def scratch_until_exit(root: str) -> Scratch:
-    """The scratch of lazy results, which may be computed at any time."""
-    scratch = Scratch(root)
-    atexit.register(scratch.remove)
-    return scratch

@@ -4,7 +4,7 @@ Through s3fs every packet passes an event loop and two copies, and every request
 cores from BLAS. Here botocore only signs, and the calling thread moves the body between socket and buffer.
 
 Nothing is guessed: a wire repeats the address, region and credentials of a plain request that s3fs has just
-made. It explains no failure either: what goes wrong is tried again through s3fs.
+made, with botocore's timeouts and TLS settings. It explains no failure either: s3fs tries again.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from weakref import WeakKeyDictionary, finalize
 
 from botocore.auth import S3SigV4Auth
 from botocore.awsrequest import AWSRequest
-from botocore.httpsession import get_cert_path
+from botocore.httpsession import create_urllib3_context, get_cert_path
 from botocore.utils import get_environ_proxies
 from fsspec.asyn import sync
 from zlib_ng.zlib_ng import crc32
@@ -103,7 +103,10 @@ def _wire_like(request: Any, key: str, fs: Any, client: Any) -> Wire | None:
         if found is None or found[1] != sync(fs.loop, credentials.get_frozen_credentials).access_key:
             return None
         region = found[2]
-    tls = ssl.create_default_context(cafile=get_cert_path(verify)) if url.startswith("https:") else None
+    if tls := create_urllib3_context() if url.startswith("https:") else None:
+        tls.check_hostname = True  # urllib3 does that itself
+        certificates = get_cert_path(verify)
+        tls.load_verify_locations(*(None, certificates) if os.path.isdir(certificates) else (certificates,))
     return Wire(url.removesuffix(path), tls, region, credentials, config, fs.loop)
 
 
@@ -164,6 +167,8 @@ class Wire:
             self.is_usable &= method in self._working or isinstance(
                 error, TimeoutError | ConnectionResetError
             )
+            if isinstance(error, ssl.SSLCertVerificationError):  # whether that lasts is for botocore to say
+                raise OSError(str(error)) from None
             raise
         if not is_spent:
             connection.close()

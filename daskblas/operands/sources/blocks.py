@@ -91,13 +91,13 @@ class Blocks(Source):
                     values = on_host(values) if is_device_array(values) else on_device(values)
                 out[as_view(place)] = values
             return
-        scratch, names = inputs[self.staged_as]
+        saved, parts = inputs[self.staged_as], list(overlaps(self.grid, box))
 
         def load(overlap: Any) -> None:
             index, inside, place = overlap
-            scratch.load(names[index], self.block_shape(index), self.dtype, inside, out[as_view(place)])
+            saved[index].read(self.block_shape(index), self.dtype, inside, out[as_view(place)])
 
-        for_each(load, overlaps(self.grid, box), 1 if scratch.folder.is_local else lanes)
+        for_each(load, parts, 1 if parts and saved[parts[0][0]].scratch.folder.is_local else lanes)
 
 
 def checked_block(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None = None) -> NDArray[Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class Counting(Source):
     def grid(self) -> Grid:
         return ((0, self.length),)
 
-    def stamp(self) -> str:
+    def stamp(self, boxes: Sequence[Box]) -> str:
         return self.token
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:

@@ -116,7 +116,7 @@ class File(Source):
         buffer = 2 * math.prod(g.largest(self.grid)) * self.stored.itemsize
         return [Footprint(self.token, axes, self.stored.itemsize, 0, buffer)]
 
-    def stamp(self) -> str:
+    def stamp(self, boxes: Sequence[Box]) -> str:
         return self._digest(_state(self.place.path))
 
     def check_unchanged(self) -> None:

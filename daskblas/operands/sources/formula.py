@@ -66,7 +66,7 @@ class Formula(Source):
     def has_stamp(self) -> bool:
         return self.vouched is not None
 
-    def stamp(self) -> str | None:
+    def stamp(self, boxes: Sequence[Box]) -> str | None:
         return self.vouched
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:

@@ -36,7 +36,7 @@ _INDEX_BYTES = 64  # that sorting one index into its piece takes
 class Indices:
     """A list of indices. It travels as its compressed differences, which for a mask are a bit or so each.
 
-    A worker has a copy for each of its tasks, so there only the segments in use are unpacked, and none is kept.
+    A worker has a copy for each of its tasks, so it unpacks only the segments in use, and keeps none.
     """
 
     def __init__(self, values: NDArray[Any] | None, packed: list[bytes] | None = None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,6 +17,7 @@ from daskblas.operands.source import Inputs, Source, digest
 from daskblas.plan.grid import Box, Grid, Shape, regular_grid
 from daskblas.plan.layout import Footprint
 from daskblas.plan.units import Units
+from daskblas.storage.folder import Stamp
 from daskblas.storage.reader import StoredArray
 
 
@@ -71,14 +73,24 @@ class Stored(Source):
     def check_unchanged(self) -> None:
         self.array.check_unchanged()
 
-    def stamp(self) -> str | None:
-        folder = self.array.folder
-        if folder.identity is None:
+    def stamp(self, boxes: Sequence[Box]) -> str | None:
+        array = self.array
+        if not self.has_stamp:
             return None
         try:
-            listing = folder.listing()
-        except AccessError:  # readable, but not listable
+            keys = set(map(array.encoding.key, array.objects_under(boxes)))
+            found = array.folder.stamps(keys, array.object_count)
+        except AccessError:  # a chunk is absent, or may not be read
             return None
-        if not listing or any(stamp.version is None for stamp in listing.values()):
+        return self._digest(found, array.encoding.layout, array.run)
+
+    def stamp_of_all(self) -> str | None:
+        """What the first release's fingerprints knew it by."""
+        with suppress(AccessError):
+            return self._digest(self.array.folder.listing()) if self.has_stamp else None
+        return None
+
+    def _digest(self, stamps: dict[str, Stamp], *more: Any) -> str | None:
+        if any(stamp.version is None for stamp in stamps.values()):
             return None
-        return digest([folder.identity, self.array.require_chunks, sorted(listing.items())])
+        return digest([self.array.folder.identity, self.array.require_chunks, sorted(stamps.items()), *more])

@@ -48,7 +48,7 @@ def expansion_of(blocks: Blocks) -> Operand | None:
 
 def _is_opaque(operand: Operand) -> bool:
     """Whether part of it is computed by Dask, with functions of which nothing is known."""
-    return any(x.lazy and x.graph and recipe_in(x.graph, x.token) is None for x in operand.blocks)
+    return any(x.lazy and x.graph is not None and recipe_in(x.graph, x.token) is None for x in operand.blocks)
 
 
 def may_belie(operand: Operand) -> bool:

@@ -21,6 +21,7 @@ from dask.task_spec import DataNode, TaskRef
 from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Leaf, Operand, walk
 from daskblas.operands.opened import opened_operand
+from daskblas.operands.results import ResultLayer
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.tracing.functions import applied, is_scalar, label_of
 from daskblas.operands.tracing.slices import recover_slice
@@ -61,17 +62,19 @@ def sliced_source(graph: Any, name: str) -> Any:
 
 def literal_blocks(layer: Any) -> bool:
     """Whether the layer holds its blocks as NumPy arrays."""
-    return not isinstance(layer, Blockwise) and all(
+    return not isinstance(layer, Blockwise | ResultLayer) and all(
         isinstance(v, np.ndarray | np.generic) for v in layer.values()
     )
 
 
 def _persisted(layer: Any) -> bool:
-    return not isinstance(layer, Blockwise) and all(type(v).__name__ == "Future" for v in layer.values())
+    return not isinstance(layer, Blockwise | ResultLayer) and all(
+        type(v).__name__ == "Future" for v in layer.values()
+    )
 
 
 def _held_on_device(layer: Any) -> bool:
-    return not isinstance(layer, Blockwise) and all(map(is_device_array, layer.values()))
+    return not isinstance(layer, Blockwise | ResultLayer) and all(map(is_device_array, layer.values()))
 
 
 def _computed_leaves(
