@@ -34,6 +34,7 @@ def from_function(
     `token` is your name for this function and all the data that it uses: a rerun of `to_zarr` with the same
     one resumes. Without it, each run evaluates the matrix once more, and knows it by its values.
 
+    >>> import numpy as np
     >>> x = np.arange(3.0)
     >>> from_function(lambda i, j: abs(x[i, None] - x[j]), (3, 3), float).compute()
     array([[0., 1., 2.],

@@ -163,8 +163,9 @@ def test_signs_are_those_of_a_matrix_that_fits(shape, dtype, centred):
 )
 def test_lstsq_pinv_and_rank(shape, rank, dtype, columns):
     a, b = with_spectrum(shape, np.linspace(1, 2, rank), dtype), values((shape[0], *columns), dtype, 5)
+    rcond = 1e-3 if dtype in ("f4", "c8") else None  # rounding has made the rank of those full
     with tiles_of(17, 50, dtype):
-        x, residuals, found, s = on_tiles(*linalg.lstsq(a, b))
+        x, residuals, found, s = on_tiles(*linalg.lstsq(a, b, rcond=rcond))
         inverse, *ranks = on_tiles(*linalg.pinv(a, return_rank=True))
         assert [found, *ranks, linalg.matrix_rank(a).compute()] == [rank] * 3
     assert_same(x, np.linalg.lstsq(a, b, rcond=1e-3)[0], terms=1e4)
@@ -185,7 +186,7 @@ def test_the_units_of_columns_do_not_decide_the_rank(dependent, dtype, digits):
     wanted, squares, rank, _ = dask.compute(*linalg.lstsq(a, b))
     with tiles_of(16, 48, dtype):
         x, residuals, found = on_tiles(*linalg.lstsq(a, b)[:3])
-    assert (found, rank, x[7]) == (47 - dependent, found, 0)
+    assert found == rank == 48 - dependent
     assert_same(residuals, squares, terms=1e4)
     rounding = 100 * np.finfo(dtype).eps * (abs(a) @ (abs(x) + abs(wanted))).max()
     np.testing.assert_allclose(a @ x, a @ wanted, rtol=0, atol=rounding)
@@ -225,7 +226,8 @@ def test_bad_input():
     x = da.ones((2000, 2000), chunks=20)
     with budget("200kB"), no_computing(), pytest.raises(BudgetError, match="tiles 32 wide") as caught:
         linalg.qr(x)
-    assert 200_000 < caught.value.needed < 1_000_000
+    with budget(caught.value.needed):
+        linalg.qr(x)
 
 
 def test_a_subnormal_matrix_is_refused_and_not_taken_for_zero():

@@ -41,7 +41,7 @@ def left(root, name, **sign):
     """A scratch folder whose user has this sign, or none."""
     scratch = Scratch(str(root), name)
     scratch.create()
-    scratch.put("block", BLOCK)
+    scratch.put(BLOCK, "block")
     marker = json.loads(bytes(scratch.folder.get(MARKER)))
     scratch.release()
     if sign:
@@ -120,7 +120,7 @@ def test_signs_are_renewed_but_bring_no_folder_back(tmp_path, monkeypatch):
         with scratch._presence._lock:
             scratch.folder.remove()
         scratch._sign()
-        scratch.put("late", BLOCK)
+        scratch.put(BLOCK, "late")
         assert not os.listdir(tmp_path)
 
 

@@ -21,6 +21,7 @@ from tests.conftest import forking
 from tests.helpers import assert_same, budget, load, snapshot, store, values
 from tests.proxy import proxy_to, retrying_at_once
 from tests.saboteur import ROUTINES, routine, sabotaged_cluster, until
+from tests.sweep import sweeping
 
 A = values((512, 512))
 
@@ -80,7 +81,13 @@ def test_a_worker_killed_in_each_phase(client, saboteur, tmp_path, name):
             run()
             assert deaths(client.cluster) == before + 1, step
             assert is_same(), step
-    assert all(file.name == "daskblas-scratch.json" for file in snapshot(tmp_path / "scratch"))
+    assert not snapshot(tmp_path / "scratch")
+
+
+@pytest.mark.parametrize("seed", [7, 8, 9, 10, 29, 30, 56])
+def test_a_fault_at_a_random_point(rig, s3, tmp_path, seed):
+    with sweeping(tmp_path, *rig, s3) as run:
+        run(seed)
 
 
 def command(arguments, options):
@@ -166,9 +173,7 @@ def test_a_full_scratch_disk_is_left_empty(client, saboteur, tmp_path):
         with pytest.raises(StoreError, match=r"scratch/daskblas-.*No space left on device"):
             run()
         until(lambda: is_idle(client))
-    assert (
-        len(snapshot(tmp_path / "scratch")) == len(os.listdir(tmp_path / "scratch")) == 1
-    )  # the lazy result's
+    assert not os.listdir(tmp_path / "scratch")
 
 
 FAULTS = [500, 503, "reset", "truncate", "stall", "stall in the body"]

@@ -4,6 +4,7 @@ import itertools
 import pickle
 import warnings
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
@@ -143,16 +144,16 @@ def test_a_staged_operand_is_fresh_each_time(tmp_path):
     assert c[0, 0].compute() == 256
 
 
-def test_scratch_is_removed_by_to_zarr_and_missed_when_gone(tmp_path):
+def test_scratch_is_removed_by_to_zarr_and_missed_by_a_worker_that_cannot_see_it(tmp_path):
     x, scratch = da.ones((64, 64), chunks=8).map_blocks(np.copy), tmp_path / "scratch"
     with budget("30kB"), dask.config.set({"daskblas.scratch": str(scratch)}):
         c = daskblas.gram(x)
-        [own] = scratch.iterdir()
         daskblas.to_zarr(c, tmp_path / "c")
-    assert list(scratch.iterdir()) == [own]
+    assert not list(scratch.iterdir())
+    sent, [own] = cloudpickle.loads(cloudpickle.dumps(c)), scratch.iterdir()
     own.rename(tmp_path / "elsewhere")
     with pytest.raises(StoreError, match=r"cannot see it: set daskblas\.scratch"):
-        c.compute()
+        sent.compute()
 
 
 @pytest.mark.parametrize("memory", [None, "20kB"])

@@ -81,7 +81,7 @@ def test_a_grid_beyond_memory_goes_through_scratch_once_a_pass_and_scratch_stays
     assert "through scratch" in report.algorithm and passes > 4
     assert report.bytes_written == pytest.approx(passes * before.nbytes, rel=0.01)
     assert before.nbytes <= max(sizes) <= 2.01 * before.nbytes
-    assert [file.name for file in scratch.glob("*/*")] == ["daskblas-scratch.json"]  # the lazy result's
+    assert not list(scratch.iterdir())
     same_bits(load(tmp_path / "out"), jacobi_steps(before, 300))
 
 
@@ -89,7 +89,7 @@ def test_a_lost_scratch_object_raises(tmp_path):
     u = store(tmp_path / "u", values((40, 40)), (20, 20))
     with (
         forced((2, False, 2)),
-        mock.patch.object(Scratch, "put"),
+        mock.patch.object(Scratch, "store"),
         pytest.raises(NotFoundError, match="scratch"),
     ):
         daskblas.to_zarr(daskblas.jacobi(u, 4), tmp_path / "out")

@@ -221,11 +221,11 @@ def test_the_lower_bound_counts_the_real_inputs(tmp_path):
 
 @pytest.fixture
 def field(tmp_path):
-    a = values((48, 12, 20), "f4")
-    a[:, values((12, 20), "?")] = np.nan
+    a = values((48, 12, 40), "f4")
+    a[:, values((12, 40), "?")] = np.nan
     coordinates = {"time": pd.date_range("2000", periods=48, freq="MS"), "lat": np.linspace(-60, 60, 12)}
     data = xr.Dataset({"t": (("time", "lat", "lon"), a)}, coordinates)
-    data.chunk(time=24, lat=6, lon=10).to_zarr(tmp_path / "t", encoding={"t": {"compressors": None}})
+    data.chunk(time=24, lat=6, lon=20).to_zarr(tmp_path / "t", encoding={"t": {"compressors": None}})
     return xr.open_zarr(tmp_path / "t").t
 
 
@@ -387,7 +387,7 @@ def test_an_operands_annotations_hold(tmp_path, client):
             marker.touch()
             raise OSError("only once")
         [task] = get_worker().state.executing
-        return block * (task.priority[0] == -7 and task.resource_restrictions == {"MEMORY": 3})
+        return block * (task.priority[0] == -7 and task.resource_restrictions == {"DASKBLAS_MEMORY": 3})
 
     for finish in (
         lambda c: c.compute(),

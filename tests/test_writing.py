@@ -190,7 +190,7 @@ def test_an_output_inside_an_input(tmp_path):
 
 def test_an_output_that_workers_cannot_see(client):
     with pytest.raises(StoreError, match="did not arrive"):
-        daskblas.to_zarr(np.eye(3), zarr.storage.MemoryStore())
+        daskblas.to_zarr(np.eye(3), zarr.storage.WrapperStore(zarr.storage.MemoryStore()))
 
 
 def test_a_progress_bar_shows_on_a_terminal_only(tmp_path):

@@ -18,6 +18,7 @@ from daskblas.cluster.versions import SpareUnfitWorkers, refusal
 from daskblas.plan.machine import DEVICE_COPIES
 
 HOME = "daskblas-home"
+_PLAIN = "MEMORY"
 _ON_GPU = "daskblas-gpu"
 _MILLISECONDS_BETWEEN_CHECKS = 100
 _SECONDS_WITHOUT_GPU = 60.0  # time for a worker to restart
@@ -48,11 +49,15 @@ class ApplyTags(SchedulerPlugin):
         most = max(scheduler.resources.get(RESOURCE, {}).values(), default=None)
         most_on_gpu = max((w.resources[GPU_RESOURCE] for w in _gpus(scheduler)), default=None)
         every_thread, gpu_threads = _threads_in_order(scheduler.running), _threads_in_order(_gpus(scheduler))
-        for state in map(scheduler.tasks.get, tasks):
-            if state is None or state.state != "released" or state.priority is None:
+        states = list(filter(None, map(scheduler.tasks.get, tasks)))
+        takes_over = not scheduler.resources.get(_PLAIN) and any(tag_of(x.run_spec) for x in states)
+        for state in states:
+            if state.state != "released" or state.priority is None:
                 continue
             if own := annotations_of(state.run_spec):
                 _annotate(scheduler, state, own)
+            if takes_over and _PLAIN in (state.resource_restrictions or {}):
+                _take_over(state)
             if (tag := tag_of(state.run_spec)) is None or MARK in (annotations := state.annotations or {}):
                 continue
             state.priority = (state.priority[0] - tag.priority, *state.priority[1:])
@@ -127,6 +132,15 @@ def _annotate(scheduler: Any, state: Any, annotations: Mapping[str, Any]) -> Non
     scheduler._apply_annotations([state], {name: {state.key: value} for name, value in every.items()})
     if "priority" in annotations:
         state.priority = (-annotations["priority"], *state.priority[1:])
+
+
+def _take_over(state: Any) -> None:
+    """Within a graph of daskblas's, MEMORY means its own resource, as long as no worker declares another."""
+    asked, state.annotations = state.resource_restrictions[_PLAIN], dict(state.annotations or {})
+    ask_for(state, None, _PLAIN)
+    ask_for(state, asked)
+    if tag_of(state.run_spec) is None:
+        state.annotations[MARK] = True
 
 
 def _gpus(scheduler: Any) -> list[Any]:

@@ -23,13 +23,14 @@ from daskblas.graphs.tiled_qr import TiledQr
 from daskblas.graphs.tiled_work import Work
 from daskblas.kernels import triangles
 from daskblas.kernels.householder import Matrix
-from daskblas.kernels.least_squares import rank_warning
+from daskblas.kernels.least_squares import INVOLVED, rank_warning
 from daskblas.kernels.reflectors import add_product
 from daskblas.plan import grid as g
 from daskblas.plan.blocked import PROBES
 
 RANK, FULL, MISSED = "rank", "full", "missed"
 """Facts. `MISSED` has the lengths of the columns of c − S·y, unless the rank is `FULL`."""
+_SHARES = "shares"  # for each column of B, the length of its part in the directions that are kept
 _MOST_POWERS = 16
 _LEAST_SHARE = 0.02  # the probes have less than this along a given direction once in 10¹⁶ times
 _REFINEMENTS = 2
@@ -50,7 +51,7 @@ class Shortest:
     def __init__(self, work: Work, s: Tiled, c: Tiled | None, cutoff: Cutoff) -> None:
         self._work, self._s, self._c, self._cutoff, n = work, s, c, cutoff, s.grid[0][-1]
         needs = [column_lengths(work, "lengths", s)] if cutoff.scaled else []
-        work.add("units", _choose_units, cutoff.scaled, needs=needs, notes=["units", "per_unit", "used"])
+        work.add("units", _choose_units, cutoff.scaled, needs=needs, notes=["units", "per_unit"])
         b = rescaled(work, "scaled", s, right="per_unit")
         upper = b.adjoint if s.turned else b
         places = [upper[index] for index in upper.names]
@@ -69,7 +70,9 @@ class Shortest:
         with work.unless("short"):
             unique = divided(work, "unique", self._s, self._c)
         with work.unless(FULL):
-            m = rescaled(work, "rows", w, "units", "kept", "order")
+            column_lengths(work, _SHARES, rescaled(work, "directions", w, None, "kept", "order").adjoint)
+            work.add("weigh", _weigh, needs=[_SHARES, "units"], notes=["weights", "per_weight"])
+            m = rescaled(work, "rows", w, "weights", "kept", "order")
             z = rescaled(work, "wanted", seen, None, "kept", "order").adjoint
             qr = TiledQr(work, "shortest", m)
             y, rest = Tiled(z.grid, {}), z
@@ -81,20 +84,17 @@ class Shortest:
             lengths = [
                 column_lengths(work, "rest", rest),
                 column_lengths(work, "target", z),
-                column_lengths(work, "reach", y, "units"),
+                column_lengths(work, "reach", y, "weights"),
             ]
             work.add("check", _check, needs=lengths, notes=["unmet"])
             with work.unless("unmet"):
-                y = rescaled(work, "shortest", y, "used")
+                y = rescaled(work, "shortest", y, "per_weight")
         return either(work, "solution", FULL, unique, y)
 
     def warn_unless_full(self, what: str) -> None:
-        """Name the columns of S that take part in the dropped directions, or all rows of an adjoint."""
-        work, (w, _) = self._work, self._rotated
-        with work.unless(FULL):
-            kept = rescaled(work, "kept-directions", w, None, "kept", "order")
-            needs = [column_lengths(work, "kept-shares", kept.adjoint), RANK]
-            work.add("warn", _warn, what, needs=needs)
+        """After `solution`. It names the columns of S that take part in dropped directions, or all rows."""
+        with self._work.unless(FULL):
+            self._work.add("warn", _warn, what, needs=[_SHARES, RANK])
 
     def note_missed(self) -> None:
         with self._work.unless(FULL):
@@ -103,13 +103,13 @@ class Shortest:
 
 def _choose_units(bench: Bench, scaled: bool) -> None:
     if not scaled:
-        bench.state(units=1 / bench.number(SCALE), per_unit=bench.number(SCALE), used=1)
+        bench.state(units=1 / bench.number(SCALE), per_unit=bench.number(SCALE))
         return
     lengths = bench.noted("lengths")
     used = lengths > 0
     if (lengths[used] < np.finfo(bench.dtype).tiny).any():
         raise LinAlgError(f"a has columns that are too short for {bench.dtype}: scale it up")
-    bench.state(units=lengths * used, per_unit=used / np.where(used, lengths, 1), used=used)
+    bench.state(units=lengths * used, per_unit=used / np.where(used, lengths, 1))
 
 
 def _powers(bench: Bench, upper: Tiled, inverse: bool) -> Iterator[float]:
@@ -166,16 +166,26 @@ def _count(bench: Bench, values: str, n: int, cutoff: Cutoff) -> None:
     bench.state(order=order, kept=kept, dropped=~counts)
 
 
+def _weigh(bench: Bench) -> None:
+    """A column that is independent of the rest has one coefficient in all solutions, whatever it weighs.
+
+    Long ones would stand in for a very short one by way of their rounding errors, so it counts as long.
+    """
+    units, per_unit = bench.noted("units"), bench.noted("per_unit")
+    if len(units) > 1:
+        is_dependent = 1 - bench.noted(_SHARES) ** 2 > INVOLVED
+        units = np.where(is_dependent, units, units[is_dependent].max(initial=0) or units.max())
+    bench.state(weights=units, per_weight=units * per_unit)
+
+
 def _warn(bench: Bench, what: str) -> None:
-    shares = (
-        1 - bench.noted("kept-shares") ** 2 if what == "column" else np.ones(len(bench.noted("kept-shares")))
-    )
+    shares = 1 - bench.noted(_SHARES) ** 2 if what == "column" else np.ones(len(bench.noted(_SHARES)))
     warn_user(rank_warning(bench.number(RANK), shares, what), LinAlgWarning)
 
 
 def _check(bench: Bench) -> None:
     eps, target = np.finfo(bench.dtype).eps, bench.noted("target")
-    # Long columns may stand in for a very short one by way of their rounding errors, and so spoil the fit.
+    # Huge coefficients that cancel would spoil the fit.
     reach = bench.noted("reach")
     allowed = eps**0.75 * 8 * (target + reach)
     if not ((bench.noted("rest") <= allowed) & (reach * eps**0.5 <= target)).all():
