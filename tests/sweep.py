@@ -2,6 +2,7 @@
 
 import faulthandler
 import itertools
+import logging
 import random
 import shutil
 import sys
@@ -25,7 +26,6 @@ import daskblas
 from daskblas import linalg
 from daskblas.bench.servers import BUCKET, s3_server
 from daskblas.errors import DaskblasError
-from daskblas.storage import leftovers
 from daskblas.storage.locate import locate
 from tests.conftest import forking
 from tests.helpers import budget, store, values
@@ -169,8 +169,6 @@ class Sweep:
         self._check(job, write(*job))
         until(lambda: not any(w.processing for w in self.cluster.scheduler.workers.values()), SECONDS_HUNG)
         scratch = locate(f"{place}/scratch", None, options)
-        if name == "poisson" and "client" in fault:  # its staging folder has a random name
-            list(leftovers.sweep(scratch, remove=True))
         until(lambda: not scratch.listing(), 5)
         shutil.rmtree(self.folder / str(seed), ignore_errors=True)
         return name, fault, outcome
@@ -252,6 +250,7 @@ def sweeping(folder, cluster, saboteur, s3):
 def main(first, stop):
 
     counts, slowest = Counter(), (0, None)
+    logging.disable()
     warnings.simplefilter("ignore")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

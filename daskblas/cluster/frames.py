@@ -10,23 +10,36 @@ from __future__ import annotations
 import gc
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 
 _original = sys._current_frames
 _lock = threading.RLock()
+_holders, _was_enabled = 0, True
 
 
-def _without_collecting() -> dict[int, FrameType]:
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Also for building a large graph, whose objects the collector would walk again and again in vain."""
+    global _holders, _was_enabled
     with _lock:
-        enabled = gc.isenabled()
+        _holders, _was_enabled = _holders + 1, _was_enabled if _holders else gc.isenabled()
         gc.disable()
-        try:
-            return _original()
-        finally:
-            if enabled:
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if _was_enabled and not _holders:
                 gc.enable()
+
+
+def _frames() -> dict[int, FrameType]:
+    with without_collecting():
+        return _original()
 
 
 def guard_profiler() -> None:
     if sys.version_info < (3, 12):
-        sys._current_frames = _without_collecting
+        sys._current_frames = _frames

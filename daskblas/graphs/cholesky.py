@@ -50,7 +50,7 @@ class Cholesky:
         stage = replace(self, a=self.a.with_operand(operand))
         steps, job = Steps(graph, "cholesky", stage, plan), _Job(stage.a, plan.rows)
         made: list[list[TaskRef]] = [[] for _ in plan.rows[1:]]
-        for j in range(len(plan.rows) - 1):
+        for j in range(0 if steps.are_left_out else len(plan.rows) - 1):
             for i in range(j, len(plan.rows) - 1):
                 made[i].append(_add_tile(steps, job, i, j, made))
         words = n**3 / (3 * math.sqrt(2 * graph.machine.memory / self.dtype.itemsize))

@@ -78,6 +78,8 @@ class Graph:
         self.witnesses_below: list[Any] = []
         """Those of the arrays that it depends on."""
         self.uses_scratch = False
+        self.may_sketch = self.is_sketch = False
+        """Whether a builder may leave out the steps of a large plan, and whether one has."""
         self.resumes = False
         """Whether its tasks leave anything in scratch from which a rerun goes on."""
         self._partials, self._replanned, self._device = partials, replanned, machine.device
@@ -93,7 +95,8 @@ class Graph:
 
     def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
         check_tasks(len(self.tasks))
-        tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
+        if not (tag.device and tag.scratch == self.scratch.name):
+            tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
         self.tasks[key] = task = TaggedTask(key, function, *args, tag=tag)
         if tag.priority < 0 and self._streamed and any(k[0] in self._streamed for k in task.dependencies):
             # Ahead of the tasks that make more blocks, which would otherwise all run first.

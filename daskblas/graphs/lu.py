@@ -11,6 +11,7 @@ Costs are those of pivots that are spread evenly over the bands.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,7 +27,7 @@ from daskblas.graphs.graph import Graph, machine_for
 from daskblas.graphs.lu_columns import add_columns
 from daskblas.graphs.lu_steps import LuJob
 from daskblas.graphs.sinks import Mirror
-from daskblas.graphs.stages import Sealed, Steps, setting_of
+from daskblas.graphs.stages import Sealed, Steps, cost_of_reading, setting_of
 from daskblas.graphs.tiers import Reads
 from daskblas.kernels.triangles import lu_terms
 from daskblas.operands.expression import Operand
@@ -80,9 +81,9 @@ class Lu:
         with graph.on(self.device or graph.machine.steady_device):
             steps = Steps(graph, "lu", stage, plan)
             job = LuJob(stage.a, plan.rows, plan.cols)
-            if len(plan.rows) == 2:
+            if len(plan.rows) == 2 and not steps.are_left_out:
                 add_columns(steps, job)
-            else:
+            elif not steps.are_left_out:
                 builder = _Builder(steps, job)
                 for j in range(len(plan.cols) - 1):
                     builder.add_column(j)
@@ -100,6 +101,18 @@ class _Builder:
         self.pivots: list[TaskRef] = []
         self.below: dict[tuple[int, int], TaskRef] = {}
         self.above: dict[tuple[int, int], TaskRef] = {}
+        shares = (
+            width * (1 - stop / job.cols[-1]) for width, stop in zip(self.widths, job.cols[1:], strict=True)
+        )
+        self._under = [0.0, *itertools.accumulate(shares)]
+        """For the first columns of tiles together: the entries of L that a row is expected to have there."""
+        self._columns: dict[int, tuple[list[tuple[Operand, g.Box]], Cost]] = {}
+
+    def _pivots(self, stop: int) -> list[TaskRef]:
+        return self.steps.of_line("pivots", self.pivots.__getitem__, range(stop))
+
+    def _above(self, part: range, j: int) -> list[TaskRef]:
+        return self.steps.of_line(("above", j), lambda k: self.above[k, j], part)
 
     def _remaining(self, i: int, j: int) -> float:
         """The rows of band i that are expected to be left when column j begins."""
@@ -116,27 +129,29 @@ class _Builder:
         self.pivots.append(self._add_tournament(j, updates))
         for i, update in enumerate(updates if j + 1 < len(self.cols) else ()):
             self._add_division(i, j, update)
-        left = [self._add_gather(j, k) for k in range(j)]
+        gathered = [self._add_gather(j, k) for k in range(j)]
+        left = self.steps.of_line(("left", j), gathered.__getitem__, range(j))
         for k in range(j + 1, len(self.cols)):
             self._add_row(j, k, left)
 
     def _add_update(self, i: int, j: int) -> TaskRef:
         steps, width, after = self.steps, self.widths[j], []
         for link, part in enumerate(links(j, steps.plan.lookahead)):
-            rows, depths = self._remaining(i, part.stop), self.widths[part.start : part.stop]
-            cost = steps.work(rows * width * sum(depths))
-            cost += steps.moved((self._remaining(i, k + 1), self.widths[k]) for k in part)
-            cost += steps.moved(
-                (depth, width) for depth in [*depths, bool(link) * self._remaining(i, part.start)]
+            rows, depth = self._remaining(i, part.stop), self.job.cols[part.stop] - self.job.cols[part.start]
+            cost = steps.work(rows * width * depth) + steps.streamed(width, depth, len(part))
+            cost += steps.streamed(
+                len(self.bands[i]), self._under[part.stop] - self._under[part.start], len(part)
             )
+            cost += steps.moved([(bool(link) * self._remaining(i, part.start), width)])
             if part.stop < j:
                 cost += self._written((rows, width))
             else:
                 cost += steps.work(lu_terms(rows, width) * (rows > width))
                 cost += self._written((rows, width), (width * (rows > width), width))
+            below = steps.of_line(("band", i), lambda k: self.below[i, k], part)
             after += [
-                *self.pivots[: part.stop],
-                *(x for k in part for x in (self.below[i, k], self.above[k, j])),
+                *self._pivots(part.stop),
+                *itertools.chain(*zip(below, self._above(part, j), strict=True)),
             ]
             reads = () if link else self.job.a.reads((self.bands[i], self.cols[j]))
             label, turn = ("panel", self._turn(j)) if part.stop == j else ("update", self._turn(j - 1, 0.05))
@@ -163,14 +178,18 @@ class _Builder:
         cost += steps.moved([(self._remaining(i, j), width), (width, width)])
         args = lu_steps.divide, self.job, i, j
         self.below[i, j] = steps.add(
-            "divide", (i, j), self._turn(j, 0.3), cost, *args, after=[update, *self.pivots]
+            "divide", (i, j), self._turn(j, 0.3), cost, *args, after=[update, *self._pivots(j + 1)]
         )
 
     def _add_gather(self, j: int, k: int) -> TaskRef:
         bands, steps = range(len(self.bands)), self.steps
-        cost = steps.moved((self._remaining(i, k + 1), self.widths[k]) for i in bands)
+        cost = steps.streamed(self.widths[k], self.job.cols[-1] - self.job.cols[k + 1], len(bands))
         cost += self._written((self.widths[j], self.widths[k]))
-        after = [*self.pivots[: k + 1], self.pivots[j], *(self.below[i, k] for i in bands)]
+        after = [
+            *self._pivots(k + 1),
+            self.pivots[j],
+            *steps.of_line(("below", k), lambda i: self.below[i, k], bands),
+        ]
         return steps.add(
             "gather", (j, k), self._turn(j, 0.1), cost, lu_steps.gather_left, self.job, j, k, after=after
         )
@@ -178,11 +197,16 @@ class _Builder:
     def _add_row(self, j: int, k: int, left: list[TaskRef]) -> None:
         steps, height, width = self.steps, self.widths[j], self.widths[k]
         cost = steps.work(height * width * (self.job.cols[j] + height / 2)) + self._written((height, width))
-        cost += steps.moved([(height, height), *((d, n) for d in self.widths[:j] for n in (height, width))])
-        after = [self.pivots[j], *left, *(self.above[i, k] for i in range(j))]
-        reads = self.job.a.reads(*((band, self.cols[k]) for band in self.bands))
+        cost += steps.moved([(height, height)]) + steps.streamed(height + width, self.job.cols[j], 2 * j)
+        after = [self.pivots[j], *left, *self._above(range(j), k)]
+        if k not in self._columns:
+            reads = self.job.a.reads(*((band, self.cols[k]) for band in self.bands))
+            self._columns[k] = reads, cost_of_reading(reads)
+        reads, reading = self._columns[k]
         # Looking ahead: a tile of U waits until just before the column that needs it.
         early = bool(steps.plan.lookahead) and j + 1 < k
         turn = self._turn(k - 1 - early, 0.2 * (j + 1) / k + 0.5 * early)
         args = lu_steps.row, self.job, j, k
-        self.above[j, k] = steps.add("row", (j, k), turn, cost, *args, after=after, reads=reads)
+        self.above[j, k] = steps.add(
+            "row", (j, k), turn, cost, *args, after=after, reads=reads, reading=reading
+        )

@@ -53,13 +53,14 @@ def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) ->
 
 def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     root, inputs = scratch_root(), frozenset(x.token for operand in recipe.operands for x in operand.sources)
-    # to_zarr and explain plan anew, so the tasks of so many chunks are made only if Dask asks for them.
+    # to_zarr and explain plan anew, so the tasks of a large graph are made only if Dask asks for them.
     is_many = math.prod(map(len, chunks)) > _MOST_CHUNKS_AT_ONCE
     graph = Graph(machine, lazy_scratch(root, inputs), salt=f"{root} {machine.device}")
+    graph.may_sketch = True
     name, tasks = in_chunks(
         recipe, chunks, graph, lambda tiles: f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}", is_many
     )
-    if is_many:
+    if is_many or graph.is_sketch:
         tasks.layers[name].defer(
             partial(_all_tasks, recipe, name, chunks, machine, graph.scratch, graph.salt)
         )

@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -38,6 +39,7 @@ from daskblas.plan.units import Units
 from daskblas.storage.journal import NOTE_BYTES, Journal
 
 _RUN = 16
+_MOST_TILES_AT_ONCE = 100
 _WORTH_A_TASK = 2**20  # bytes; a smaller chunk is quicker to cut from a tile than to meter
 
 
@@ -59,12 +61,19 @@ class Sealed:
         )
         return Footprint("tiles", axes, item, 0, item * math.prod(g.largest(self.grid)))
 
+    def streamed(self, elements: int, tiles: int) -> Cost:
+        """Of reading so many whole tiles."""
+        return Cost() if self.desk.scratch is None else Cost(0, elements * self.desk.dtype.itemsize, 0, tiles)
+
     def cost(self, boxes: Iterable[g.Box]) -> Cost:
         """Of reading each of these boxes."""
         if self.desk.scratch is None:
             return Cost()
-        footprint = self.footprint(self.grid)
-        return sum((footprint.cost(g.outline(box)) for box in boxes), Cost())
+        return sum((self._footprint.cost(g.outline(box)) for box in boxes), Cost())
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return self.footprint(self.grid)
 
 
 class Stage(Described, Protocol):
@@ -79,8 +88,10 @@ def setting_of(graph: Graph, dtype: np.dtype[Any]) -> Setting:
     return Setting(graph.machine, dtype.itemsize, flops(dtype, 1), graph.scratch.folder.is_local)
 
 
-def cost_of_reading(reads: Iterable[tuple[Operand, g.Box]]) -> Cost:
-    return sum((layout_of(x, "").cost(g.outline(box)) for x, box in reads), Cost())
+def cost_of_reading(reads: Sequence[tuple[Operand, g.Box]]) -> Cost:
+    layouts = {id(x): x for x, _ in reads}
+    costs = {key: layout_of(x, "").cost for key, x in layouts.items()}
+    return sum((costs[id(x)](g.outline(box)) for x, box in reads), Cost())
 
 
 def add_seal(graph: Graph, routine: str, token: str, held: int, *call: Any) -> TaskRef:
@@ -104,7 +115,7 @@ class Steps:
         graph.resumes |= scratch is not None
         # A rerun finds the notes by this, whatever its budget, and wherever it stages its operands.
         self._identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
-        device = graph.with_device(Tag(0, 0)).device
+        self._device = device = graph.with_device(Tag(0, 0)).device
         self._token = token_of(
             stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device
         )
@@ -114,6 +125,8 @@ class Steps:
         self._work = Work("gemm", side, is_single(stage.dtype), caveat=caveat)
         self._refs: list[TaskRef] = []
         self._runs: dict[Any, TaskRef] = {}
+        self.are_left_out = graph.may_sketch and g.count((plan.rows, plan.cols)) > _MOST_TILES_AT_ONCE
+        graph.is_sketch |= self.are_left_out
 
     def moved(self, shapes: Iterable[tuple[float, float]], written: bool = False) -> Cost:
         """Of reading, or writing, tiles of these shapes."""
@@ -121,11 +134,10 @@ class Steps:
         nbytes = round(sum(sizes) * self.desk.dtype.itemsize)
         return Cost(0, nbytes * (not written), nbytes * written, len(sizes))
 
-    def streamed(self, height: float, depth: int, count: int) -> Cost:
+    def streamed(self, height: float, depth: float, count: int) -> Cost:
         """Of reading `count` tiles of this height, which are `depth` wide together."""
-        return self.moved([(height, depth)]) + Cost(
-            requests=max(0, count - 1) * (self.desk.scratch is not None)
-        )
+        nbytes = round(height * depth * self.desk.dtype.itemsize)
+        return Cost() if self.desk.scratch is None else Cost(0, nbytes, 0, count)
 
     def work(self, multiply_adds: float) -> Cost:
         return Cost(flops(self.desk.dtype, multiply_adds))
@@ -140,15 +152,28 @@ class Steps:
         *args: Any,
         after: Iterable[TaskRef] = (),
         reads: Sequence[tuple[Operand, g.Box]] = (),
+        reading: Cost | None = None,
     ) -> TaskRef:
-        """step(board, *args), with the tiles of `after` on its board. Steps go by `turn`, from 0 to 1."""
-        cost += cost_of_reading(reads)
+        """step(board, *args), with the tiles of `after` on its board. Steps go by `turn`, from 0 to 1.
+
+        `reading` is the cost of `reads`, if that is known already.
+        """
+        if reads:
+            cost += reading or cost_of_reading(reads)
         if self.desk.scratch is not None:
             notes = self.desk.resumes
             cost += Cost(0, 0, notes * NOTE_BYTES, 1 + 2 * notes)
         alone = len(self.plan.rows) == len(self.plan.cols) == 2
         threads = self.graph.machine.threads if alone else 1
-        tag = Tag(-EAGER * turn, self.plan.task_memory, cost, threads, work=self._work)
+        tag = Tag(
+            -EAGER * turn,
+            self.plan.task_memory,
+            cost,
+            threads,
+            device=self._device,
+            work=self._work,
+            scratch=self.graph.scratch.name,
+        )
         key = (f"{self.routine}-{label}-{self._token}", *index)
         name = f"{self._identity[:12]} {label} {index}"
         inputs, before = self.graph.inputs(reads), {ref.key: ref for ref in after}.values()

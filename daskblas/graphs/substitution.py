@@ -14,7 +14,7 @@ from dask.task_spec import TaskRef
 from daskblas.graphs import substitution_steps as run
 from daskblas.graphs.given import Given
 from daskblas.graphs.graph import Graph
-from daskblas.graphs.stages import Sealed, Stage, Steps, setting_of
+from daskblas.graphs.stages import Sealed, Stage, Steps, cost_of_reading, setting_of
 from daskblas.graphs.substitution_steps import PROBES, SOLUTION, Sweep, SweepJob
 from daskblas.graphs.tiers import Reads
 from daskblas.operands.expression import Operand
@@ -94,7 +94,8 @@ class Solve:
         given = stage.factor if isinstance(stage.factor, Given) else None
         job = SweepJob(given, self.sweeps, stage.b, k, (plan.rows, plan.cols), self.exchange)
         steps = Steps(graph, "solve", stage, plan, below)
-        _Builder(steps, job, below).add_sweeps(stage.pivots)
+        if not steps.are_left_out:
+            _Builder(steps, job, below).add_sweeps(stage.pivots)
         words = len(self.sweeps) * self.n**2 * k / math.sqrt(graph.machine.memory / self.dtype.itemsize)
         once = sum(bytes_once(layout_of(x.operand, "")) // (1 + (x is given)) for x in (given, stage.b) if x)
         bound = max(once, int(words * self.dtype.itemsize) * (not plan.held_bytes))
@@ -107,6 +108,19 @@ class _Builder:
         self.rows, self.cols = map(g.spans, job.grid)
         self.known = [below.ref] if below else []
         self.made: dict[tuple[int, int, int], TaskRef] = {}
+        self._columns: dict[int, tuple[list[tuple[Operand, g.Box]], Cost]] = {}
+
+    def _given(self, i: int, c: int) -> tuple[list[tuple[Operand, g.Box]], Cost]:
+        """What a first step reads of b: its own rows or, if they are exchanged, all."""
+        job = self.job
+        if job.b is None or not (cols := job.given(self.cols[c])):
+            return [], Cost()
+        if job.exchange != "before" or c not in self._columns:
+            reads = job.b.reads(
+                *((x, cols) for x in (self.rows if job.exchange == "before" else [self.rows[i]]))
+            )
+            self._columns[c] = reads, cost_of_reading(reads)
+        return self._columns[c]
 
     def add_sweeps(self, pivots: Operand | None) -> None:
         steps, job, last = self.steps, self.job, len(self.job.sweeps) - 1
@@ -130,33 +144,35 @@ class _Builder:
         turn = (s + place / len(order)) / len(job.sweeps)
         after = [self.made[s - 1, i, c]] if s else []
         for link, part in enumerate(parts):
-            last, met = part is parts[-1], sorted(order[part.start : part.stop])
-            depths = [len(self.rows[k]) for k in met]
-            boxes = [(self.rows[i], self.rows[k])[:: -1 if sweep.turned else 1] for k in met + [i] * last]
-            cost = steps.work(height * width * (sum(depths) + last * height / 2))
-            cost += steps.moved((depth, width) for depth in depths + [height] * bool(s or link))
-            cost += steps.moved([(height, width)], written=True)
-            reads = job.factor.reads(*boxes) if job.factor else []
-            if self.below is not None:
-                cost += self.below.cost(boxes)
-            if s == link == 0 and job.b is not None and (cols := job.given(self.cols[c])):
-                reads += job.b.reads(
-                    *((x, cols) for x in (self.rows if job.exchange == "before" else [self.rows[i]]))
-                )
-            after += [*self.known, *(self.made[s, k, c] for k in met)]
-            args = (
-                run.substitute,
-                job,
-                s,
-                i,
-                c,
-                range(met[0], met[-1] + 1) if met else range(0),
-                link == 0,
-                last,
+            last, met = part is parts[-1], order[part.start : part.stop][:: order.step] or range(0)
+            depth = job.grid[0][met.stop] - job.grid[0][met.start]
+            cost = steps.work(height * width * (depth + last * height / 2)) + steps.streamed(
+                width, depth, len(met)
             )
+            cost += steps.moved([(height, width)] * bool(s or link)) + steps.moved(
+                [(height, width)], written=True
+            )
+            reads, reading = self._given(i, c) if s == link == 0 else ([], Cost())
+            if job.factor is not None:
+                boxes = (
+                    (self.rows[i], self.rows[k])[:: -1 if sweep.turned else 1] for k in [*met, *[i] * last]
+                )
+                triangle = job.factor.reads(*boxes)
+                reads, reading = triangle + reads, reading + cost_of_reading(triangle)
+            if self.below is not None:
+                cost += self.below.streamed(height * (depth + last * height), len(met) + last)
+            after += [*self.known, *steps.of_line((s, c), lambda k: self.made[s, k, c], met)]
+            args = run.substitute, job, s, i, c, met, link == 0, last
             after = [
                 steps.add(
-                    "trsm" if last else "update", (s, i, c, link), turn, cost, *args, after=after, reads=reads
+                    "trsm" if last else "update",
+                    (s, i, c, link),
+                    turn,
+                    cost,
+                    *args,
+                    after=after,
+                    reads=reads,
+                    reading=reading,
                 )
             ]
         self.made[s, i, c] = after[0]

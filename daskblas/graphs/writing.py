@@ -13,6 +13,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 from numpy.typing import NDArray
 
+from daskblas.cluster.frames import without_collecting
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.run import tags_in
 from daskblas.errors import BudgetError
@@ -58,7 +59,8 @@ class WriteGraph:
         self._inputs = [source.array for source in self._stored if isinstance(source, Stored)]
         self._journal = journal_of(writer.run for writer in self._writers)
         operands = [x for recipe in self._recipes for x in recipe.operands]
-        machine_for(operands, machine).first_fit(partial(self._build, jobs))
+        with without_collecting():
+            machine_for(operands, machine).first_fit(partial(self._build, jobs))
 
     def _new_graph(self, machine: Machine) -> Graph:
         salt = token_of(str(self._journal.folder))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Layout, Target, too_small
+from daskblas.plan.limits import with_graph
 from daskblas.plan.machine import Machine
 
 _LARGEST_USEFUL_TILE = 64 * 2**20  # beyond this a tile saves no overhead worth its memory
@@ -56,4 +57,4 @@ def _seconds(source: Layout, item_bytes: int, target: Target, tiles: g.Grid, mac
         seconds += _ROUND_TRIPS_SECONDS
     oversize = math.prod(g.largest(tiles)) * item_bytes > _LARGEST_USEFUL_TILE
     # Half a tile more stands for the slots that idle at the end, and favours small tiles among equals.
-    return (g.ceil_div(count, machine.slots) + 0.5) * seconds * (1.1 if oversize else 1)
+    return with_graph((g.ceil_div(count, machine.slots) + 0.5) * seconds * (1.1 if oversize else 1), count)

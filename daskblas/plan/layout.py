@@ -45,12 +45,11 @@ class Footprint:
 
     def reach(self, axes: range, cuts: Grid) -> tuple[float, float, float]:
         """Over the boxes of `cuts` on `axes`: all units met, all their volume, and the most for one box."""
-        parts = [self.axes[axis].along(edges) for axis, edges in zip(axes, cuts, strict=True)]
-        return (
-            math.prod(float(units.sum()) for units, _ in parts),
-            math.prod(float(lengths.sum()) for _, lengths in parts),
-            math.prod(float(lengths.max(initial=0)) for _, lengths in parts),
-        )
+        units = volume = most = 1.0
+        for axis, edges in zip(axes, cuts, strict=True):
+            counts, lengths, longest = self.axes[axis].reach(edges)
+            units, volume, most = units * counts, volume * lengths, most * longest
+        return units, volume, most
 
     def held_bytes(self, cuts: Grid) -> float:
         """The most memory that Dask's blocks take for a box of `cuts`."""

@@ -8,6 +8,12 @@ from daskblas.errors import UsageError
 
 MOST_CHUNKS = 5_000_000
 most_tasks = ContextVar("daskblas_most_tasks", default=5_000_000)
+_TASKS_WORTH_A_RUN = 50_000
+
+
+def with_graph(seconds: float, tasks: float) -> float:
+    """The price of a plan. One process builds and schedules its tasks, so many must earn their keep."""
+    return seconds * (1 + tasks / _TASKS_WORTH_A_RUN)
 
 
 class LimitError(UsageError):

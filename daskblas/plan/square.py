@@ -14,10 +14,12 @@ from typing import NamedTuple
 
 from daskblas.plan import grid as g
 from daskblas.plan.layout import Layout
+from daskblas.plan.limits import with_graph
 from daskblas.plan.machine import ABOUT_AS_QUICK
 from daskblas.plan.tiles import Search, Setting, TilePlan, reading_bytes, tilings
 
 _TILES_IN_A_STEP = 8  # its own; for each factor, two buffers and one in flight; a conjugate
+_EDGES_IN_A_STEP = 40  # that take as long to build as a step does
 _LOOKAHEADS = ((), (1,), (1, 4, 16))
 ROW_BYTES = 48
 """What the facts about pivots take for each row."""
@@ -38,7 +40,7 @@ def plan_cholesky(a: Layout, setting: Setting) -> TilePlan:
             steps = count + below + max(0, count - 2) + ahead
             work = (below * (count - 2) / 3 + 1.1 * below + 0.35 * count) * unit + steps * step + reading
             path = (below / (1 + max(lookahead, default=0)) + 1.2 * count - 0.85) * unit + 2 * count * step
-            seconds = setting.elapsed(work, path)
+            seconds = with_graph(setting.elapsed(work, path), steps)
             for held, lanes in search.choices(seconds, steps * side**2 * item + ROW_BYTES * n):
                 tiles = 0 if held and count == 1 else _TILES_IN_A_STEP
                 memory = held + tiles * side**2 * item + reading_bytes(a, cuts, lanes)
@@ -94,7 +96,10 @@ def _lu_by_columns(a: Layout, setting: Setting, cuts: g.Grid) -> Iterable[_Sched
         busy = 1 + max(lookahead, default=0)  # columns that can be at work together
         ahead = sum(count - 1 - distance for distance in lookahead)
         copies = 1 + (count - 1) / count / 2 + ahead / count
-        yield _Schedule(lookahead, setting.elapsed(work + ahead * step, path, busy), copies)
+        seconds = setting.elapsed(work + ahead * step, path, busy)
+        yield _Schedule(
+            lookahead, with_graph(seconds, count**2 / _EDGES_IN_A_STEP * (2 + len(lookahead))), copies
+        )
         lookahead += (2 ** len(lookahead),)
         if busy >= slots or lookahead[-1] >= count - 1:
             return
@@ -112,9 +117,11 @@ def _lu_in_bands(a: Layout, setting: Setting, cuts: g.Grid) -> Iterable[_Schedul
     path = (below + count * (0.4 * tall + 0.75 * math.log2(bands)) + 0.7 * (count - 1)) * unit
     path += (4 * count - 3) * step
     # The updates of a band are on that path too, unless all but their last parts run ahead.
-    yield _Schedule((), setting.elapsed(work, path + below * tall / 3 * unit), 4)
+    steps = 2 * below + 3 * count * bands
+    yield _Schedule((), with_graph(setting.elapsed(work, path + below * tall / 3 * unit), steps), 4)
     work += max(0, count - 2) * bands * setting.step(height * side / 2) + math.comb(count - 1, 2) * unit
-    yield _Schedule((1,), setting.elapsed(work, path + (count - 1) * tall / 2 * unit), 4)
+    seconds = setting.elapsed(work, path + (count - 1) * tall / 2 * unit)
+    yield _Schedule((1,), with_graph(seconds, steps + count * bands), 4)
 
 
 @dataclass(frozen=True)
@@ -151,7 +158,9 @@ def plan_sweeps(problem: SweepProblem, setting: Setting) -> TilePlan:
             steps = count * (1 + len(lookahead))
             work = problem.sweeps * strips * ((below + 0.7 * count) * unit + steps * step) + reading
             path = (below / (1 + max(lookahead, default=0)) + count) * unit + count * step
-            seconds = setting.elapsed(work, problem.sweeps * path)
+            seconds = with_graph(
+                setting.elapsed(work, problem.sweeps * path), problem.sweeps * strips * steps
+            )
             total = n * k * item * (problem.sweeps * (1 + len(lookahead)) + problem.permutes)
             for held, lanes in search.choices(seconds, total):
                 elements = (2 if count == 1 else 4) * side**2 + 5 * side * width

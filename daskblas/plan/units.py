@@ -32,6 +32,7 @@ class Units:
     ids: Numbers | None = None
     exact: bool = False
     _met: dict[Edges, tuple[Numbers, Numbers]] = field(default_factory=dict, init=False, repr=False)
+    _reached: dict[Edges, tuple[float, float, float]] = field(default_factory=dict, init=False, repr=False)
 
     @classmethod
     def of(cls, edges: Edges, padded: int | None = None, exact: bool = False) -> Units:
@@ -79,6 +80,13 @@ class Units:
         parts, ids = np.divmod(np.unique(parts * len(self.lengths) + ids), len(self.lengths))
         counts, lengths = (np.bincount(parts, x[ids], len(runs)) for x in (self.counts, self.lengths))
         return self._met.setdefault(cuts, (counts, lengths))
+
+    def reach(self, cuts: Edges) -> tuple[float, float, float]:
+        """Over the parts of `cuts`: all requests, all lengths, and the most length for one part."""
+        if cuts not in self._reached:
+            counts, lengths = self.along(cuts)
+            self._reached[cuts] = float(counts.sum()), float(lengths.sum()), float(lengths.max(initial=0))
+        return self._reached[cuts]
 
     def cut(self, edges: Edges) -> Units:
         """For a reader that takes each part of `edges` on its own."""

@@ -102,18 +102,20 @@ def solve(
     states = kept or Checkpoints(own.folder.child("states"))
     try:
         with (
-            Scratch(scratch_root()) as staging,
             tqdm(total=1.0, desc="daskblas", bar_format=_BAR, disable=None) as bar,
-            ExitStack() as claim,
+            ExitStack() as stack,
         ):
             if kept is None:
                 own.create()
+            staging = Scratch(scratch_root())
+            if any(x.blocks for x in problem.operands):
+                stack.enter_context(staging)
             copies = cache(partial(stored_copies, problem, staging.folder, machine))
             identify = partial(_fingerprint, problem, inputs, copies) if kept else lambda _: None
             stored = [source.array for source in stored_in([problem]) if isinstance(source, Stored)]
             progress = states.begin(Progress(gap), identify, stored)
             if kept is not None and goes_on(progress):  # a finished checkpoint may be read-only
-                claim.enter_context(kept.claimed())
+                stack.enter_context(kept.claimed())
             problem = problem.with_operands(substituted(problem.operands, copies().get))
             while goes_on(progress):
                 count = min(length + (progress.sweeps == 0), maxiter + 1 - progress.sweeps)

@@ -61,6 +61,8 @@ def stored_copies(steps: Steps, folder: Folder, machine: Machine) -> dict[Source
     with work.scratch or nullcontext():
         for output in outputs.values():
             output.begin()
+        for upload in work.uploads:
+            upload()
         run(work.graph, work.keys, {})
     stored: dict[Source, Source] = {}
     for source, output in outputs.items():
