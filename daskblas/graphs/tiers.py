@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from daskblas.errors import BudgetError
 from daskblas.graphs.forms import Form, expanded, with_passes
 from daskblas.operands.expression import Operand, substituted
+from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
@@ -155,7 +156,9 @@ def _placements(
     blocks: list[Blocks], large: list[Blocks], flowing: list[Blocks]
 ) -> Iterator[tuple[list[Blocks], list[Blocks], int]]:
     """What to stream, what to stage, and for how many copies of the streamed blocks to leave room."""
-    for copies in (_STREAMED_COPIES, 1) if flowing else ():
+    # The tasks that make a result fill a budget themselves, so its tiles cannot also fill one as they wait.
+    least = [1] * (not any(map(recipe_behind, flowing)))
+    for copies in [_STREAMED_COPIES, *least] if flowing else ():
         yield flowing, [source for source in large if source not in flowing], copies
     yield [], large, 1
     if len(large) < len(blocks):
