@@ -5,13 +5,13 @@ The names below and those in `daskblas.linalg` and `daskblas.errors` are public.
 
 from daskblas import dashboard as _dashboard  # noqa: F401  (adds itself to what a cluster is given)
 from daskblas import errors, linalg
+from daskblas.algorithms.poisson.iteration import PoissonResult
 from daskblas.cluster.machine import detach
+from daskblas.core.summary import Plan, Report
 from daskblas.dropin.switch import accelerate
 from daskblas.formulas import from_function
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
-from daskblas.plan.summary import Plan, Report
 from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
-from daskblas.solvers.poisson import PoissonResult
 from daskblas.stencils import jacobi, solve_poisson, stencil
 
 __version__ = "0.1.0"

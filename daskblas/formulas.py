@@ -11,12 +11,12 @@ from dask.base import tokenize
 from numpy.typing import DTypeLike
 
 from daskblas.cluster.machine import current_machine
+from daskblas.core.grid import Shape
 from daskblas.errors import ShapeError, UsageError
 from daskblas.operands.arguments import numeric_dtype, refuse_query_planning
 from daskblas.operands.sliceable import as_dask
 from daskblas.operands.source import digest
 from daskblas.operands.sources.formula import Formula
-from daskblas.plan.grid import Shape
 
 _BLOCK = 2**16  # elements; the function's temporaries stay in cache
 _CHUNK = 2**24

@@ -12,6 +12,7 @@ from typing import Any, Literal
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.gemm.sharing import shared
 from daskblas.cluster.budgets import advise, with_budget_advice
 from daskblas.cluster.machine import (
     active_client,
@@ -20,17 +21,17 @@ from daskblas.cluster.machine import (
     refuse_asynchronous,
 )
 from daskblas.cluster.run import Totals, run
+from daskblas.core.grid import Shape, halve
+from daskblas.core.machine import Machine
+from daskblas.core.meter import Meter, metering
+from daskblas.core.summary import Plan, Report, report_of
+from daskblas.engine.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
+from daskblas.engine.recipes import Recipe, recipe_of
+from daskblas.engine.writing import WriteGraph, journal_of
 from daskblas.errors import BudgetError, LinAlgError, OverlapError, StoreError, UsageError
-from daskblas.graphs.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
-from daskblas.graphs.recipes import Recipe, recipe_of
-from daskblas.graphs.writing import WriteGraph, journal_of
-from daskblas.meter import Meter, metering
 from daskblas.operands.arguments import Argument, argument, stored_as_dask
 from daskblas.operands.opened import warn, warn_if_packed
 from daskblas.operands.upstream import everything_read, opened_arrays
-from daskblas.plan.grid import Shape, halve
-from daskblas.plan.machine import Machine
-from daskblas.plan.summary import Plan, Report, report_of
 from daskblas.storage.encoding import structure_of
 from daskblas.storage.halting import halting_threads
 from daskblas.storage.local import LocalFolder
@@ -123,7 +124,7 @@ def explain(*arrays: Any, **create_array_options: Any) -> Plan:
         document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), create_array_options)
         writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
         jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
-    plan = WriteGraph(jobs, machine).timed_plan()
+    plan = WriteGraph(jobs, machine, share=shared).timed_plan()
     for advice in plan.advice:
         warn(advice, da.PerformanceWarning)
     return plan
@@ -160,7 +161,7 @@ def _write(
             else ()
         )
         try:
-            work = WriteGraph(jobs, machine, partials)
+            work = WriteGraph(jobs, machine, partials, shared)
         except BudgetError as error:
             nbytes = sum(x.array.nbytes for x in arguments)
             advise(error, partial(explain, *(x.array for x in arguments), **options), nbytes)

@@ -13,18 +13,18 @@ import dask.array as da
 import numpy as np
 from numpy.typing import DTypeLike
 
+from daskblas.algorithms.gemm.contraction import Contraction
+from daskblas.algorithms.gemm.graph import Product
+from daskblas.algorithms.gemm.unsized import unsized_product
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.errors import DtypeError, OverflowWarning, ShapeError, UsageError
-from daskblas.graphs.contraction import Contraction
-from daskblas.graphs.gemm import Product
-from daskblas.graphs.recipes import lazy_result
-from daskblas.graphs.unsized import unsized_product
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.operands.arguments import Argument, argument, numeric_dtype
 from daskblas.operands.expression import Operand
 from daskblas.operands.opened import warn
-from daskblas.plan.machine import Machine
 
 ArrayLike = Any
 """A dask, NumPy or zarr array, or an xarray DataArray."""

@@ -12,18 +12,18 @@ import dask.array as da
 import numpy as np
 from numpy.typing import ArrayLike
 
+from daskblas.algorithms.poisson.checkpoints import Checkpoints
+from daskblas.algorithms.poisson.iteration import PoissonResult, Stopping, solve
+from daskblas.algorithms.stencil.graph import Steps
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine, refuse_asynchronous
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.graphs.halo import Steps
-from daskblas.graphs.recipes import lazy_result
 from daskblas.kernels.stencil import Rule
+from daskblas.kernels.window import Boundary, Domain
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Operand
-from daskblas.plan.machine import Machine
-from daskblas.plan.window import Boundary, Domain
-from daskblas.solvers.checkpoints import Checkpoints
-from daskblas.solvers.poisson import PoissonResult, Stopping, solve
 from daskblas.storage.locate import locate
 
 Boundaries = str | Sequence[str] | Mapping[int, str]

@@ -17,7 +17,7 @@ from distributed import Client, WorkerPlugin
 from distributed.nanny import WorkerProcess
 
 import daskblas
-from daskblas.meter import Meter
+from daskblas.core.meter import Meter
 from tests.conftest import local_cluster
 from tests.helpers import budget, load, store, values
 from tests.stencil_reference import forced

@@ -9,8 +9,8 @@ import scipy.ndimage
 import scipy.sparse
 import scipy.sparse.linalg
 
-from daskblas.graphs import halo
-from daskblas.plan import grid as g
+from daskblas.algorithms.stencil import graph as halo
+from daskblas.core import grid as g
 
 _PAD_MODES = {"fixed": "edge", "periodic": "wrap", "reflect": "symmetric"}
 

@@ -28,11 +28,11 @@ from daskblas.bench.servers import BUCKET, s3_server
 from daskblas.errors import DaskblasError
 from daskblas.storage.locate import locate
 from tests.conftest import forking
+from tests.engine.test_scratch import DAMAGES
 from tests.helpers import budget, store, values
 from tests.proxy import proxy_to, retrying_at_once
 from tests.saboteur import sabotaged_cluster, until
 from tests.stencil_reference import forced
-from tests.test_scratch import DAMAGES
 
 SECONDS_HUNG = 60
 A, TALL, SMALL = values((48, 48)), values((2048, 8)), values((16, 16))

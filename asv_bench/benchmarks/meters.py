@@ -21,8 +21,8 @@ import daskblas
 from daskblas.cluster.events import listening, reporting
 from daskblas.cluster.run import run
 from daskblas.cluster.tags import Tag, TaggedTask
-from daskblas.meter import Meter, current_meter, holding, phase
-from daskblas.plan.summary import Cost
+from daskblas.core.meter import Meter, current_meter, holding, phase
+from daskblas.core.summary import Cost
 
 from ._harness import REPEATS, SHRINK, Sample, Workload, check_product, cluster, timed, write_gaussian
 

@@ -11,9 +11,9 @@ import numpy as np
 import zarr
 from zarr.codecs import ZstdCodec
 
+from daskblas.core.grid import Shape
 from daskblas.errors import OutputExistsError
 from daskblas.operands.source import digest
-from daskblas.plan.grid import Shape
 from daskblas.storage.folder import Stamp
 from daskblas.storage.locate import locate
 from daskblas.storage.remote import redact

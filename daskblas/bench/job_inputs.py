@@ -14,9 +14,9 @@ import dask.array as da
 import numpy as np
 
 from daskblas.bench.inputs import Encoding, Input, regression
+from daskblas.core.grid import Shape
 from daskblas.errors import OutputExistsError
 from daskblas.operands.fingerprint import digest
-from daskblas.plan.grid import Shape
 from daskblas.storage.folder import Folder
 from daskblas.storage.locate import locate
 from daskblas.storage.remote import redact

@@ -14,20 +14,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.graphs.tsqr_tasks import flops
+from daskblas.algorithms.tsqr.tasks import flops
+from daskblas.algorithms.tsqr.tree import trees
+from daskblas.core import grid as g
+from daskblas.core.machine import MOST_LANES
 from daskblas.kernels.blocks import factor_block, space_for
+from daskblas.kernels.buffers import padding
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.kernels.householder import Node, descend, fold
 from daskblas.kernels.stencil import Rule, advance, empty_window, updates
+from daskblas.kernels.window import Domain
 from daskblas.operands.expression import Apply, Operand, Scalar
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.plan import grid as g
-from daskblas.plan.gemm import padding
-from daskblas.plan.machine import MOST_LANES
-from daskblas.plan.tree import trees
-from daskblas.plan.window import Domain
 from daskblas.storage.folder import Folder
 from daskblas.storage.output import Output, new_document
 from daskblas.storage.reader import StoredArray

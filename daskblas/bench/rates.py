@@ -22,11 +22,11 @@ from daskblas.bench import probes
 from daskblas.cluster.machine import active_client, current_machine
 from daskblas.cluster.run import run
 from daskblas.cluster.tags import Tag, TaggedTask
+from daskblas.core.rates import KERNELS, Price, Rates
+from daskblas.core.summary import Cost
 from daskblas.errors import StoreError, UsageError
 from daskblas.io import from_zarr, to_zarr
 from daskblas.kernels.threads import blas_threads_at_most
-from daskblas.plan.rates import KERNELS, Price, Rates
-from daskblas.plan.summary import Cost
 from daskblas.storage.folder import Folder
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate

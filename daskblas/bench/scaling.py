@@ -13,9 +13,9 @@ import dask
 import zarr
 
 import daskblas
-from daskblas.plan.grid import Shape
-from daskblas.plan.rates import Rates
-from daskblas.plan.summary import format_bytes, with_prefix
+from daskblas.core.grid import Shape
+from daskblas.core.rates import Rates
+from daskblas.core.summary import format_bytes, with_prefix
 
 _WORKERS = (10, 100, 1000, 10_000)
 _TASK_MEMORY = 8 * 10**9

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from daskblas.bench.samples import Ratio, Results, Sample
-from daskblas.plan.summary import format_bytes, with_prefix
+from daskblas.core.summary import format_bytes, with_prefix
 
 _RATES = {
     "gemm_depth": "product",

@@ -24,8 +24,8 @@ from daskblas.bench.clusters import CORES, Workers, local_cluster, warm_up
 from daskblas.bench.proxy import slow_proxy
 from daskblas.bench.servers import BUCKET, S3Server, s3_server
 from daskblas.cluster.machine import scratch_root
+from daskblas.core.summary import format_bytes
 from daskblas.errors import UsageError
-from daskblas.plan.summary import format_bytes
 from daskblas.storage.locate import locate
 
 _FOLDER = "daskblas-bench-1"  # the number changes when the values of an input do

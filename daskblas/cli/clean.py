@@ -6,8 +6,8 @@ import argparse
 import json
 
 from daskblas.cluster.machine import scratch_root
+from daskblas.core.summary import format_bytes
 from daskblas.errors import StoreError
-from daskblas.plan.summary import format_bytes
 from daskblas.storage.leftovers import sweep
 from daskblas.storage.locate import locate
 

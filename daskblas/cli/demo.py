@@ -18,8 +18,8 @@ from distributed import Client, LocalCluster
 
 import daskblas
 from daskblas.cluster.machine import scratch_root
+from daskblas.core.summary import format_bytes, side_by_side
 from daskblas.errors import DaskblasError, UsageError
-from daskblas.plan.summary import format_bytes, side_by_side
 
 _CHUNKS_PER_SIDE = 8
 

@@ -19,7 +19,7 @@ from daskblas.cluster.homes import Homes
 from daskblas.cluster.paces import LONG_SECONDS, SLOW, STUCK_SECONDS, Paces
 from daskblas.cluster.states import place_again
 from daskblas.cluster.tags import tag_of
-from daskblas.plan.summary import work_of
+from daskblas.core.summary import work_of
 
 _MILLISECONDS_BETWEEN_CHECKS = 100
 _LEAST_GAIN_SECONDS = 0.25

@@ -11,9 +11,9 @@ from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from daskblas.cluster.machine import trial_memory
+from daskblas.core.limits import LimitError, most_tasks
+from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
-from daskblas.plan.limits import LimitError, most_tasks
-from daskblas.plan.summary import format_bytes
 
 P = ParamSpec("P")
 T = TypeVar("T")

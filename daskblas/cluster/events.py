@@ -12,8 +12,8 @@ from weakref import WeakSet
 
 from dask.utils import key_split
 
-from daskblas.meter import Meter, metering
-from daskblas.plan.trace import Event, packed
+from daskblas.core.meter import Meter, metering
+from daskblas.core.trace import Event, packed
 
 TOPIC = "daskblas-meters"
 _SECONDS_BETWEEN_UPDATES = 0.5

@@ -29,10 +29,10 @@ from daskblas.cluster.memory import (
 )
 from daskblas.cluster.states import UNFIT
 from daskblas.cluster.versions import refusal
+from daskblas.core.machine import DEVICE_COPIES, Device, Machine
+from daskblas.core.rates import Rates
 from daskblas.errors import UsageError
 from daskblas.kernels.dispatch import local_gpu
-from daskblas.plan.machine import DEVICE_COPIES, Device, Machine
-from daskblas.plan.rates import Rates
 
 _MEMORY_TO_COME = 10**9
 _DEVICE_MEMORY_TO_COME = 2 * 10**9

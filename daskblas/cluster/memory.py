@@ -6,8 +6,8 @@ from typing import Any
 
 from distributed.system import MEMORY_LIMIT
 
+from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
-from daskblas.plan.summary import format_bytes
 
 # Under names of their own, so that no resource of a user's changes its meaning.
 RESOURCE, GPU_RESOURCE = "DASKBLAS_MEMORY", "DASKBLAS_GPU_MEMORY"

@@ -15,7 +15,7 @@ from daskblas.cluster.queues import KeepMoving
 from daskblas.cluster.states import MARK, UNFIT, ask_for, fail, is_fit
 from daskblas.cluster.tags import tag_of
 from daskblas.cluster.versions import SpareUnfitWorkers, refusal
-from daskblas.plan.machine import DEVICE_COPIES
+from daskblas.core.machine import DEVICE_COPIES
 
 HOME = "daskblas-home"
 _PLAIN = "MEMORY"

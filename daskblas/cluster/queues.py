@@ -12,8 +12,8 @@ from tornado.ioloop import PeriodicCallback
 from daskblas.cluster.memory import PAUSE_FRACTION, RESOURCE
 from daskblas.cluster.states import fail, is_fit, place_again
 from daskblas.cluster.tags import tag_of
+from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
-from daskblas.plan.summary import format_bytes
 
 _MILLISECONDS_BETWEEN_CHECKS = 100
 SECONDS_PAUSED = 10.0

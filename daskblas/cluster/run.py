@@ -22,8 +22,8 @@ from tqdm import tqdm
 from daskblas.cluster.events import listening
 from daskblas.cluster.machine import active_client
 from daskblas.cluster.tags import Tag, TaggedTask
-from daskblas.plan.summary import Cost, work_of
-from daskblas.plan.trace import Event
+from daskblas.core.summary import Cost, work_of
+from daskblas.core.trace import Event
 
 Watchers = Mapping[Any, Callable[[Any], Any]]
 """By key, a function through which that task's value passes before any other task gets it."""

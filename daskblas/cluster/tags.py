@@ -17,12 +17,12 @@ from distributed import get_worker
 from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import GPU_RESOURCE, check_fits
+from daskblas.core.machine import Device
+from daskblas.core.predict import Work
+from daskblas.core.summary import Cost
 from daskblas.kernels.buffers import drop_spare_buffers
 from daskblas.kernels.dispatch import run_on
 from daskblas.kernels.threads import blas_threads_at_most
-from daskblas.plan.machine import Device
-from daskblas.plan.predict import Work
-from daskblas.plan.summary import Cost
 
 EAGER = 0.5
 """The priority of tasks that free memory. All lie within ±0.5, so that a user's own outrank them."""

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from daskblas.core.meter import PHASES
+from daskblas.core.summary import METERED
 from daskblas.dashboard.ledger import CHARTED, HISTORY_SECONDS, Account, Ledger, Run
-from daskblas.meter import PHASES
-from daskblas.plan.summary import METERED
 
 VERSION = 1
 _PLANNED = ("tasks", *METERED)

@@ -8,8 +8,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from daskblas.plan.summary import Cost, work_of
-from daskblas.plan.trace import Event
+from daskblas.core.summary import Cost, work_of
+from daskblas.core.trace import Event
 
 PAUSE_SECONDS = 1.0
 """A shorter pause does not end a run, so the many small graphs of an iterative solver are one."""

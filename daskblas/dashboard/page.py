@@ -9,8 +9,8 @@ from importlib.resources import files
 
 from tornado.template import Template
 
+from daskblas.core.summary import format_bytes, with_prefix
 from daskblas.dashboard.figures import Figures
-from daskblas.plan.summary import format_bytes, with_prefix
 
 MOST_WORKERS = 64
 

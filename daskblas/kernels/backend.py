@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import current_meter, phase
 from daskblas.kernels import blas
-from daskblas.meter import current_meter, phase
 
 Array = Any
 """An array of the back end."""

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from daskblas.kernels.blas import PREFIXES, call
+from daskblas.kernels.buffers import padding
 from daskblas.kernels.householder import Block, Matrix, Node
-from daskblas.plan.gemm import padding
 
 _FEWEST_COLUMNS = 16  # narrower blocks are bound by memory either way
 _MOST_CONDITION = 8.0  # of the Gram matrix

@@ -18,6 +18,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+KERNEL_ROWS = 512
+"""Kernels that cannot accumulate in place make their temporary products for this many rows at a time."""
 _SMALLEST = 2**22
 _SECONDS_KEPT = 1.5
 
@@ -68,3 +70,8 @@ def _reap() -> None:
     while (left := _deadline - time.monotonic()) > 0:
         time.sleep(left + 0.01)
     drop_spare_buffers()
+
+
+def padding(row_bytes: Any) -> Any:
+    """Bytes to leave after each row of a tile: rows 4 kB apart share cache sets, which costs BLAS 7%."""
+    return 64 * (row_bytes % 2048 == 0)

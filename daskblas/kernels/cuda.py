@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import Array, Backend, Buffer
-from daskblas.meter import current_meter, phase
 
 _HERMITIAN_STRIPS = 8
 

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Shape
 from daskblas.kernels import stencil
 from daskblas.kernels.cuda import Cuda
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.stencil import SLOTS, Acceleration, Rule, active_boxes, flat, window_axis
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Shape
-from daskblas.plan.window import Blocking, device_blocking
+from daskblas.kernels.window import Blocking, device_blocking
 
 _THREADS = 256
 _WARP = 32

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cache
 from typing import TypeVar
 
+from daskblas.core.machine import DEVICE_COPIES, Device
+from daskblas.core.meter import Meter, current_meter, metering
+from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels.backend import HOST, Backend
 from daskblas.kernels.cuda import Cuda
-from daskblas.meter import Meter, current_meter, metering
-from daskblas.plan.machine import DEVICE_COPIES, Device
-from daskblas.plan.summary import format_bytes
 
 T = TypeVar("T")
 

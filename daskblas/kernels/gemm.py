@@ -8,14 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import phase
 from daskblas.kernels import blas, integers
 from daskblas.kernels.backend import HOST, Array, Backend
+from daskblas.kernels.buffers import KERNEL_ROWS
 from daskblas.kernels.dispatch import current_backend
-from daskblas.meter import phase
-from daskblas.plan.gemm import KERNEL_ROWS, ItemBytes
 
 _FEW_TERMS = 48**3  # below this, a Python call for each matrix of a stack costs more than the product
 _MIRROR_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class ItemBytes:
+    """Bytes per element of the tile and of the panels, and of the kernel's temporaries for each."""
+
+    tile: int
+    a: int
+    b: int
+    panel_temporary: int = 0
+    tile_temporary: int = 0
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class Pair(Node):
 
 
 def fold(nodes: Iterable[tuple[int, Node]], keep: bool) -> Node:
-    """Join nodes, given with ascending addresses, as `plan.tree` lays down. `keep` keeps what Q needs."""
+    """Join nodes, given with ascending addresses, as `tsqr.tree` lays down. `keep` keeps what Q needs."""
     stack: list[tuple[int, Node]] = []
 
     def join() -> None:

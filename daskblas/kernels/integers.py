@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.plan.gemm import KERNEL_ROWS
+from daskblas.kernels.buffers import KERNEL_ROWS
 
 _DIGIT_BITS = 16
 _DEEPEST = 2 ** (53 - 2 * _DIGIT_BITS)

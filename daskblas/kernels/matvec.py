@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
 from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.kernels.blas import flops_per_term
-from daskblas.plan import grid as g
 
 _copies: dict[tuple[int, Backend], Array] = {}
 

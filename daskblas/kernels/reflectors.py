@@ -10,12 +10,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import Array, Backend
 from daskblas.kernels.blas import PREFIXES, call
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import Matrix
 from daskblas.kernels.triangles import flops
-from daskblas.meter import current_meter, phase
 
 
 def block_width(count: int) -> int:

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.meter import current_meter, holding, phase
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Shape
-from daskblas.plan.window import LINE, Domain, blocking, padded_size, pitch, ring_length
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Shape
+from daskblas.core.meter import current_meter, holding, phase
+from daskblas.kernels.window import LINE, Domain, blocking, padded_size, pitch, ring_length
 
 SLOTS = {1: (2,), 2: (0, 2), 3: (0, 1, 2)}
 """Where a grid's axes lie among the three of the compiled loops."""

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import holding
 from daskblas.kernels import blas
 from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.cuda import Cuda
 from daskblas.kernels.dispatch import current_backend
-from daskblas.meter import holding
 
 Matrix = NDArray[Any]
 

@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.spectral.decompositions import Decomposition, Entries, Method, Numbers
 from daskblas.cluster.machine import scratch_root
+from daskblas.core import grid as g
+from daskblas.core.machine import Machine
+from daskblas.engine.graph import Graph, machine_for
+from daskblas.engine.tiles.blocked import BlockedPlan
+from daskblas.engine.tiles.given import Given
 from daskblas.errors import BudgetError
-from daskblas.graphs.decompositions import Decomposition, Entries, Method, Numbers
-from daskblas.graphs.given import Given
-from daskblas.graphs.graph import Graph, machine_for
 from daskblas.linalg._square import result
-from daskblas.plan import grid as g
-from daskblas.plan.blocked import BlockedPlan
-from daskblas.plan.machine import Machine
 from daskblas.storage.scratch import Scratch
 
 T = TypeVar("T")

@@ -6,14 +6,14 @@ from typing import Any
 
 import dask.array as da
 
+from daskblas.algorithms.cholesky.graph import Cholesky
+from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
-from daskblas.graphs.board import SHEET
-from daskblas.graphs.cholesky import Cholesky
-from daskblas.graphs.given import Given, Shaped
-from daskblas.graphs.stages import Stage
-from daskblas.graphs.substitution_steps import Sweep
-from daskblas.graphs.views import Sheet
+from daskblas.engine.tiles.board import SHEET
+from daskblas.engine.tiles.given import Given, Shaped
+from daskblas.engine.tiles.stages import Stage
+from daskblas.engine.tiles.views import Sheet
 from daskblas.linalg._square import (
     given,
     is_lower,

@@ -7,13 +7,13 @@ from typing import Any
 
 import dask.array as da
 
+from daskblas.algorithms.spectral.decompositions import Eigh, Entries, Numbers
+from daskblas.algorithms.spectral.eigh_whole import WholeEigh
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.engine.sinks import Mirror
+from daskblas.engine.tiles.given import Shaped
 from daskblas.errors import UsageError
-from daskblas.graphs.decompositions import Eigh, Entries, Numbers
-from daskblas.graphs.eigh_whole import WholeEigh
-from daskblas.graphs.given import Shaped
-from daskblas.graphs.sinks import Mirror
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given, is_lower, pair, result, square
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros

@@ -15,16 +15,16 @@ from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 from tqdm import tqdm
 
+from daskblas.algorithms.matvec.graph import Multiplier
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
+from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError, DtypeError, LinAlgError, ShapeError, UsageError
-from daskblas.graphs.matvec import Multiplier
 from daskblas.kernels.diagonal import DiagonalSolver
 from daskblas.linalg._operator import MatrixOperator
 from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.opened import warn
-from daskblas.plan.machine import Machine
-from daskblas.plan.summary import format_bytes
 
 _DIVERGED = -1
 _GROWTH = 1e8  # iterations that converge may grow for a while, but hardly this much

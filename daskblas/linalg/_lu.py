@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.cholesky.graph import Cholesky
+from daskblas.algorithms.lu.graph import Lu
+from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.engine.sinks import Mirror
+from daskblas.engine.tiles.board import SHEET
+from daskblas.engine.tiles.given import Shaped
+from daskblas.engine.tiles.views import LogDeterminant, Permutation, Pivots, Sheet, Sign
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.graphs.board import SHEET
-from daskblas.graphs.cholesky import Cholesky
-from daskblas.graphs.given import Shaped
-from daskblas.graphs.lu import Lu
-from daskblas.graphs.sinks import Mirror
-from daskblas.graphs.substitution_steps import Sweep
-from daskblas.graphs.views import LogDeterminant, Permutation, Pivots, Sheet, Sign
 from daskblas.linalg._cholesky import cholesky_sweeps, solve_triangular
 from daskblas.linalg._square import (
     given,

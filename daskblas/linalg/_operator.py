@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
 
+from daskblas.algorithms.matvec.graph import Multiplier
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DtypeError
-from daskblas.graphs.matvec import Multiplier
 from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
 
 

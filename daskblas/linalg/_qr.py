@@ -6,19 +6,19 @@ from typing import Any, Literal
 
 import dask.array as da
 
+from daskblas.algorithms.spectral import decompositions
+from daskblas.algorithms.tsqr.projection import Projection
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.errors import UsageError
-from daskblas.graphs import decompositions
-from daskblas.graphs.projection import Projection
-from daskblas.graphs.recipes import lazy_result
 from daskblas.kernels.finishes import Qr
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._svd import svd
 from daskblas.linalg._tall import ArrayLike, Tall, matrix, working_dtype, zeros
 from daskblas.operands.arguments import Argument
-from daskblas.plan.machine import Machine
 
 
 @with_budget_advice

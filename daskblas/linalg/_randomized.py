@@ -9,17 +9,17 @@ import dask
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.randomized.gaussian import Gaussian
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine, trial_memory
+from daskblas.core.grid import regular_grid, spans
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.errors import ShapeError, UsageError
-from daskblas.graphs.gaussian import Gaussian
-from daskblas.graphs.recipes import lazy_result
 from daskblas.kernels.finishes import Qr
 from daskblas.linalg._svd import Triplets, leading_triplets
 from daskblas.linalg._tall import ArrayLike, Tall, matrix, real_dtype, working_dtype
 from daskblas.operands.arguments import Argument
-from daskblas.plan.grid import regular_grid, spans
-from daskblas.plan.machine import Machine
 from daskblas.products import matmul
 
 _POWER_ITERATIONS = 5

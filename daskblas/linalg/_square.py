@@ -7,17 +7,17 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.triangular.graph import Solve
+from daskblas.algorithms.triangular.tasks import SOLUTION, Sweep
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result, recipe_of
+from daskblas.engine.tiles.given import WHOLE, Given, Shaped
+from daskblas.engine.tiles.stages import Outcome, Stage, View
+from daskblas.engine.tiles.views import Sheet
 from daskblas.errors import ShapeError, UsageError
-from daskblas.graphs.given import WHOLE, Given, Shaped
-from daskblas.graphs.recipes import lazy_result, recipe_of
-from daskblas.graphs.stages import Outcome, Stage, View
-from daskblas.graphs.substitution import Solve
-from daskblas.graphs.substitution_steps import SOLUTION, Sweep
-from daskblas.graphs.views import Sheet
 from daskblas.linalg._tall import ArrayLike, matrix
 from daskblas.operands.arguments import Argument, Chunks, argument
 from daskblas.operands.expression import Pick
-from daskblas.plan.machine import Machine
 
 _TRANSPOSITIONS = {0: 0, "N": 0, 1: 1, "T": 1, 2: 2, "C": 2}
 

@@ -7,11 +7,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.spectral import decompositions
+from daskblas.algorithms.spectral.shortest import Cutoff
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
 from daskblas.errors import UsageError
-from daskblas.graphs import decompositions
-from daskblas.graphs.shortest import Cutoff
 from daskblas.kernels.finishes import PseudoInverse, Svd, Values, noise
 from daskblas.linalg._blocked import Blocked, first_that_fits
 from daskblas.linalg._square import given, square
@@ -27,7 +28,6 @@ from daskblas.linalg._tall import (
     zeros,
 )
 from daskblas.operands.arguments import Argument
-from daskblas.plan.machine import Machine
 
 Triplets = tuple[da.Array, da.Array, da.Array]
 

@@ -10,16 +10,16 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.tsqr.graph import Factor, Factorisation
+from daskblas.algorithms.tsqr.tasks import Part
+from daskblas.algorithms.tsqr.unsized import UnsizedFactorisation
+from daskblas.core.grid import grid_of
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.graphs.recipes import lazy_result
-from daskblas.graphs.tsqr import Factor, Factorisation
-from daskblas.graphs.tsqr_tasks import Part
-from daskblas.graphs.tsqr_unsized import UnsizedFactorisation
 from daskblas.kernels.finishes import Finish, Svd
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Operand
-from daskblas.plan.grid import grid_of
-from daskblas.plan.machine import Machine
 
 ArrayLike = Any
 

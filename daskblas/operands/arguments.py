@@ -13,6 +13,9 @@ import numpy as np
 import zarr
 from dask.array.core import normalize_chunks
 
+from daskblas.core.grid import halve
+from daskblas.core.limits import check_chunks
+from daskblas.core.machine import Machine
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Apply, Operand
@@ -24,9 +27,6 @@ from daskblas.operands.sources.mapped import Mapped
 from daskblas.operands.sources.stored import Stored
 from daskblas.operands.tracing.surface import trace
 from daskblas.operands.upstream import opened_layers
-from daskblas.plan.grid import halve
-from daskblas.plan.limits import check_chunks
-from daskblas.plan.machine import Machine
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import PACKING_ATTRIBUTES, StoredArray
 

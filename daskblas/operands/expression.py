@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from daskblas.core.grid import Box, Grid, Shape, refine, whole
+from daskblas.core.layout import Footprint
+from daskblas.core.units import Units
 from daskblas.operands.source import Namer, Source
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.plan.grid import Box, Grid, Shape, refine, whole
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 
 CONJUGATE = "numpy.conjugate"
 _COMPUTED_AT_ONCE = 2**20  # elements

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from daskblas.core.grid import boxes, halve, regular_grid, shape_of
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import Described, recipe_in
 from daskblas.operands.source import Inputs, Source, digest
@@ -16,7 +17,6 @@ from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.derived import Derived
 from daskblas.operands.tracing.deep import expansion_of
 from daskblas.operands.tracing.surface import literal_blocks, original
-from daskblas.plan.grid import boxes, halve, regular_grid, shape_of
 
 _HASHED_AT_ONCE = 2**20  # elements; part of the stored format
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from daskblas.core.grid import outline, whole
+from daskblas.core.layout import Layout
 from daskblas.operands.expression import Apply, Leaf, Operand
-from daskblas.plan.grid import outline, whole
-from daskblas.plan.layout import Layout
 
 
 def layout_of(operand: Operand, name: str, into: np.dtype[Any] | None = None) -> Layout:

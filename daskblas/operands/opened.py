@@ -13,6 +13,7 @@ import dask.array.chunk
 import numpy as np
 import zarr
 
+from daskblas.core.grid import Shape
 from daskblas.errors import PackedDataWarning
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.sliceable import Sliceable
@@ -20,7 +21,6 @@ from daskblas.operands.sources.hdf5 import Hdf5
 from daskblas.operands.sources.netcdf import WRAPPERS, NetCdf
 from daskblas.operands.sources.stored import Stored
 from daskblas.operands.tracing.functions import applied, labelled
-from daskblas.plan.grid import Shape
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import StoredArray
 

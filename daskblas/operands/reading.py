@@ -12,14 +12,14 @@ import numpy as np
 from dask.array.chunk import astype
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Shape, as_view
+from daskblas.core.layout import SLAB
+from daskblas.core.meter import holding
 from daskblas.kernels.buffers import recycled
-from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
 from daskblas.operands.layouts import in_place
 from daskblas.operands.source import Inputs, Source
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Shape, as_view
-from daskblas.plan.layout import SLAB
 
 CHUNKS = "chunks"
 """Under this key a task may put a dict into its `Inputs`. Every chunk that it fetches is then kept there."""

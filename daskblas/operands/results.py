@@ -11,10 +11,10 @@ import dask.array as da
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
+from daskblas.core.summary import OperandPlan
 from daskblas.kernels.cuda import is_device_array, on_device
 from daskblas.operands.expression import Operand
 from daskblas.operands.source import Namer
-from daskblas.plan.summary import OperandPlan
 
 
 class Described(Protocol):

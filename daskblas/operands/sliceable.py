@@ -9,9 +9,9 @@ import dask.array as da
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.grid import ceil_div
+from daskblas.core.limits import check_chunks
 from daskblas.operands.source import Source
-from daskblas.plan.grid import ceil_div
-from daskblas.plan.limits import check_chunks
 from daskblas.storage.reader import LANES_OF_A_DASK_CHUNK, read_index
 
 

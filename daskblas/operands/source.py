@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.plan.grid import Box, Grid, Shape, lengths
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
+from daskblas.core.grid import Box, Grid, Shape, lengths
+from daskblas.core.layout import Footprint
+from daskblas.core.units import Units
 
 if TYPE_CHECKING:
     from daskblas.operands.expression import Operand

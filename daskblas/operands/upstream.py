@@ -14,6 +14,8 @@ import numpy as np
 import zarr
 from dask.blockwise import Blockwise
 
+from daskblas.core import grid as g
+from daskblas.core.summary import Cost
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import behind
 from daskblas.operands.layouts import layout_of
@@ -23,8 +25,6 @@ from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.stored import Stored
 from daskblas.operands.tracing.surface import original, sliced_source
-from daskblas.plan import grid as g
-from daskblas.plan.summary import Cost
 from daskblas.storage.folder import Folder
 from daskblas.storage.locate import locate
 from daskblas.storage.reader import StoredArray

@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
+from daskblas.core.machine import MOST_LANES
+from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, NotFoundError, StoreError
-from daskblas.meter import current_meter
-from daskblas.plan.machine import MOST_LANES
 from daskblas.storage import s3
 from daskblas.storage.folder import Bytes, Guard, Stamp
 from daskblas.storage.lanes import for_each

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from zarr.core.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
+from daskblas.core.grid import Shape
 from daskblas.kernels.buffers import recycled
-from daskblas.plan.grid import Shape
 from daskblas.storage.compression import COMPRESSORS, decompress_into
 from daskblas.storage.folder import Bytes
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from daskblas.meter import current_meter
+from daskblas.core.meter import current_meter
 from daskblas.storage.halting import halt_if_unwanted
 
 Bytes = bytes | bytearray | memoryview

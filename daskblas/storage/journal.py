@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import holding
 from daskblas.errors import StoreError
-from daskblas.meter import holding
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.scratch import Scratch, digest_of
 

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import islice
 from typing import TypeVar
 
-from daskblas.meter import phase
+from daskblas.core.meter import phase
 from daskblas.storage.halting import task_context
 
 T = TypeVar("T")

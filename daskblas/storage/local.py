@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, StoreError
-from daskblas.meter import current_meter
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.lanes import for_each

@@ -16,10 +16,10 @@ import zarr
 from numpy.typing import NDArray
 from zarr.storage import MemoryStore
 
+from daskblas.core.grid import Shape, ceil_div
+from daskblas.core.limits import check_chunks
+from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, DtypeError, OutputExistsError, StoreError, UsageError
-from daskblas.meter import current_meter
-from daskblas.plan.grid import Shape, ceil_div
-from daskblas.plan.limits import check_chunks
 from daskblas.storage import claim
 from daskblas.storage.encoding import (
     Document,

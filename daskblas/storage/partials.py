@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.meter import phase
 from daskblas.errors import StoreError
-from daskblas.meter import phase
 from daskblas.storage.journal import FORMAT
 from daskblas.storage.scratch import LostScratchError, Saved, Scratch, digest_of
 

@@ -15,9 +15,7 @@ import numpy as np
 import zarr
 from numpy.typing import NDArray
 
-from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
-from daskblas.meter import holding
-from daskblas.plan.grid import (
+from daskblas.core.grid import (
     Box,
     Grid,
     Overlap,
@@ -30,7 +28,9 @@ from daskblas.plan.grid import (
     regular_grid,
     shape_of,
 )
-from daskblas.plan.limits import check_chunks
+from daskblas.core.limits import check_chunks
+from daskblas.core.meter import holding
+from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
 from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
 from daskblas.storage.folder import Bytes, Folder
 from daskblas.storage.lanes import for_each

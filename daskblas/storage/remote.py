@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
+from daskblas.core.machine import MOST_LANES
+from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, StoreError
-from daskblas.meter import current_meter
-from daskblas.plan.machine import MOST_LANES
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.lanes import for_each

@@ -14,9 +14,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Shape
+from daskblas.core.meter import holding
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
-from daskblas.meter import holding
-from daskblas.plan.grid import Shape
 from daskblas.storage.folder import Bytes, Folder
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.local import LocalFolder

@@ -11,8 +11,8 @@ from zarr.core.buffer import default_buffer_prototype
 from zarr.core.sync import sync
 from zarr.storage import MemoryStore, StorePath
 
+from daskblas.core.machine import MOST_LANES
 from daskblas.errors import AccessError, StoreError, UsageError
-from daskblas.plan.machine import MOST_LANES
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.lanes import for_each
 from daskblas.storage.remote import redact, without_secrets

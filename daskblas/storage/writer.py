@@ -11,10 +11,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Box, Grid, Shape, as_view, ceil_div, overlaps, regular_grid
+from daskblas.core.meter import holding, phase
+from daskblas.core.summary import Cost
 from daskblas.errors import StoreError
-from daskblas.meter import holding, phase
-from daskblas.plan.grid import Box, Grid, Shape, as_view, ceil_div, overlaps, regular_grid
-from daskblas.plan.summary import Cost
 from daskblas.storage.encoding import Document, Encoding, encoding_of
 from daskblas.storage.folder import Folder, Guard
 from daskblas.storage.lanes import as_they_come, for_each

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Box, Grid
 from daskblas.operands.source import Inputs, Source
-from daskblas.plan.grid import Box, Grid
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, TypeVar
 
+from daskblas.core.grid import Grid, largest
+from daskblas.core.layout import Footprint
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer, Source, digest
-from daskblas.plan.grid import Grid, largest
-from daskblas.plan.layout import Footprint
 from daskblas.storage.lanes import for_each
 
 T = TypeVar("T")

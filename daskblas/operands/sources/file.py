@@ -13,13 +13,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import Footprint
+from daskblas.core.meter import current_meter, holding
+from daskblas.core.units import Units
 from daskblas.errors import NotFoundError, StoreError
-from daskblas.meter import current_meter, holding
 from daskblas.operands.source import Inputs, Source, digest
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 from daskblas.storage.halting import halt_if_unwanted
 
 _SHORTEST_RUN = 4096  # bytes; anything shorter is read along with its neighbours

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import Footprint
+from daskblas.core.meter import holding
 from daskblas.errors import UsageError
-from daskblas.meter import holding
 from daskblas.operands.source import ON_CLIENT, Inputs, Source
 from daskblas.operands.sources.blocks import checked_block
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
 from daskblas.storage.halting import halt_if_unwanted
 
 _TEMPORARIES = 8  # blocks that the function is taken to hold at once

@@ -15,17 +15,17 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core import units as u
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import SLAB, Footprint
+from daskblas.core.meter import holding
+from daskblas.core.units import Units
 from daskblas.kernels.buffers import recycled
-from daskblas.meter import holding
 from daskblas.operands.expression import Leaf, Operand, Pick
 from daskblas.operands.reading import empty_in_order, memory_order, read
 from daskblas.operands.source import Inputs, Namer
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
-from daskblas.plan import grid as g
-from daskblas.plan import units as u
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import SLAB, Footprint
-from daskblas.plan.units import Units
 
 Index = slice | NDArray[np.intp]
 _SHORTEST_RUN = 1024  # elements; shorter runs are quicker to copy by a list of indices

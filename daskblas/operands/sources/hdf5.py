@@ -9,9 +9,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Box
 from daskblas.operands.source import ON_CLIENT
 from daskblas.operands.sources.file import File, Place, slices
-from daskblas.plan.grid import Box
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core import units as u
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import Footprint
+from daskblas.core.units import Units
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import memory_order, read
 from daskblas.operands.source import Inputs, Namer, digest
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
-from daskblas.plan import grid as g
-from daskblas.plan import units as u
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 
 _MOST_SENT = 32  # parts that travel with every task
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Shape
 from daskblas.kernels.buffers import recycled
 from daskblas.operands.sources.file import File, Place, slices
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Shape
 
 _PROBES = 16
 _LONGEST_GAP = 4096  # bytes that are quicker to read than to skip

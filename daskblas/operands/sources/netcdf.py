@@ -12,8 +12,8 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Box
 from daskblas.operands.sources.file import File, Place, slices
-from daskblas.plan.grid import Box
 
 WRAPPERS = {"NetCDF4ArrayWrapper", "H5NetCDFArrayWrapper", "ScipyArrayWrapper"}
 _MOST_OPEN = 8

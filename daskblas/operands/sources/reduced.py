@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import SLAB, Footprint
+from daskblas.core.meter import holding
+from daskblas.core.units import Units
 from daskblas.kernels.reductions import Reduction, State
-from daskblas.meter import holding
 from daskblas.operands.expression import Apply, Leaf, Node, Operand, Pick, substituted
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import memory_order, read, slab_shape, values_of
 from daskblas.operands.source import ON_CLIENT, Inputs, Namer, Source
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
 from daskblas.operands.sources.gathered import Gathered
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import SLAB, Footprint
-from daskblas.plan.units import Units
 
 _REDUCING_BYTES = 17  # for each element: a mask of NaN, and two copies
 SHRINKS = 8

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.meter import holding
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import Footprint
+from daskblas.core.meter import holding
+from daskblas.core.units import Units
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
 from daskblas.operands.source import ON_CLIENT, Inputs, Namer
 from daskblas.operands.sources.blocks import checked_block
 from daskblas.operands.sources.derived import Derived, reading_bytes
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 
 
 class Script(NamedTuple):

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Box, Grid, Shape, regular_grid
+from daskblas.core.layout import Footprint
+from daskblas.core.units import Units
 from daskblas.errors import AccessError
 from daskblas.operands.source import Inputs, Source, digest
-from daskblas.plan.grid import Box, Grid, Shape, regular_grid
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 from daskblas.storage.folder import Stamp
 from daskblas.storage.reader import StoredArray
 

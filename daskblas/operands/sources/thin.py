@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.layout import Footprint
+from daskblas.core.units import Units
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.reading import values_of
 from daskblas.operands.source import Inputs, Namer
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Box, Grid, Shape
-from daskblas.plan.layout import Footprint
-from daskblas.plan.units import Units
 
 _DEEPEST = 64
 _LONGEST_PIECE = 2048

@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 from dask.array.chunk import astype
 
+from daskblas.core import grid as g
+from daskblas.core.grid import Grid, Shape
 from daskblas.operands.expression import Leaf, Operand, Pick, Scalar
 from daskblas.operands.opened import opened_operand
 from daskblas.operands.results import recipe_in
@@ -28,8 +30,6 @@ from daskblas.operands.tracing.pure import replayed
 from daskblas.operands.tracing.reductions import recover_reduction, suits
 from daskblas.operands.tracing.slices import recover_slice
 from daskblas.operands.tracing.surface import Tracer, literal_blocks
-from daskblas.plan import grid as g
-from daskblas.plan.grid import Grid, Shape
 
 _MOST_READS = 128  # an expression that uses its parts again and again would read them as often
 _BROADCAST_CONSTANT = "dask.array.wrap._broadcast_trick_inner"

@@ -13,8 +13,8 @@ import numpy as np
 from dask.array.chunk import astype
 from dask.array.core import _enforce_dtype
 
+from daskblas.core.grid import Shape
 from daskblas.operands.expression import CONJUGATE, Apply, Operand, Scalar
-from daskblas.plan.grid import Shape
 
 _BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne"
 _UNARY = "neg pos abs invert inv"

@@ -15,10 +15,10 @@ from dask.array.chunk import getitem
 from dask.task_spec import Alias, Task
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Grid, Shape, lengths
 from daskblas.operands.expression import Pick
 from daskblas.operands.sources.gathered import groups_of
 from daskblas.operands.tracing.slices import recover_slice
-from daskblas.plan.grid import Grid, Shape, lengths
 
 Layer = Mapping[Any, Any]
 

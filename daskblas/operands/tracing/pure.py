@@ -15,13 +15,13 @@ from dask._task_spec import convert_legacy_graph
 from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.utils import key_split
 
+from daskblas.core import grid as g
 from daskblas.operands.expression import Operand, Scalar
 from daskblas.operands.source import digest
 from daskblas.operands.sources.reduced import SHRINKS
 from daskblas.operands.sources.replayed import Replayed, Script
 from daskblas.operands.tracing.functions import is_known
 from daskblas.operands.tracing.moves import function_name
-from daskblas.plan import grid as g
 
 _MOST_TASKS = 256  # for one block
 _MOST_GROWTH = 9  # of what the blocks read over what their inputs hold; a block has eight neighbours

@@ -10,8 +10,8 @@ from typing import Any
 from dask.array.chunk import getitem
 from dask.task_spec import Alias, Task, TaskRef
 
+from daskblas.core.grid import Grid
 from daskblas.operands.expression import Pick
-from daskblas.plan.grid import Grid
 
 
 def recover_slice(

@@ -18,6 +18,7 @@ from dask.blockwise import Blockwise, blockwise_token
 from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, TaskRef
 
+from daskblas.core.grid import Grid, grid_of, lengths
 from daskblas.kernels.cuda import is_device_array
 from daskblas.operands.expression import Leaf, Operand, walk
 from daskblas.operands.opened import opened_operand
@@ -25,7 +26,6 @@ from daskblas.operands.results import ResultLayer
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.tracing.functions import applied, is_scalar, label_of
 from daskblas.operands.tracing.slices import recover_slice
-from daskblas.plan.grid import Grid, grid_of, lengths
 
 _DEEPEST = 48
 _MOST_NODES = 256

@@ -1,0 +1,91 @@
+"""Products of one run that read the same operand, as one product that reads it once."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from daskblas.algorithms.gemm.graph import Product
+from daskblas.core import grid as g
+from daskblas.core.machine import Machine
+from daskblas.engine.recipes import Copy, Recipe, lazy_result
+from daskblas.errors import BudgetError
+from daskblas.operands.expression import Operand, Pick
+from daskblas.operands.results import result_layers
+from daskblas.operands.sources.joined import Joined
+from daskblas.operands.tracing.deep import cast
+from daskblas.operands.tracing.surface import trace
+
+_SHARE_OF_A_TASK = 5  # a Gram matrix of more than this part of a budget takes several passes anyway
+
+
+class _Member(NamedTuple):
+    """product = large·otherᵀ, or if `turned` the transpose of that. Both are matrices."""
+
+    product: Product
+    other: Operand
+    turned: bool
+
+
+class _Joint(Product):
+    """Each member uses a part of it, which must not be computed on its own."""
+
+    sliced = as_operand = None  # type: ignore[assignment]
+
+
+def shared(recipes: Iterable[Any], machine: Machine) -> dict[int, Recipe]:
+    """By the `id` of a product, a recipe that takes its values from such a joint product."""
+    groups: dict[Any, list[_Member]] = defaultdict(list)
+    for x in {id(recipe): recipe for recipe in recipes}.values():
+        if isinstance(x, Product) and _is_plain(x):
+            turned = x.b.size > x.a.size
+            large, other = (x.b, x.a) if turned else (x.a, x.b)
+            # A result among the others could rest on a product of the group.
+            if len(large.shape) == 2 and (other == large or not result_layers(b.graph for b in other.blocks)):
+                other = other if len(other.shape) == 2 else other.view([Pick(1)], (1, *other.shape))
+                groups[large, x.kernel].append(_Member(x, other, turned))
+    found: dict[int, Recipe] = {}
+    for (large, _), members in groups.items():
+        with suppress(BudgetError):
+            found |= _joint(large, members, machine)
+    return found
+
+
+def _is_plain(x: Product) -> bool:
+    is_matrix = x.inner_ndim == 1 and not x.batch_ndim and max(len(x.a.shape), len(x.b.shape)) == 2
+    on_host = not any(source.on_device for operand in x.operands for source in operand.blocks)
+    return is_matrix and on_host and x.c is None and x.dtype.kind in "fc" and 0 not in x.shape
+
+
+def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict[int, Recipe]:
+    model, square = members[0].product, large.conjugate()
+    others = list(dict.fromkeys(sorted((x.other for x in members), key=lambda other: other != square)))
+    width, is_gram = sum(x.shape[0] for x in others), others[0] == square
+    thin = width - is_gram * large.shape[0]
+    if (
+        len(others) < 2
+        or 2 * thin > large.shape[0]
+        or width**2 * model.dtype.itemsize * _SHARE_OF_A_TASK > machine.memory
+    ):
+        return {}
+    parts = [cast(x, model.dtype) for x in others]
+    if None in parts:
+        return {}
+    right = Operand.of(Joined(tuple(filter(None, parts)), 0))
+    # With the matrix itself among the others, the Gram matrix of them all holds every product.
+    joint = _Joint(right.conjugate() if is_gram else large, right, None, 0, 1, (0, 1), model.kernel, 1)
+    rows = g.refine(joint.a.pieces[:1], max(1, machine.memory // 16 // width // model.dtype.itemsize))[0]
+    chunks = ((width,) if is_gram else tuple(map(len, g.spans(rows))), (width,))
+    whole, found = trace(lazy_result(joint, "products", chunks, machine)), {}
+    for product, other, turned in members:
+        start = sum(x.shape[0] for x in others[: others.index(other)])
+        picks = [Pick(int(turned)), Pick(int(not turned), start)]
+        if len(product.shape) == 1:
+            picks = [Pick(0), Pick(None, start)]
+        part = whole.view(
+            picks, tuple(product.shape[product.result_axes.index(i)] for i in range(len(product.shape)))
+        )
+        found[id(product)] = Copy(part.transpose(product.result_axes))
+    return found  # type: ignore[return-value]

@@ -1,0 +1,1 @@
+"""Tiled LU with pivoting."""

@@ -1,0 +1,1 @@
+"""One matrix times one vector after another."""

@@ -1,0 +1,188 @@
+"""A matrix that is planned once and then multiplied by many vectors, with one task for each tile."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import uuid
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from numpy.typing import NDArray
+
+from daskblas.algorithms.matvec.plan import MatvecPlan, plan_matvec
+from daskblas.algorithms.matvec.tasks import TileJob, diagonal, load, multiply
+from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine, scratch_root
+from daskblas.cluster.session import Session
+from daskblas.cluster.tags import EAGER, Tag, TaggedTask
+from daskblas.core import grid as g
+from daskblas.core.machine import Device, Machine
+from daskblas.core.summary import Cost
+from daskblas.engine.graph import Graph, machine_for
+from daskblas.engine.tiers.choice import Reads
+from daskblas.errors import StoreError
+from daskblas.kernels.matvec import diagonal_rows
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.reading import read_whole
+from daskblas.storage.scratch import Scratch
+
+_USUAL_PRODUCTS = 50
+
+
+@dataclass
+class _Tile:
+    job: TileJob
+    source: Task | TaskRef
+    cost: Cost
+    """Of getting at the tile, in each pass."""
+    stamp: int | None = None
+
+
+def _reads(plan: MatvecPlan) -> list[Reads]:
+    return [Reads(plan.units, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS)]
+
+
+class Multiplier:
+    """A matrix with at least one entry, as `dtype`. Nothing is read or computed before its first use."""
+
+    def __init__(self, operand: Operand, dtype: np.dtype[Any], machine: Machine) -> None:
+        self.shape, self.dtype, self._original = operand.shape, dtype, operand
+        self._name, self._passes = uuid.uuid4().hex, itertools.count()
+        self._tiles: list[_Tile] = []
+        self._lock = threading.Lock()
+        self._plan_for(machine)
+
+    def _plan_for(self, machine: Machine) -> None:
+        machine = machine_for([self._original], machine)
+
+        def plan_for(a: Operand) -> MatvecPlan:
+            is_staged = any(source.staged_as for source in a.blocks)
+            local = all(source.is_local for source in a.sources) and (
+                scratch.folder.is_local or not is_staged
+            )
+            return plan_matvec(layout_of(a, "a"), a.dtype.itemsize, self.dtype.itemsize, local, machine)
+
+        self.machine, self._session, scratch = machine, Session(), Scratch(scratch_root())
+        self._graph = Graph(machine, scratch, self._name)
+        [self._operand], self.plan = self._graph.planned([self._original], "a", plan_for, _reads)
+        self._layout = layout_of(self._operand, "a")
+        check_some_worker_fits(max(self.plan.load_memory, self.plan.product_memory))
+        self._remove_scratch = weakref.finalize(self, scratch.remove)
+
+    def close(self) -> None:
+        """Free the workers' memory and the scratch now, rather than when this is collected."""
+        self._session.release()
+        self._remove_scratch()
+
+    def start(self, vectors: Sequence[Operand] = ()) -> list[NDArray[Any]]:
+        """Compute what is lazy in the matrix, unless that is done, and return the values of `vectors`.
+
+        They are computed in one run with it, because they may share an impure or a costly step.
+        """
+        with self._lock:
+            first = not self._tiles
+            if first and active_client() is not self._session.client:
+                self._plan_for(current_machine())
+            graph = self._graph if first else Graph(self.machine, self._graph.scratch, self._name)
+            tiles = [self._tile(box) for box in g.boxes(self.plan.tiles)] if first else []
+            wanted = [self._add_vector(graph, x) for x in vectors]
+            if graph.uses_scratch:
+                graph.scratch.create()
+            inputs = dict.fromkeys(key for tile in tiles for key in tile.job.operand.keys(tile.job.box))
+            names = self._session.keep(graph.finished(f"operator-{self._name}"), [*inputs, *wanted])
+            values = [self._session.take(names[key]) for key in wanted]
+            if first:
+                tiles = [replace(tile, source=tile.source.substitute(names)) for tile in tiles]
+                self._tiles = self._loaded(tiles) if self.plan.kept_item_bytes else tiles
+            return values
+
+    def times(self, x: NDArray[Any], turned: bool = False) -> NDArray[Any]:
+        """A·x, or Aᵀ·x if `turned`, for a C-ordered matrix `x` in whose dtype it is summed."""
+        if x.dtype.kind == "c" and self.dtype.kind != "c":
+            return self.times(x.view(x.real.dtype), turned).view(x.dtype)
+        if not self._tiles:
+            self.start()
+        total = np.zeros((self.shape[turned], x.shape[1]), x.dtype)
+        most = self.plan.columns(x.itemsize)
+        for first in range(0, x.shape[1], most):
+            self._add_pass(total[:, first : first + most], x[:, first : first + most], turned)
+        return total
+
+    def diagonal_blocks(self, size: int) -> NDArray[Any]:
+        """An (n, size) array: the blocks on the diagonal of a square matrix, one above the other."""
+        if not self._tiles:
+            self.start()
+        tiles = [tile for tile in self._tiles if diagonal_rows(tile.job.box, size)]
+        rows = [diagonal_rows(tile.job.box, size) for tile in tiles]
+        band = np.zeros((self.shape[0], size), self.dtype)
+        extra = max(map(len, rows)) * size * band.itemsize
+        for span, part in zip(rows, self._run(diagonal, tiles, [(size,)] * len(tiles), extra), strict=True):
+            band[span.start : span.stop] += part
+        return band
+
+    def _tile(self, box: g.Box) -> _Tile:
+        a = self._operand
+        lazy = {source.staged_as or source.token for source in a.blocks if source.lazy}
+        computed = tuple(key for key in a.keys(box) if (key if isinstance(key, str) else key[0]) in lazy)
+        job = TileJob(a, g.clip(self.plan.units, box), self.plan.reading, computed)
+        return _Tile(job, self._graph.inputs([(a, box)]), self._layout.cost(job.panels))
+
+    def _add_vector(self, graph: Graph, x: Operand) -> str:
+        graph.use(x)
+        key, tag = f"matvec-vector-{uuid.uuid4().hex}", Tag(EAGER, 2 * x.size * x.dtype.itemsize)
+        graph.add(key, tag, read_whole, x, graph.inputs([(x, g.whole(x.shape))]))
+        return key
+
+    def _loaded(self, tiles: list[_Tile]) -> list[_Tile]:
+        plan = self.plan
+        dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else self._operand.dtype
+        tag = Tag(EAGER, plan.load_memory)
+        keys = self._session.spread(
+            [
+                TaggedTask("matvec-load", load, x.job, dtype, x.source, tag=replace(tag, cost=x.cost))
+                for x in tiles
+            ]
+        )
+        self._session.release(but=keys)
+        return [_Tile(tile.job, TaskRef(key), Cost()) for key, tile in zip(keys, tiles, strict=True)]
+
+    def _add_pass(self, total: NDArray[Any], x: NDArray[Any], turned: bool) -> None:
+        # Tiles that take the same part of x share one copy of it on the way to the scheduler.
+        parts = {s: np.ascontiguousarray(x[s.start : s.stop]) for s in g.spans(self.plan.tiles[not turned])}
+        args = [(parts[tile.job.box[not turned]], turned) for tile in self._tiles]
+        products = self._run(multiply, self._tiles, args, self.plan.vector_bytes(x.itemsize) * x.shape[1])
+        with np.errstate(all="ignore"):
+            for tile, product in zip(self._tiles, products, strict=True):
+                rows = tile.job.box[turned]
+                total[rows.start : rows.stop] += product
+
+    @property
+    def _device(self) -> Device:
+        """Sending a tile to a GPU is as much traffic as one product, so "auto" sends only kept tiles."""
+        if self.machine.device == "auto" and not self.plan.kept_item_bytes:
+            return "cpu"
+        return self.machine.device
+
+    def _run(self, function: Any, tiles: list[_Tile], args: Sequence[Any], extra_bytes: int) -> list[Any]:
+        """function(job, source, *args) on each tile."""
+        name, number = f"matvec-{function.__name__}-{self._name}", next(self._passes)
+        tag = Tag(EAGER, self.plan.product_memory + extra_bytes, None, self.machine.blas_threads(len(tiles)))
+        tag = replace(tag, device=self._device)
+        tasks = [
+            TaggedTask((name, number, i), function, x.job, x.source, *own, tag=replace(tag, cost=x.cost))
+            for i, (x, own) in enumerate(zip(tiles, args, strict=True))
+        ]
+        results = self._session.compute(tasks)
+        for tile, (_, stamp) in zip(tiles, results, strict=True):
+            if tile.stamp not in (None, stamp):
+                raise StoreError(
+                    "part of a was lost with a worker, and has other values now that it is computed again: "
+                    "write a with to_zarr, and leave it unchanged while it is in use"
+                )
+            tile.stamp = stamp
+        return [value for value, _ in results]

@@ -1,0 +1,129 @@
+"""What the tasks of repeated products do on a worker."""
+
+from __future__ import annotations
+
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.algorithms.matvec.plan import Reading
+from daskblas.core import grid as g
+from daskblas.core.meter import holding, phase
+from daskblas.engine.graph import held_bytes
+from daskblas.kernels.backend import HOST, Array, Backend, Buffer
+from daskblas.kernels.cuda import on_host
+from daskblas.kernels.dispatch import current_backend
+from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
+from daskblas.operands.expression import Operand
+from daskblas.operands.reading import empty_for, memory_order, read
+from daskblas.operands.source import Inputs
+from daskblas.storage.lanes import prefetched
+
+Loaded = tuple[NDArray[Any], int]
+"""A tile in memory, and its checksum."""
+Source = Loaded | Inputs
+"""What a task gets its tile from: the tile itself, or the inputs with which to read it."""
+
+
+@dataclass(frozen=True, repr=False)
+class TileJob:
+    operand: Operand
+    units: g.Grid
+    """The tile, cut at the edges of chunks."""
+    reading: Reading
+    computed: tuple[Any, ...]
+    """The keys of inputs that Dask would compute again if their worker were lost."""
+
+    @property
+    def box(self) -> g.Box:
+        return tuple(range(edges[0], edges[-1]) for edges in self.units)
+
+    @property
+    def panels(self) -> g.Grid:
+        """Chunks are joined along the slow axis, so that each lands in one run of a buffer."""
+        step = -1 if memory_order(self.operand) == [0, 1] else 1
+        return g.group(self.units[::step], self.reading.panel_units)[::step]
+
+    def diagonal_units(self, block_size: int) -> list[g.Box]:
+        """The chunks that meet a diagonal block."""
+        found: list[g.Box] = []
+        for cols in g.spans(self.units[1]):
+            if rows := diagonal_rows((self.box[0], cols), block_size):
+                parts = (part for part, _, _ in g.axis_overlaps(self.units[0], rows))
+                found += [(range(*self.units[0][i : i + 2]), cols) for i in parts]
+        return found
+
+
+def load(job: TileJob, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
+    tile = empty_for(job.operand, g.shape_of(job.box), dtype)
+    with holding(tile.nbytes + held_bytes(inputs)), phase("read"):
+        for box in g.boxes(job.panels):
+            read(job.operand, box, tile[g.within(box, job.box)], inputs, job.reading.lanes)
+    return tile, _checksum([tile.ravel(order="K")])
+
+
+def multiply(job: TileJob, source: Source, x: NDArray[Any], turned: bool) -> tuple[NDArray[Any], int]:
+    """tile · x, or tileᵀ · x if `turned`; and a checksum of what the tile came from."""
+    step = -1 if turned else 1
+    total = np.zeros((len(job.box[turned]), x.shape[1]), x.dtype)
+    backend = current_backend()
+    with holding(total.nbytes + x.nbytes), backend.resident(total, is_zero=True) as sums:
+        vectors = backend.put(x)
+        for box, values in _pieces(job, source, list(g.boxes(job.panels)), backend):
+            rows, cols = g.within(box, job.box)[::step]
+            add_product(sums[rows], values.T if turned else values, vectors[cols], job.reading.slab, backend)
+    return total, _stamp(job, source)
+
+
+def diagonal(job: TileJob, source: Source, block_size: int) -> tuple[NDArray[Any], int]:
+    """The tile's `diagonal_rows` of the diagonal blocks, with zeros for what other tiles hold."""
+    rows = diagonal_rows(job.box, block_size)
+    dtype = source[0].dtype if isinstance(source, tuple) else job.operand.dtype
+    band = np.zeros((len(rows), block_size), dtype)
+    with holding(band.nbytes):
+        for box, values in _pieces(job, source, job.diagonal_units(block_size)):
+            copy_diagonal_blocks(band, rows, values, box)
+    return band, _stamp(job, source)
+
+
+def _pieces(
+    job: TileJob, source: Source, boxes: list[g.Box], backend: Backend = HOST
+) -> Iterator[tuple[g.Box, Array]]:
+    """Parts of the tile that cover `boxes`. Each is valid until the next is asked for."""
+    if isinstance(source, tuple):
+        with holding(source[0].nbytes):
+            yield job.box, kept_on(backend, source[0])
+        return
+    ahead, by_rows = job.reading.prefetch and len(boxes) > 1, memory_order(job.operand) == [0, 1]
+    buffers = [backend.buffer(max(map(g.size_of, boxes)), job.operand.dtype) for _ in range(1 + ahead)]
+
+    def fetch(box: g.Box, buffer: Buffer) -> tuple[g.Box, Array]:
+        def shaped(flat: Array) -> Array:
+            return flat.reshape(g.shape_of(box)) if by_rows else flat.reshape(g.shape_of(box)[::-1]).T
+
+        read(job.operand, box, shaped(buffer.host[: g.size_of(box)]), source, job.reading.lanes)
+        return box, shaped(buffer.send(g.size_of(box)))
+
+    with (
+        holding(sum(buffer.host.nbytes for buffer in buffers) + held_bytes(source)),
+        prefetched(map(fetch, boxes, itertools.cycle(buffers)), ahead) as pieces,
+    ):
+        yield from pieces
+
+
+def _stamp(job: TileJob, source: Source) -> int:
+    return source[1] if isinstance(source, tuple) else _checksum(source[key] for key in job.computed)
+
+
+def _checksum(values: Iterable[Any]) -> int:
+    """Of blocks, and of the lists of staged blocks, by their digests."""
+    total = 0
+    for value in values:
+        block = [x.digest for x in value.values()] if isinstance(value, dict) else on_host(value)
+        total = zlib.crc32(np.ravel(block).view(np.uint8).data, total)
+    return total

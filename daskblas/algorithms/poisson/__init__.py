@@ -1,0 +1,1 @@
+"""Poisson's equation, by Chebyshev-accelerated Jacobi."""

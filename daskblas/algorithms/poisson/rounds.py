@@ -1,0 +1,103 @@
+"""One round of an iteration: a graph of its own, from stored arrays to a stored state."""
+
+from __future__ import annotations
+
+import math
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from daskblas.algorithms.stencil.graph import Passes, Steps
+from daskblas.algorithms.stencil.tasks import Patch
+from daskblas.cluster.machine import check_some_worker_fits, scratch_root
+from daskblas.cluster.run import run
+from daskblas.core import grid as g
+from daskblas.core.layout import Target
+from daskblas.core.machine import Machine
+from daskblas.engine.graph import Graph
+from daskblas.engine.recipes import Copy
+from daskblas.engine.writing import WriteGraph
+from daskblas.operands.expression import Operand, Pick
+from daskblas.operands.source import Source
+from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.sources.stored import Stored
+from daskblas.storage.folder import Folder
+from daskblas.storage.output import Output
+from daskblas.storage.reader import StoredArray
+from daskblas.storage.scratch import Scratch
+from daskblas.storage.writer import Writer
+
+_LARGEST_CHUNK = 2**21  # bytes; a halo fetches whole chunks
+_SMALLEST_SHARED_CHUNK = 2**14  # elements; less is not worth another slot
+
+
+def state_chunks(shape: g.Shape, item_bytes: int, machine: Machine) -> g.Shape:
+    shared = max(math.prod(shape) // (4 * machine.slots), _SMALLEST_SHARED_CHUNK)
+    return g.halve(shape, min(shared, min(_LARGEST_CHUNK, machine.memory // 32) // item_bytes))
+
+
+def fields_of(state: StoredArray) -> tuple[Operand, ...]:
+    both, shape = Operand.of(Stored(state)), state.shape[1:]
+    return tuple(both.view([Pick(None, i), *map(Pick, range(len(shape)))], shape) for i in range(2))
+
+
+def _output(folder: Folder, shape: g.Shape, dtype: np.dtype[Any], chunks: g.Shape) -> Output:
+    output = Output(folder, None)
+    output.prepare(shape, dtype, chunks, {}, overwrite=True, resume=False)
+    return output
+
+
+def stored_copies(steps: Steps, folder: Folder, machine: Machine) -> dict[Source, Source]:
+    """Write below `folder`, in one run, whatever Dask would have to compute or send again for each round."""
+    outputs: dict[Blocks, Output] = {}
+    for source in dict.fromkeys(source for x in steps.operands for source in x.blocks):
+        chunks = state_chunks(source.shape, source.dtype.itemsize, machine)
+        outputs[source] = _output(folder.child(f"input-{len(outputs)}"), source.shape, source.dtype, chunks)
+    if not outputs:
+        return {}
+    work = WriteGraph([(Copy(Operand.of(s)), o.writer, o.missing) for s, o in outputs.items()], machine)
+    with work.scratch or nullcontext():
+        for output in outputs.values():
+            output.begin()
+        for upload in work.uploads:
+            upload()
+        run(work.graph, work.keys, {})
+    stored: dict[Source, Source] = {}
+    for source, output in outputs.items():
+        output.finish()
+        array = StoredArray.open(output.folder)
+        stored[source] = Stored(array)
+    return stored
+
+
+class Round:
+    """Accelerated steps whose two fields go to a new zarr array at `folder`. Building it changes nothing."""
+
+    def __init__(self, steps: Steps, machine: Machine, folder: Folder) -> None:
+        chunks = state_chunks(steps.shape, steps.dtype.itemsize, machine)
+        self._output = _output(folder, (2, *steps.shape), steps.dtype, (1, *chunks))
+        writer = self._output.writer
+        self._graph = graph = Graph(machine, Scratch(scratch_root()), salt=writer.run)
+        passes = Passes(steps, graph, Target(writer.grid[1:], buffer_bytes=writer.buffer_bytes), writer.run)
+        check_some_worker_fits(passes.plan.task_memory)
+        self._keys = [
+            graph.add(key, tag, _write, writer, passes.plan.write_lanes, patch).key
+            for key, _, tag, patch in passes.last(lambda box: box)
+        ]
+
+    def run(self) -> NDArray[np.float64]:
+        """For each step, the sum of the squared changes."""
+        graph = self._graph
+        with graph.scratch if graph.uses_scratch else nullcontext():
+            self._output.begin()
+            squares, _ = run(graph.finished(f"round-{graph.salt}"), self._keys, {})
+        self._output.finish()
+        with np.errstate(over="ignore"):
+            return np.sum(squares, axis=0)
+
+
+def _write(writer: Writer, lanes: int, patch: Patch) -> NDArray[np.float64]:
+    writer.write((range(2), *patch.box), patch.values, lanes)
+    return patch.squares

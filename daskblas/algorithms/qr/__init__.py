@@ -1,0 +1,1 @@
+"""Tiled QR, where R does not fit a task."""

@@ -1,0 +1,1 @@
+"""Many steps of a stencil, on tiles with deep halos."""

@@ -1,0 +1,217 @@
+"""The plan of many stencil steps: tiles, the steps that each takes in one pass, and where tiles wait between.
+
+A tile with a halo of `depth` radii takes `depth` steps on its own. A deeper halo saves passes, and costs
+memory and work that the neighbours do too.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from daskblas.core import grid as g
+from daskblas.core.grid import Box, Edges, Grid
+from daskblas.core.layout import Footprint, Layout, Target, too_small
+from daskblas.core.machine import Machine
+from daskblas.kernels.window import Domain, padded_size, ring_length
+
+_TILINGS_BY_AXIS = {1: 24, 2: 11, 3: 6}
+_SHARE_OF_PEAK = 0.25  # of a core's flops, for a kernel that loads a number for each
+_COPY_BYTES_PER_SECOND = 1.5e9  # into memory that was never touched
+_CELLS_PER_ROW = 48  # what beginning a row costs
+_CACHE_BYTES = 2**22
+_LARGEST_PIECE = 2**23  # bytes of one scratch object
+
+
+@dataclass(frozen=True)
+class HaloProblem:
+    domain: Domain
+    steps: int
+    item_bytes: int
+    flops_per_cell: int
+    fields: tuple[Layout, ...]
+    """What changes from step to step: the grid and, for a three-term recurrence, the one before."""
+    constants: tuple[tuple[Layout, int], ...] = ()
+    """What each step reads beside them, with the bytes of an item in memory."""
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return self.fields + tuple(layout for layout, _ in self.constants)
+
+
+@dataclass(frozen=True)
+class HaloPlan:
+    tiles: Grid
+    depth: int
+    """The steps of a pass; the last may have fewer."""
+    passes: int
+    resident: bool
+    """Between passes tiles stay in the workers' memory. Otherwise they go through scratch."""
+    piece_items: int
+    """The most elements in one scratch object."""
+    read_lanes: int
+    write_lanes: int
+    task_memory: int
+
+    def describe(self) -> str:
+        tiles = f"{g.count(self.tiles)} tiles of {' x '.join(map(str, g.largest(self.tiles)))}"
+        if self.passes == 1:
+            return f"stencil: {tiles}, 1 pass of {self.depth} steps"
+        kept = ", kept on their workers" * self.resident
+        return f"stencil: {tiles}{kept}, {self.passes} passes of {self.depth} steps"
+
+
+def pieces_of(tile: Box, domain: Domain, plan: HaloPlan) -> Grid:
+    """How a tile is cut for scratch, from its own corner, so that a neighbour fetches only its halo."""
+    rims = []
+    for span, radius in zip(tile, domain.radius, strict=True):
+        halo = min(plan.depth * radius, len(span))
+        rims.append(tuple(sorted({0, halo, len(span) - halo, len(span)})))
+    return g.refine(tuple(rims), plan.piece_items)
+
+
+class _Cut(NamedTuple):
+    """One axis, cut into tiles with halos. Lengths are summed over the tiles, but for the `longest`."""
+
+    edges: Edges
+    longest_tile: int
+    longest_window: int
+    windows: int
+    worked: float
+    """The length that a step updates, on average."""
+    fetched: tuple[tuple[int, int], ...]
+    """For each footprint, the length of the units under all windows, and the most under one."""
+    unblocked: bool
+
+
+def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[Footprint]) -> _Cut:
+    n, halo = domain.shape[axis], depth * domain.radius[axis]
+    start, stop = np.array(edges[:-1]), np.array(edges[1:])
+    longest = int((stop - start).max())
+    unblocked = domain.wraps_in_place(axis, longest, depth)
+    before = after = np.full(len(start), halo)
+    if domain.boundary[axis] != "periodic" or unblocked:
+        before, after = np.minimum(start, halo), np.minimum(n - stop, halo)
+    low, high = start - before, stop + after
+    # A halo shrinks to nothing during a pass; one that the grid's end has cut short begins to later.
+    worked = n + sum(float((side - side * (side / max(2 * halo, 1))).sum()) for side in (before, after))
+    fetched = []
+    for footprint in footprints:
+        lengths = np.zeros(len(start))
+        for lap in range(int(low.min()) // n, g.ceil_div(int(high.max()), n)):
+            ends = np.clip(np.stack([low, high], axis=1) - lap * n, 0, n)
+            lengths += footprint.axes[axis].along(tuple(ends.ravel()))[1][::2] * (ends[:, 0] < ends[:, 1])
+        fetched.append((int(lengths.sum()), int(lengths.max())))
+    windows = high - low
+    return _Cut(edges, longest, int(windows.max()), int(windows.sum()), worked, tuple(fetched), unblocked)
+
+
+class _Candidate(NamedTuple):
+    seconds: float
+    needed: int
+    """The memory of a slot: the task's, and that of the tiles that wait there."""
+    plan: HaloPlan
+
+
+def plan_halo(problem: HaloProblem, target: Target, machine: Machine) -> HaloPlan:
+    """The quickest plan that fits. Tiles are made of whole parts of `target`."""
+    footprints = [f for layout in problem.layouts for f in layout.footprints]
+    tilings = [
+        [edges for [edges] in g.groupings((parts,), _TILINGS_BY_AXIS[len(target.grid)])]
+        for parts in target.grid
+    ]
+    cuts = {
+        depth: [
+            [_cut(problem.domain, axis, edges, depth, footprints) for edges in options]
+            for axis, options in enumerate(tilings)
+        ]
+        for depth in _depths(problem.steps)
+    }
+    buffer = max(layout.buffer_bytes for layout in problem.layouts)
+    for lanes in ((machine.lanes(buffer), machine.lanes(target.buffer_bytes)), (1, 1)):
+        candidates = [
+            candidate
+            for depth, by_axis in cuts.items()
+            for axes in itertools.product(*by_axis)
+            for candidate in _candidates(problem, target, machine, axes, depth, *lanes)
+        ]
+        if fitting := [c for c in candidates if c.needed <= machine.memory]:
+            return min(fitting, key=lambda c: c.seconds).plan
+    raise too_small(min(c.needed for c in candidates), machine, target, *problem.layouts)
+
+
+def _depths(steps: int) -> list[int]:
+    """From one pass to a pass for each step, each as shallow as its number of passes allows."""
+    counts = {1, 3, steps} | {2**i for i in range(steps.bit_length())}
+    return sorted({g.ceil_div(steps, count) for count in counts if count})
+
+
+def _candidates(
+    problem: HaloProblem,
+    target: Target,
+    machine: Machine,
+    axes: tuple[_Cut, ...],
+    depth: int,
+    readers: int,
+    writers: int,
+) -> Iterator[_Candidate]:
+    domain, item, fields = problem.domain, problem.item_bytes, len(problem.fields)
+    tiles, shape = tuple(cut.edges for cut in axes), tuple(cut.longest_window for cut in axes)
+    count, passes = g.count(tiles), g.ceil_div(problem.steps, depth) if depth else 1
+    cells, windows = math.prod(domain.shape), math.prod(cut.windows for cut in axes)
+    tile_cells = math.prod(cut.longest_tile for cut in axes)
+
+    # Of the fields and of the constants: the bytes fetched in all, and those that Dask holds for a task.
+    fetched, held, place = [0.0, 0.0], [0.0, 0.0], 0
+    for number, layout in enumerate(problem.layouts):
+        for footprint in layout.footprints:
+            reach = [cut.fetched[place] for cut in axes]
+            fetched[number >= fields] += footprint.item_bytes * math.prod(total for total, _ in reach)
+            held[number >= fields] += footprint.held * footprint.item_bytes * math.prod(m for _, m in reach)
+            place += 1
+
+    padded = padded_size(shape, item)
+    moving, still = padded * item * fields, padded * sum(size for _, size in problem.constants)
+    ring = shape[0] if axes[0].unblocked else ring_length(shape[0], domain.radius, item)
+    spare = padded_size((ring, *shape[1:]), item) * item if fields == 1 else 0
+    reading = max(layout.reading_bytes(math.prod(shape), readers) for layout in problem.layouts)
+    delivering = writers * target.buffer_bytes + (target.tile_copies - 1) * tile_cells * item
+    piece = min(_LARGEST_PIECE, machine.memory // 16 // max(readers, writers), tile_cells * item)
+
+    worked = math.prod(cut.worked for cut in axes) * (1 + _CELLS_PER_ROW / shape[-1])
+    if any(cut.unblocked for cut in axes) and moving > _CACHE_BYTES:
+        worked *= 3
+    rate = machine.flops_per_second * _SHARE_OF_PEAK * 8 / item
+    seconds = problem.steps * worked * problem.flops_per_cell / rate
+    seconds += passes * (windows * item * fields / _COPY_BYTES_PER_SECOND + count * machine.task_seconds)
+    stored = sum(fetched) + cells * item * fields
+    # The slot with the most tiles decides; a tenth of a tile more stands for those that idle at the end.
+    share = max(g.ceil_div(count, machine.slots) / count, tile_cells / cells) + 0.1 / count
+
+    def candidate(seconds: float, memory: float, waiting: float, resident: bool) -> _Candidate:
+        task = math.ceil(memory)
+        plan = HaloPlan(tiles, depth, passes, resident, max(1, piece // item), readers, writers, task)
+        seconds *= share
+        if machine.rates is not None:  # on many slots the scheduler holds up the tasks that cut halos
+            tasks = count * (1 + (passes - 1) * (3 ** len(axes) if resident else 1))
+            seconds = math.hypot(seconds, tasks * machine.rates.scheduler_seconds)
+        return _Candidate(seconds, task + math.ceil(waiting), plan)
+
+    extra = max(spare, reading, max(readers, writers) * piece if passes > 1 else 0)
+    memory = moving + sum(held) + max(still + extra, delivering)
+    again = (passes - 1) * (fetched[1] + (windows + cells) * item * fields)
+    requests = (passes - 1) * count * fields * 2 * 3 ** len(axes) * machine.request_seconds
+    yield candidate(seconds + (stored + again) / machine.store_bytes_per_second + requests, memory, 0, False)
+    if passes > 1:
+        # A task also holds the tile of the pass before, and its halo; so does each tile that waits.
+        halo = (math.prod(shape) - tile_cells) * item * fields
+        memory = moving + still + max(sum(held) + max(spare, reading), moving + halo + max(spare, delivering))
+        waiting = (g.ceil_div(count, machine.slots) - 1) * (moving + still + 2 * halo) + halo
+        exchange = (windows - cells) * item * fields / machine.link_bytes_per_second
+        seconds += (passes - 1) * (exchange + 3 * count * machine.task_seconds)
+        yield candidate(seconds + stored / machine.store_bytes_per_second, memory, waiting, True)

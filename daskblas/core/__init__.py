@@ -1,0 +1,1 @@
+"""Boxes, grids, machines, costs and meters. Nothing here knows Dask or a store."""

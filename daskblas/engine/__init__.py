@@ -1,0 +1,1 @@
+"""What every algorithm shares: recipes, the graph under construction, sinks and the tile DAG."""

@@ -1,0 +1,307 @@
+"""A graph under construction, and how operands get to its tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+from dask.task_spec import DataNode, Task, TaskRef
+from numpy.typing import NDArray
+
+from daskblas.cluster.annotated import with_annotations
+from daskblas.cluster.machine import active_client, current_machine
+from daskblas.cluster.tags import EAGER, Tag, TaggedTask
+from daskblas.core.grid import Box, Shape
+from daskblas.core.limits import check_tasks
+from daskblas.core.machine import Device, Machine
+from daskblas.core.meter import holding, phase
+from daskblas.core.summary import Cost, OperandPlan, work_of
+from daskblas.engine.tiers.accounts import account_of, advice_on
+from daskblas.engine.tiers.choice import Choice, Chooser, Reads
+from daskblas.engine.tiers.forms import SHARE_OF_A_TASK
+from daskblas.engine.tiers.reductions import add_passes
+from daskblas.engine.tiers.uploads import Upload
+from daskblas.errors import StoreError
+from daskblas.operands.expression import Operand
+from daskblas.operands.fingerprint import literal_values
+from daskblas.operands.results import ResultLayer, any_on_device, layered, result_layers
+from daskblas.operands.source import Inputs, Source, digest
+from daskblas.operands.sources.blocks import Blocks, checked_block
+from daskblas.operands.sources.reduced import Reduced
+from daskblas.storage.partials import NOTE_BYTES, discard_partials, load_partial, pieces_for, save_partial
+from daskblas.storage.scratch import Saved, Scratch, digest_of
+
+P = TypeVar("P")
+
+_WORTH_KEEPING = 4  # how many times the work of storing a partial result it must have taken
+
+
+def token_of(*description: Any) -> str:
+    return digest(description)[:32]
+
+
+def by_token(source: Source) -> Any:
+    return source.identity
+
+
+def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
+    """Only a worker with a GPU can take CuPy blocks, whatever `daskblas.device` is."""
+    return current_machine("gpu") if machine.device != "gpu" and any_on_device(operands) else machine
+
+
+class Graph:
+    """`salt` sets this graph's keys apart from those of the same plan with another scratch or output.
+
+    In a run that can resume, `partials` names the partial results that earlier attempts left in `scratch`.
+    `replanned` may give the graph of an array that this one depends on another form.
+    """
+
+    def __init__(
+        self,
+        machine: Machine,
+        scratch: Scratch,
+        salt: str,
+        partials: Collection[str] | None = None,
+        replanned: Callable[[str, Any], Any] = lambda name, graph: graph,
+    ) -> None:
+        self.machine, self.scratch, self.salt = machine, scratch, salt
+        self.tasks: dict[Any, Any] = {}
+        self.algorithms: list[str] = []
+        self.lower_bounds: dict[Any, int] = {}
+        """The least that each piece of work reads, by a key that results which share it have in common."""
+        self.witnesses: list[Any] = []
+        """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
+        self.witnesses_below: list[Any] = []
+        """Those of the arrays that it depends on."""
+        self.uses_scratch = False
+        self.may_sketch = self.is_sketch = False
+        """Whether a builder may leave out the steps of a large plan, and whether one has."""
+        self.resumes = False
+        """Whether its tasks leave anything in scratch from which a rerun goes on."""
+        self._partials, self._replanned, self._device = partials, replanned, machine.device
+        self._may_upload = partials is not None and machine.shares_scratch and active_client() is not None
+        self._uploads: dict[Any, Upload] = {}
+        self._below: dict[str, Any] = {}
+        self._to_stage: dict[Any, tuple[Blocks, list[Shape]]] = {}
+        self._attachments: dict[Any, Any] = {}
+        self._streamed: set[str] = set()
+        self._passes: dict[Blocks, Reduced] = {}
+        self._accounts: dict[Any, OperandPlan] = {}
+        self._advice: list[str] = []
+
+    def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
+        check_tasks(len(self.tasks))
+        if not (tag.device and tag.scratch == self.scratch.name):
+            tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
+        self.tasks[key] = task = TaggedTask(key, function, *args, tag=tag)
+        if tag.priority < 0 and self._streamed and any(k[0] in self._streamed for k in task.dependencies):
+            # Ahead of the tasks that make more blocks, which would otherwise all run first.
+            task.tag = replace(task.tag, priority=tag.priority / 2 + EAGER)
+        return TaskRef(key)
+
+    def rename(self, old: Any, new: Any) -> None:
+        """Nothing may refer to the task yet."""
+        task = self.tasks.pop(old)
+        assert isinstance(task, TaggedTask)
+        self.add(new, task.tag, task.func, *task.args)
+
+    def with_device(self, tag: Tag) -> Tag:
+        return tag if tag.device else replace(tag, device=self._device)
+
+    @contextmanager
+    def on(self, device: Device) -> Iterator[None]:
+        """Tasks that are added in the block use `device`, whatever the machine's is."""
+        before, self._device = self._device, device
+        try:
+            yield
+        finally:
+            self._device = before
+
+    def depend_on(self, name: str, graph: Any) -> None:
+        self._below[name] = graph = self._replanned(name, graph)
+        layers = result_layers([graph.cull_layers([name])] if name in graph.layers else [])
+        self.witnesses_below += [key for layer in layers for key in layer.witnesses]
+
+    def use(self, operand: Operand) -> None:
+        """Let tasks read `operand` as it is."""
+        unread = _sliced_away(operand)
+        for source in operand.sources:
+            if source.attachment is not None:
+                self._attachments[source.attachment_key] = source.attachment
+        for source in operand.blocks:
+            is_uploaded = source.staged_as and self._is_uploaded(source)
+            if source.graph is not None and not (is_uploaded or source in unread):
+                self.depend_on(source.token, source.graph)
+
+    def planned(
+        self,
+        operands: Sequence[Operand],
+        names: Sequence[str],
+        plan: Callable[..., P],
+        reads: Callable[[P], Sequence[Reads]],
+        streams: bool = False,
+    ) -> tuple[list[Operand], P]:
+        """Choose the form in which tasks get the operands, and call `plan` with it. See `Chooser`."""
+        choice: Choice[P] = Chooser(
+            self.machine, plan, reads, streams, self._staged, self._is_uploaded
+        ).choose(operands)
+        self._streamed |= {source.token for source in choice.streamed}
+        if streams:  # the blocks of a large NumPy array would otherwise all go to the workers at once
+            self._streamed |= {x.token for x in choice.form.blocks if self._is_large_literal(x)}
+        self._passes |= choice.form.passes
+        for operand in [*choice.operands, *(source.operand for source in choice.form.passes.values())]:
+            self.use(operand)
+        self._accounts |= account_of(operands, names, choice)
+        self._advice += advice_on(names, choice)
+        return choice.operands, choice.plan
+
+    def _is_large_literal(self, source: Source) -> bool:
+        is_large = source.nbytes * SHARE_OF_A_TASK > self.machine.memory
+        return is_large and literal_values(source) is not None
+
+    def _is_uploaded(self, source: Source) -> bool:
+        """In a graph, a NumPy array would stay in the scheduler's memory, and pile up in the workers'."""
+        return self._may_upload and self._is_large_literal(source)
+
+    def _staged(self, source: Blocks, operands: Sequence[Operand]) -> Blocks:
+        """Only the blocks that lie under `operands` go to scratch."""
+        indices = sorted({i for x in operands if source in x.sources for i in x.blocks_used[source.token]})
+        key = f"staged-{token_of(source.token, indices, self.salt)}"
+        self._to_stage[key] = source, indices
+        return replace(source, staged_as=key)
+
+    def inputs(self, reads: Iterable[tuple[Operand, Box]]) -> Task:
+        """An argument that becomes the `Inputs` with which a task can read these boxes."""
+        return self.by_keys(key for operand, box in reads if operand.has_keys for key in operand.keys(box))
+
+    def by_keys(self, keys: Iterable[Any]) -> Task:
+        keys = tuple(dict.fromkeys(keys))
+        for key in keys:
+            if key in self._to_stage and key not in self.tasks:
+                self._stage(key, *self._to_stage[key])
+            elif key in self._attachments:
+                self.tasks[key] = DataNode(key, self._attachments[key])
+        return Task(None, _by_key, keys, *map(TaskRef, keys))
+
+    def _stage(self, key: str, source: Blocks, indices: Sequence[Shape]) -> None:
+        self.uses_scratch, saved = True, {}
+        if self._is_uploaded(source):
+            self._uploads[key] = upload = Upload(source, indices, self.scratch)
+            self.add(key, Tag(EAGER, 0), dict, DataNode(None, upload.saved))
+            return
+        for index in indices:
+            shape, block = source.block_shape(index), (source.token, *index)
+            nbytes = math.prod(shape) * source.dtype.itemsize
+            tag, values = (
+                Tag(EAGER, 2 * nbytes, Cost()),
+                Task(None, _cast, block, shape, source.dtype, TaskRef(block)),
+            )
+            if self._partials is None:
+                tag, task = (
+                    _costing(tag, Cost(bytes_written=nbytes, requests=2)),
+                    Task(None, _save, self.scratch, values),
+                )
+            else:
+                name = token_of("block", block)
+                tag, task = self._kept(name, tag, nbytes, values, _save_block, _check_block)
+            saved[index] = self.add(
+                (f"stage-{token_of(source.token, self.salt)}", *index), tag, task.func, *task.args
+            )
+        self.add(key, Tag(EAGER, 0), _by_key, tuple(saved), *saved.values())
+
+    def is_worth_keeping(self, cost: Cost, nbytes: int) -> bool:
+        """Whether a partial result of this size should be kept for a rerun, if it took this much work."""
+        work = work_of({"flops": cost.flops, "bytes_read": cost.bytes_read + cost.bytes_received})
+        return self._partials is not None and work >= _WORTH_KEEPING * work_of({"bytes_written": nbytes})
+
+    def kept(
+        self, name: str, tag: Tag, nbytes: int, task: Task, replaces: Sequence[str] = ()
+    ) -> tuple[Tag, Task]:
+        """A task for the same array, which leaves it in scratch under `name`, or finds it there.
+
+        `name` must tell the array from any other of the run. Those that it `replaces` are then deleted.
+        """
+        if self._partials is None:
+            return tag, task
+        tag = _costing(tag, Cost(requests=pieces_for(nbytes) - 1))
+        return self._kept(name, tag, nbytes, task, _keep, load_partial, replaces)
+
+    def _kept(
+        self, name: str, tag: Tag, nbytes: int, task: Task, save: Any, load: Any, *args: Any
+    ) -> tuple[Tag, Task]:
+        self.resumes = True
+        rests_on = Task(None, digest_of_witnesses, *map(TaskRef, dict.fromkeys(self.witnesses_below)))
+        if name in (self._partials or ()):
+            cost = Cost(bytes_read=nbytes + NOTE_BYTES, requests=2)
+            return replace(tag, cost=cost, work=None), Task(None, load, self.scratch, name, rests_on)
+        cost = Cost(bytes_read=1, bytes_written=nbytes + NOTE_BYTES, requests=3 + any(args))
+        return _costing(tag, cost), Task(None, save, self.scratch, name, rests_on, task, *args)
+
+    def finished(self, name: str, recipe: Any = None) -> Any:
+        """The Dask graph, with these tasks as its layer `name`."""
+        passes, self._passes = self._passes, {}
+        add_passes(self, passes)
+        layer = ResultLayer(self.tasks)
+        layer.recipe, layer.lower_bounds = recipe, self.lower_bounds
+        layer.witnesses, layer.uses_scratch = tuple(self.witnesses), self.uses_scratch
+        layer.scratch, layer.resumes = (
+            self.scratch if self.uses_scratch or self.resumes else None,
+            self.resumes,
+        )
+        layer.operands, layer.advice, layer.uploads = self._accounts, tuple(self._advice), self._uploads
+        layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
+        return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
+
+
+def _sliced_away(operand: Operand) -> list[Blocks]:
+    """Parts of a concatenation that it does not reach. Dask rejects a dependency that no task has."""
+    if len(operand.blocks) < 2 or not operand.size:
+        return []
+    return [x for x in operand.blocks if not (x.staged_as or operand.blocks_used[x.token])]
+
+
+def held_bytes(inputs: Inputs) -> int:
+    return sum(getattr(value, "nbytes", 0) for value in inputs.values())
+
+
+def digest_of_witnesses(*digests: str) -> str:
+    return token_of(sorted(set(digests)))
+
+
+def _costing(tag: Tag, cost: Cost) -> Tag:
+    return replace(tag, cost=(tag.cost or Cost()) + cost)
+
+
+def _by_key(keys: tuple[Any, ...], *values: Any) -> Inputs:
+    return dict(zip(keys, values, strict=True))
+
+
+def _cast(key: Any, shape: Shape, dtype: np.dtype[Any], block: Any) -> NDArray[Any]:
+    return checked_block(block, key, dtype, shape).astype(dtype, copy=False)
+
+
+def _save(scratch: Scratch, block: NDArray[Any]) -> Saved:
+    with holding(block.nbytes), phase("write"):
+        scratch.check_visible()
+        return scratch.put(block)
+
+
+def _save_block(scratch: Scratch, name: str, rests_on: str, block: NDArray[Any]) -> Saved:
+    return save_partial(scratch, name, block, rests_on)[0]
+
+
+def _check_block(scratch: Scratch, name: str, rests_on: str) -> Saved:
+    return Saved(scratch, name, digest_of(load_partial(scratch, name, rests_on)))
+
+
+def _keep(
+    scratch: Scratch, name: str, rests_on: str, values: NDArray[Any], replaces: Sequence[str]
+) -> NDArray[Any]:
+    with suppress(StoreError):  # only a rerun needs it, and this worker may not see the scratch
+        save_partial(scratch, name, values, rests_on, pieces_for(values.nbytes))
+        discard_partials(scratch, replaces)
+    return values

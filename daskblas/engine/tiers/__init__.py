@@ -1,0 +1,1 @@
+"""How an operand reaches its tasks: read again in each, computed once, or streamed."""

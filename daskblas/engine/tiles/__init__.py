@@ -1,0 +1,1 @@
+"""The tile store and the tile DAG of the factorisations."""

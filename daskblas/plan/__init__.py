@@ -1,1 +1,0 @@
-"""Planning: integers in, frozen dataclasses out."""

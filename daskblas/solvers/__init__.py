@@ -1,1 +1,0 @@
-"""Loops that compute, test convergence and keep checkpoints."""
