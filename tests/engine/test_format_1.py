@@ -117,13 +117,15 @@ def test_a_killed_run_is_completed(name, state, members, restored, root, tmp_pat
             rest = case.run(inputs, out)
         assert_right(name, root, out)
         after = records(out)
-        assert [(x["fingerprint"], x["complete"]) for x in after] == [
-            (x["fingerprint"], True) for x in before
-        ]
+        assert all(x["complete"] for x in after)
         pairs = list(zip(before, after, strict=True))
         same_factors = all(old["witness"] == new["witness"] for old, new in pairs if old.get("witness"))
         started_again = any(issubclass(x.category, RuntimeWarning) for x in caught)
         assert same_factors == all(old["run"] == new["run"] for old, new in pairs) == (not started_again)
+        if started_again:  # a new run has today's form of the fingerprint
+            assert case.run(inputs, out).tasks == 0
+        else:
+            assert all(old["fingerprint"] == new["fingerprint"] for old, new in pairs)
         assert not list(out.glob("*/.daskblas-claim-*"))
         assert all(file.name == "daskblas-scratch.json" for file in tmp_path.glob("scratch/*/*"))
         if state == "working":
