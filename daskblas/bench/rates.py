@@ -26,7 +26,7 @@ from daskblas.core.rates import KERNELS, Price, Rates
 from daskblas.core.summary import Cost
 from daskblas.errors import StoreError, UsageError
 from daskblas.io import from_zarr, to_zarr
-from daskblas.kernels.threads import blas_threads_at_most
+from daskblas.kernels.cpu.threads import blas_threads_at_most
 from daskblas.storage.folder import Folder
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
@@ -120,7 +120,7 @@ class _Survey:
 
     def on_every_slot(self, function: Callable[[int], Any]) -> list[Any]:
         tasks = {
-            key: TaggedTask(key, function, slot, tag=Tag(0, 1, home=(slot + 0.5) / self._slots))
+            key: TaggedTask(key, function, slot, tag=Tag(0, 1, affinity=(slot + 0.5) / self._slots))
             for slot in range(self._slots)
             for key in [("rates", slot)]
         }

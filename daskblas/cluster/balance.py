@@ -14,8 +14,8 @@ from typing import Any
 from distributed import SchedulerPlugin
 from tornado.ioloop import PeriodicCallback
 
+from daskblas.cluster.affinities import Affinities
 from daskblas.cluster.events import TOPIC
-from daskblas.cluster.homes import Homes
 from daskblas.cluster.paces import LONG_SECONDS, SLOW, STUCK_SECONDS, Paces
 from daskblas.cluster.states import place_again
 from daskblas.cluster.tags import tag_of
@@ -75,7 +75,7 @@ class Balance(SchedulerPlugin):
         self._scheduler, self._paces = scheduler, Paces()
         self._watched: dict[str, _Watch] = {}
         self._last_finish: dict[str, float] = {}
-        self._homes: list[Homes] = []
+        self._affinities: list[Affinities] = []
         self._timer = PeriodicCallback(self._check, _MILLISECONDS_BETWEEN_CHECKS)
         self._timer.start()
 
@@ -83,7 +83,7 @@ class Balance(SchedulerPlugin):
         self._timer.stop()
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
-        self._homes.append(Homes(filter(None, map(scheduler.tasks.get, tasks))))
+        self._affinities.append(Affinities(filter(None, map(scheduler.tasks.get, tasks))))
 
     def remove_worker(self, scheduler: Any, worker: str, **_: Any) -> None:
         self._paces.forget(worker)
@@ -114,9 +114,9 @@ class Balance(SchedulerPlugin):
 
     def _check(self) -> None:
         scheduler, paces = self._scheduler, self._paces
-        self._homes = [homes for homes in self._homes if homes.is_live]
-        for homes in self._homes:
-            homes.share_out(scheduler, paces.slowness)
+        self._affinities = [affinities for affinities in self._affinities if affinities.is_live]
+        for affinities in self._affinities:
+            affinities.share_out(scheduler, paces.slowness)
         idle = [w for w in scheduler.running if len(w.processing) < w.nthreads] if self._watched else []
         if not idle:
             return

@@ -70,11 +70,11 @@ class ApplyTags(SchedulerPlugin):
                     ask_for(state, _at_most(DEVICE_COPIES * tag.memory, most_on_gpu), GPU_RESOURCE)
                     state.annotations[_ON_GPU] = True
                 if (
-                    tag.home is not None
+                    tag.affinity is not None
                     and threads
                     and not (state.worker_restrictions or state.host_restrictions)
                 ):
-                    state.worker_restrictions = {threads[int(tag.home * len(threads))]}
+                    state.worker_restrictions = {threads[int(tag.affinity * len(threads))]}
                     state.annotations[HOME] = True
 
     def _wake_waiting_tasks(self) -> None:

@@ -18,11 +18,11 @@ from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import GPU_RESOURCE, check_fits
 from daskblas.core.machine import Device
-from daskblas.core.predict import Work
+from daskblas.core.predict import KernelCall
 from daskblas.core.summary import Cost
 from daskblas.kernels.buffers import drop_spare_buffers
+from daskblas.kernels.cpu.threads import blas_threads_at_most
 from daskblas.kernels.dispatch import run_on
-from daskblas.kernels.threads import blas_threads_at_most
 
 EAGER = 0.5
 """The priority of tasks that free memory. All lie within ±0.5, so that a user's own outrank them."""
@@ -42,11 +42,11 @@ class Tag:
     threads: int = 1
     recycles: bool = False
     """Whether it takes its large buffers from `kernels.buffers`, and so leaves room for the spare ones."""
-    home: float | None = None
-    """A place from 0 to 1 along the threads of all workers. Tasks with one home run on one worker."""
+    affinity: float | None = None
+    """A place from 0 to 1 along the threads of all workers. Tasks with the same run on one worker."""
     device: Device | None = None
     """Where its kernels run. A `Graph` fills in its own; otherwise None means the host."""
-    work: Work | None = None
+    work: KernelCall | None = None
     """Without it, the time of a task that has flops cannot be predicted."""
     alone: bool = False
     """No other task may lower its `threads`, which would change its rounding or halve its speed."""

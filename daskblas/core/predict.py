@@ -13,7 +13,7 @@ from daskblas.core.rates import Price, Rates
 from daskblas.core.summary import Cost
 
 
-class Work(NamedTuple):
+class KernelCall(NamedTuple):
     """How a task goes through the amounts of its `Cost`."""
 
     kernel: str
@@ -36,9 +36,9 @@ def is_single(dtype: np.dtype[Any]) -> bool:
     return dtype.char in "efF"
 
 
-def task_seconds(rates: Rates, cost: Cost, work: Work | None, threads: int, fresh_bytes: int) -> float:
+def task_seconds(rates: Rates, cost: Cost, work: KernelCall | None, threads: int, fresh_bytes: int) -> float:
     """`fresh_bytes` is the memory that the task touches for the first time."""
-    work = work or Work("gemm", 1, False)  # it has no flops
+    work = work or KernelCall("gemm", 1, False)  # it has no flops
     kernel = cost.flops / rates.flops_per_second(work.kernel, work.size, work.single)
     kernel /= min(threads, rates.blas_threads)
 
@@ -93,11 +93,11 @@ def makespan(steps: Sequence[Step], slots: int) -> float:
         _, i = heapq.heappop(min(filter(None, (ready[slot], ready[None])), key=lambda queue: queue[0]))
         heapq.heappush(running, (now + steps[i].seconds, i, slot))
 
-    def release(released: list[int], homes: set[int | None]) -> None:
+    def release(released: list[int], affinities: set[int | None]) -> None:
         for i in released:
             heapq.heappush(ready[steps[i].slot], (-steps[i].priority, i))
-            homes.add(steps[i].slot)
-        for slot in [slot for slot in homes if slot in idle and ready[slot]]:
+            affinities.add(steps[i].slot)
+        for slot in [slot for slot in affinities if slot in idle and ready[slot]]:
             idle.remove(slot)
             start(slot)
         while idle and ready[None]:

@@ -21,7 +21,7 @@ import numpy as np
 from daskblas import linalg, products
 from daskblas.dropin.conventions import BY_NUMPY_FUNCTION
 from daskblas.errors import BudgetError, DtypeError
-from daskblas.kernels.cuda import is_device_array
+from daskblas.kernels.cuda.backend import is_device_array
 
 _PRODUCTS = "matmul", "dot", "tensordot", "vdot"
 _FACTORISATIONS = (

@@ -81,5 +81,7 @@ def _steps(needs: Mapping[Any, Any], tags: Mapping[Any, Tag], rates: Rates, slot
         if tag.cost is not None:
             kind = tag.cost, tag.work, tag.threads, 0 if tag.recycles or not tag.work else tag.memory
             seconds = known.get(kind) or known.setdefault(kind, task_seconds(rates, *kind))
-        steps.append(Step(seconds, tag.priority, after, None if tag.home is None else int(tag.home * slots)))
+        steps.append(
+            Step(seconds, tag.priority, after, None if tag.affinity is None else int(tag.affinity * slots))
+        )
     return steps

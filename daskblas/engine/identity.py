@@ -25,7 +25,7 @@ from daskblas.core.meter import current_meter
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph
 from daskblas.errors import StoreError
-from daskblas.kernels.cuda import is_device_array, on_host
+from daskblas.kernels.cuda.backend import is_device_array, on_host
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import (
     digest_of_values,

@@ -25,7 +25,7 @@ from daskblas.core.machine import Machine
 from daskblas.core.meter import holding
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, digest_of_witnesses, token_of
-from daskblas.kernels.cuda import on_device
+from daskblas.kernels.cuda.backend import on_device
 from daskblas.storage.writer import Writer
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
-from daskblas.kernels import blas
+from daskblas.kernels.cpu import blas
 
 Array = Any
 """An array of the back end."""

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from daskblas.kernels.blas import PREFIXES, call
 from daskblas.kernels.buffers import padding
+from daskblas.kernels.cpu.blas import PREFIXES, call
 from daskblas.kernels.householder import Block, Matrix, Node
 
 _FEWEST_COLUMNS = 16  # narrower blocks are bound by memory either way

@@ -15,7 +15,7 @@ from daskblas.core.meter import Meter, current_meter, metering
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels.backend import HOST, Backend
-from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.cuda.backend import Cuda
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ import numpy as np
 import scipy.linalg
 
 from daskblas.errors import LinAlgError
-from daskblas.kernels.blas import flops_per_term
+from daskblas.kernels.cpu.blas import flops_per_term
 from daskblas.kernels.householder import Matrix, phases
 from daskblas.kernels.rotations import double
 
@@ -68,9 +68,9 @@ class Qr(Finish):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         turn = phases(r.diagonal())
-        turned = np.tril(r.T * turn.conj()).T  # along the columns, which are contiguous
-        np.fill_diagonal(turned, np.abs(r.diagonal()))
-        return np.diag(turn), turned
+        transposed = np.tril(r.T * turn.conj()).T  # along the columns, which are contiguous
+        np.fill_diagonal(transposed, np.abs(r.diagonal()))
+        return np.diag(turn), transposed
 
 
 @dataclass(frozen=True)
@@ -108,21 +108,21 @@ class PseudoInverse(Values):
 
 @dataclass(frozen=True)
 class Svd(Finish):
-    """(C, s, the small factor, unsigned), for the `keep` leading values of A = M, or A = Mᵀ if `turned`.
+    """(C, s, the small factor, unsigned), for the `keep` leading values of A = M, or A = Mᵀ if `transposed`.
 
     With `signs`, each row of A's Vᴴ gets a positive sum or, if that is lost in rounding, a positive largest
-    entry. If `turned` those rows are long: M ends in a column of ones, which yields their sums, and
+    entry. If `transposed` those rows are long: M ends in a column of ones, which yields their sums, and
     `unsigned` marks those that wait for `settled` to be told their largest entries.
     """
 
     label = "Svd"
-    turned: bool
+    transposed: bool
     signs: bool
     keep: int | None = None
 
     @property
     def has_ones(self) -> bool:
-        return self.turned and self.signs
+        return self.transposed and self.signs
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
         n = r.shape[1] - self.has_ones
@@ -130,14 +130,14 @@ class Svd(Finish):
         u, s, vh = u[:, : self.keep], s[: self.keep], vh[: self.keep]
         unsigned = np.zeros(len(s), bool)
         if self.signs and len(s):
-            sums = r[:n, n].conj() @ u if self.turned else vh.sum(1)
-            eps, length = np.finfo(r.dtype).eps, rows if self.turned else n
+            sums = r[:n, n].conj() @ u if self.transposed else vh.sum(1)
+            eps, length = np.finfo(r.dtype).eps, rows if self.transposed else n
             unsigned = np.abs(sums) * s <= np.maximum(eps**0.5 * s, 8 * eps * length**0.5 * s[0])
-            others = 1 if self.turned else peaks(vh.T, r.dtype)[1]
+            others = 1 if self.transposed else peaks(vh.T, r.dtype)[1]
             turn = phases(np.where(unsigned, others, sums))
-            turn = turn.conj() if self.turned else turn
+            turn = turn.conj() if self.transposed else turn
             u, vh = u * turn, vh * turn.conj()[:, None]
-        return np.pad(u, ((0, len(r) - len(u)), (0, 0))), s, vh.T if self.turned else vh, unsigned
+        return np.pad(u, ((0, len(r) - len(u)), (0, 0))), s, vh.T if self.transposed else vh, unsigned
 
 
 def peaks(columns: Matrix, precision: np.dtype[Any], sizes: Matrix | None = None) -> tuple[Matrix, Matrix]:
@@ -157,7 +157,7 @@ def joined_peaks(found: list[tuple[Matrix, Matrix]], precision: np.dtype[Any]) -
 
 
 def settled(parts: Parts, precision: np.dtype[Any], *found: tuple[Matrix, Matrix]) -> Parts:
-    """The parts of a turned `Svd`, given the `peaks` of its unsigned long vectors."""
+    """The parts of a transposed `Svd`, given the `peaks` of its unsigned long vectors."""
     c, s, small, unsigned = parts
     turn = np.ones(len(s), c.dtype)
     turn[unsigned] = phases(joined_peaks(list(found), precision)[1])

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.errors import LinAlgError
-from daskblas.kernels.blas import PREFIXES, call
+from daskblas.kernels.cpu.blas import PREFIXES, call
 
 Matrix = NDArray[Any]
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from daskblas.core import grid as g
 from daskblas.kernels.backend import HOST, Array, Backend
-from daskblas.kernels.blas import flops_per_term
+from daskblas.kernels.cpu.blas import flops_per_term
 
 _copies: dict[tuple[int, Backend], Array] = {}
 

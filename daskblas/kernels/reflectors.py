@@ -12,7 +12,7 @@ import numpy as np
 
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import Array, Backend
-from daskblas.kernels.blas import PREFIXES, call
+from daskblas.kernels.cpu.blas import PREFIXES, call
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import Matrix
 from daskblas.kernels.triangles import flops

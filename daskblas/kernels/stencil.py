@@ -139,7 +139,7 @@ def advance(
     All arrays come from `empty_window`. With `acceleration` there are two fields, the present one and the one
     before, and the second result holds for each step the tile's sum of squared changes.
     """
-    from daskblas.kernels.stencil_loops import sweep  # Numba is slow to import, and few programs need it
+    from daskblas.kernels.cpu.stencil_loops import sweep  # Numba is slow to import, and few programs need it
 
     domain, dtype, shape = rule.domain, rule.dtype, g.shape_of(window)
     slots, real = SLOTS[len(shape)], dtype.type

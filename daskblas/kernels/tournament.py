@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.kernels.triangles import Matrix, divide, lu
+from daskblas.kernels.triangles import Matrix, getrf, trsm
 
 
 def play(rows: Matrix) -> tuple[NDArray[np.intp], Matrix]:
@@ -16,12 +16,12 @@ def play(rows: Matrix) -> tuple[NDArray[np.intp], Matrix]:
     Every row is L′·U for an L′ that is zero in the columns where U has no pivot.
     """
     m, n = rows.shape
-    packed, order = lu(rows)
+    packed, order = getrf(rows)
     if packed.diagonal().all():
         return order[:n], np.array(packed[:n], order="C")
     # LAPACK spends a row on a column with no pivot, though a later column may need it. Give it spare rows.
     del packed
-    packed, order = lu(rows, padding=float(np.finfo(rows.dtype).tiny))
+    packed, order = getrf(rows, padding=float(np.finfo(rows.dtype).tiny))
     [empty] = np.nonzero(order[:n] >= m)
     stand_ins = n + np.nonzero(order[n:] < m)[0][: len(empty)]
     factors = np.array(packed[:n], order="C")
@@ -41,7 +41,7 @@ def multipliers(rows: Matrix, factors: Matrix) -> Any:
     [empty] = np.nonzero(factors.diagonal() == 0)
     factors[empty] = 0
     factors[empty, empty] = 1
-    divide(rows, factors, left=False, lower=False)
+    trsm(rows, factors, left=False, lower=False)
     rows[:, empty] = 0
     parts = (rows.real, rows.imag) if rows.dtype.kind == "c" else (rows,)
     return np.max([[part.max(initial=0), -part.min(initial=0)] for part in parts])

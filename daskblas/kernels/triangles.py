@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.meter import holding
-from daskblas.kernels import blas
-from daskblas.kernels.blas import flops_per_term
-from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.cpu import blas
+from daskblas.kernels.cpu.blas import flops_per_term
+from daskblas.kernels.cuda.backend import Cuda
 from daskblas.kernels.dispatch import current_backend
 
 Matrix = NDArray[Any]
@@ -56,7 +56,7 @@ def _half(n: int) -> int:
     return (n + 31) // 32 * 16
 
 
-def cholesky(a: Matrix) -> int:
+def potrf(a: Matrix) -> int:
     """Overwrite the lower triangle of `a`, whose rows or columns are contiguous, with L, and clear the rest.
 
     Returns 0, or the order of the first leading minor that is not positive definite.
@@ -80,32 +80,32 @@ def clear_upper(a: Matrix) -> None:
         a[np.s_[i, i + 1 :] if by_rows else np.s_[:i, i]] = 0
 
 
-def divide(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False) -> None:
+def trsm(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False) -> None:
     """Overwrite `x`, whose rows are contiguous, with T⁻¹·x if `left`, else x·T⁻¹; T is a triangle of `t`."""
     if not x.size:
         return
     t = t.astype(x.dtype, copy=not t.flags.forc)
     with (backend := current_backend()).working(flops(x.dtype, x.size * len(t) / 2)):
         if not isinstance(backend, Cuda):
-            _divide(x, t, left, lower, unit)
+            _trsm(x, t, left, lower, unit)
         elif left:
             x[...] = backend.solve_triangular(t, x, lower, unit)
         else:
             x[...] = backend.solve_triangular(t.T, x.T, not lower, unit).T
 
 
-def _divide(x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
+def _trsm(x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
     if len(t) > _SMALL and min(x.shape) > 8:
         first, second = (slice(_half(len(t))), slice(_half(len(t)), None))[:: 1 if left == lower else -1]
         done, rest = (x[first], x[second]) if left else (x[:, first], x[:, second])
-        _divide(done, t[first, first], left, lower, unit)
+        _trsm(done, t[first, first], left, lower, unit)
         blas.gemm(rest, *((t[second, first], done.T) if left else (done, t[first, second].T)), alpha=-1)
-        _divide(rest, t[second, second], left, lower, unit)
+        _trsm(rest, t[second, second], left, lower, unit)
         return
-    turned = t.strides[0] < t.strides[1]
-    t = t.T if turned else t
+    transposed = t.strides[0] < t.strides[1]
+    t = t.T if transposed else t
     # Fortran sees both transposed, which swaps the side and the triangle.
-    options = b"R" if left else b"L", b"L" if lower == turned else b"U", b"T" if turned else b"N"
+    options = b"R" if left else b"L", b"L" if lower == transposed else b"U", b"T" if transposed else b"N"
     operands = np.ones((), x.dtype), t, _leading(t), x, _leading(x)
     blas.call(blas.PREFIXES[x.dtype] + "trsm", *options, b"U" if unit else b"N", *x.shape[::-1], *operands)
 
@@ -119,7 +119,7 @@ def subtract(c: Matrix, a: Matrix, b: Matrix) -> None:
             backend.gemm(total, *sides, alpha=-1)
 
 
-def lu(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:
+def getrf(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:
     """L and U of a[order], packed into a new matrix, and that order: partial pivoting.
 
     With `padding`, that multiple of the identity is put below `a` first.

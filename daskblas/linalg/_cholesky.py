@@ -82,7 +82,7 @@ def solve_triangular(
 
 
 def cholesky_sweeps(lower: bool) -> list[Sweep]:
-    return [Sweep(lower, turned, turned) for turned in (not lower, lower)]
+    return [Sweep(lower, transposed, transposed) for transposed in (not lower, lower)]
 
 
 def _factor_view(lower: Any) -> Sheet:

@@ -93,7 +93,14 @@ def _by_tsqr(
     if is_wide(x):
         finish = ShortestSolution(rcond)
         tall = Tall(
-            "lstsq", [x.conjugate()], finish, machine, turned=True, small=[y], long_columns=k, in_double=True
+            "lstsq",
+            [x.conjugate()],
+            finish,
+            machine,
+            transposed=True,
+            small=[y],
+            long_columns=k,
+            in_double=True,
         )
         solution = tall.long("x", vector=vector)
     else:

@@ -85,9 +85,10 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
         raise ShapeError(f"piv must have shape ({len(x.array)},), but has shape {pivots.array.shape}")
     if pivots.array.dtype.kind not in "iu":
         raise DtypeError(f"piv must hold integers, but has dtype {pivots.array.dtype}")
-    y, (turned, conjugated) = right_hand_side(b, x, machine), transposition(trans)
+    y, (transposed, conjugated) = right_hand_side(b, x, machine), transposition(trans)
     sweeps = [
-        sweep._replace(turned=turned, conjugated=conjugated) for sweep in _SWEEPS[:: -1 if turned else 1]
+        sweep._replace(transposed=transposed, conjugated=conjugated)
+        for sweep in _SWEEPS[:: -1 if transposed else 1]
     ]
     stage = stage_behind(x, _PACKED)
     fused = stage is not None and stage == stage_behind(pivots, _PIVOTS)
@@ -98,7 +99,7 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
         y,
         working_dtype(x, y),
         machine,
-        exchange="after" if turned else "before",
+        exchange="after" if transposed else "before",
         pivots=None if fused else pivots.operand(),
     )
 

@@ -45,14 +45,14 @@ class MatrixOperator(LinearOperator):
 
     def dot(self, x: Any) -> Any:
         if isinstance(x, np.ma.MaskedArray):  # SciPy would drop the mask
-            return self._times(x, turned=False)
+            return self._times(x, transposed=False)
         return super().dot(x)
 
     def _matmat(self, x: NDArray[Any]) -> NDArray[Any]:
-        return self._times(x, turned=False)
+        return self._times(x, transposed=False)
 
     def _rmatmat(self, x: NDArray[Any]) -> NDArray[Any]:
-        return self._times(x.conj(), turned=True).conj()
+        return self._times(x.conj(), transposed=True).conj()
 
     def _matvec(self, x: NDArray[Any]) -> NDArray[Any]:
         return self._matmat(x.reshape(len(x), 1))
@@ -60,12 +60,12 @@ class MatrixOperator(LinearOperator):
     def _rmatvec(self, x: NDArray[Any]) -> NDArray[Any]:
         return self._rmatmat(x.reshape(len(x), 1))
 
-    def _times(self, x: NDArray[Any], turned: bool) -> NDArray[Any]:
+    def _times(self, x: NDArray[Any], transposed: bool) -> NDArray[Any]:
         if isinstance(x, np.ma.MaskedArray) or not isinstance(x, np.ndarray):
             raise DtypeError(f"x is a {type(x).__name__}, but the operator takes plain dense arrays")
         if x.dtype.kind not in "biufc" or x.dtype.char in "gG":
             raise DtypeError(f"x has dtype {x.dtype}, which BLAS cannot work in: cast it")
         x = np.ascontiguousarray(x, np.result_type(self.dtype, x.dtype))
         if self._multiplier is None or not x.size:
-            return np.zeros((self.shape[turned], x.shape[1]), x.dtype)
-        return self._multiplier.times(x, turned)
+            return np.zeros((self.shape[transposed], x.shape[1]), x.dtype)
+        return self._multiplier.times(x, transposed)

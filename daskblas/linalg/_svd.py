@@ -61,10 +61,10 @@ def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machin
     k = keep or short_side(x)
 
     def whole() -> Triplets:
-        tall = Tall("svd", [x], Svd(wide, signs, keep), machine, turned=wide, long_columns=k)
+        tall = Tall("svd", [x], Svd(wide, signs, keep), machine, transposed=wide, long_columns=k)
         s = tall.small("s", 1, (k,), real_dtype(dtype))
         if wide:
-            return tall.small("u", 2, (m, k)), s, tall.long("vh", turned=True)
+            return tall.small("u", 2, (m, k)), s, tall.long("vh", transposed=True)
         return tall.long("u"), s, tall.small("vh", 2, (k, n))
 
     def tiled() -> Triplets:
@@ -105,7 +105,7 @@ def svdvals(a: ArrayLike) -> da.Array:
         return zeros((0,), dtype)
     k = short_side(x)
     return first_that_fits(
-        lambda: Tall("svd", [x], Values(), machine, turned=is_wide(x)).small("s", 0, (k,), dtype),
+        lambda: Tall("svd", [x], Values(), machine, transposed=is_wide(x)).small("s", 0, (k,), dtype),
         lambda: _by_jacobi(x, True, k, machine).numbers("s", (k,)),
         x.is_sized,
     )
@@ -139,7 +139,7 @@ def matrix_rank(
         return zeros((), np.intp)
     finish = Values(0.0, rtol) if tol is None else Values(tol, 0.0)
     return first_that_fits(
-        lambda: Tall("matrix", [x], finish, machine, turned=is_wide(x)).small("rank", 1, (), np.intp),
+        lambda: Tall("matrix", [x], finish, machine, transposed=is_wide(x)).small("rank", 1, (), np.intp),
         lambda: _tiled_inverse(x, finish, False, machine).numbers("rank", (), np.intp),
         x.is_sized,
     )
@@ -171,11 +171,11 @@ def pinv(
             [x.conjugate()],
             finish,
             machine,
-            turned=is_wide(x),
+            transposed=is_wide(x),
             long_columns=short_side(x),
             in_double=_needs_double(finish, working_dtype(x)),
         )
-        inverse = tall.long("x", turned=not is_wide(x))
+        inverse = tall.long("x", transposed=not is_wide(x))
         return (inverse, tall.small("rank", 1, (), np.intp)) if return_rank else inverse
 
     def tiled() -> Any:

@@ -67,7 +67,7 @@ def short_side(x: Argument) -> Any:
 
 
 class Tall:
-    """`finish` of the R of `arguments` side by side, or of their transposes if `turned`.
+    """`finish` of the R of `arguments` side by side, or of their transposes if `transposed`.
 
     `long_columns` is the width of the long result, if one will be asked for. `in_double` is for the work,
     not for the results.
@@ -80,7 +80,7 @@ class Tall:
         finish: Finish,
         machine: Machine,
         *,
-        turned: bool = False,
+        transposed: bool = False,
         small: Sequence[Argument] = (),
         long_columns: Any = None,
         in_double: bool = False,
@@ -88,18 +88,19 @@ class Tall:
         self._label, self._machine, self._width = label, machine, long_columns
         self.dtype = working_dtype(*arguments, *small)
         dtype = np.result_type(self.dtype, np.float64) if in_double else self.dtype
-        self._rows = arguments[0].chunks[turned]
+        self._rows = arguments[0].chunks[transposed]
         others = tuple(Part(x.operand(), x.name) for x in small)
         self._of: Factorisation | UnsizedFactorisation
         if not all(x.is_sized for x in arguments):
-            arrays = {x.name: x.array.T if turned else x.array for x in arguments}
+            arrays = {x.name: x.array.T if transposed else x.array for x in arguments}
             self._rows = arrays[arguments[0].name].chunks[0]
             self._of = UnsizedFactorisation(
-                arrays, turned, others, dtype, finish, long_columns is not None, machine
+                arrays, transposed, others, dtype, finish, long_columns is not None, machine
             )
             return
         parts = tuple(
-            Part(x.operand().transpose((1, 0) if turned else (0, 1)), x.name, turned) for x in arguments
+            Part(x.operand().transpose((1, 0) if transposed else (0, 1)), x.name, transposed)
+            for x in arguments
         )
         if isinstance(finish, Svd) and finish.has_ones:
             parts += (Part(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
@@ -112,18 +113,18 @@ class Tall:
             name, index, tuple((n,) for n in shape), np.dtype(dtype or self.dtype), False, False
         )
 
-    def long(self, name: str, *, turned: bool = False, vector: bool = False) -> da.Array:
+    def long(self, name: str, *, transposed: bool = False, vector: bool = False) -> da.Array:
         """Q times the first part of the finish, chunked as the long axis of the input."""
-        chunks = (self._rows,) if vector else (self._rows, (self._width,))[:: -1 if turned else 1]
-        return self._result(name, 0, chunks, self.dtype, True, turned)
+        chunks = (self._rows,) if vector else (self._rows, (self._width,))[:: -1 if transposed else 1]
+        return self._result(name, 0, chunks, self.dtype, True, transposed)
 
     def _result(
-        self, name: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, turned: bool
+        self, name: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, transposed: bool
     ) -> da.Array:
         label = f"{self._label}-{name}"
         if isinstance(self._of, UnsizedFactorisation):
-            return self._of.result(label, index, chunks, dtype, long, turned)
-        recipe = Factor(self._of, index, tuple(map(sum, chunks)), dtype, long, turned)
+            return self._of.result(label, index, chunks, dtype, long, transposed)
+        recipe = Factor(self._of, index, tuple(map(sum, chunks)), dtype, long, transposed)
         return lazy_result(recipe, label, chunks, self._machine)
 
 

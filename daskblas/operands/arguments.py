@@ -17,7 +17,7 @@ from daskblas.core.grid import halve
 from daskblas.core.limits import check_chunks
 from daskblas.core.machine import Machine
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.kernels.cuda import is_device_array
+from daskblas.kernels.cuda.backend import is_device_array
 from daskblas.operands.expression import Apply, Operand
 from daskblas.operands.opened import is_dataset, warn_if_packed
 from daskblas.operands.sliceable import as_dask
@@ -122,14 +122,14 @@ def _holds_mask(value: Any) -> bool:
 def _from_file(value: Any, name: str, memory: int) -> Argument | None:
     """A memory map or an HDF5 dataset, which tasks read from its file."""
     source: File | None
-    turned, source = False, Hdf5.of(value) if is_dataset(value) else None
+    transposed, source = False, Hdf5.of(value) if is_dataset(value) else None
     if isinstance(value, np.memmap) and (value.mode == "r" or value.nbytes > _LARGEST_COPIED):
-        turned = _is_turned(value)
-        source = Mapped.of(value.T if turned else value)
+        transposed = _is_turned(value)
+        source = Mapped.of(value.T if transposed else value)
     if source is None:
         return None
     array = as_dask(source, "file", _small_chunks(source, memory))
-    return Argument(name, array.T if turned else array, _default_chunks(value))
+    return Argument(name, array.T if transposed else array, _default_chunks(value))
 
 
 def _adopted(array: zarr.Array[Any]) -> da.Array:
@@ -176,7 +176,7 @@ def _is_turned(values: np.ndarray[Any, Any]) -> bool:
 def _from_numpy(values: np.ndarray[Any, Any], name: str, memory: int) -> Argument:
     if values.dtype.hasobject or not values.itemsize:
         raise DtypeError(f"{name} has dtype {values.dtype}, which daskblas does not support")
-    turned = _is_turned(values)
-    base = values.T if turned else values
+    transposed = _is_turned(values)
+    base = values.T if transposed else values
     array = da.from_array(base, _small_chunks(base, memory))
-    return Argument(name, array.T if turned else array, _default_chunks(values))
+    return Argument(name, array.T if transposed else array, _default_chunks(values))

@@ -12,7 +12,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from daskblas.core.summary import OperandPlan
-from daskblas.kernels.cuda import is_device_array, on_device
+from daskblas.kernels.cuda.backend import is_device_array, on_device
 from daskblas.operands.expression import Operand
 from daskblas.operands.source import Namer
 

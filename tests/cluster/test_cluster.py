@@ -15,7 +15,7 @@ from distributed import Client, SchedulerPlugin, Worker, wait
 
 import daskblas
 from daskblas.errors import BudgetError
-from daskblas.kernels import blas
+from daskblas.kernels.cpu import blas
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, budget, load, store, values
 

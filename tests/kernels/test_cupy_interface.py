@@ -15,9 +15,9 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from daskblas.kernels import blas
-from daskblas.kernels.cuda import Cuda
-from daskblas.kernels.cuda_stencil import kernel_source
+from daskblas.kernels.cpu import blas
+from daskblas.kernels.cuda.backend import Cuda
+from daskblas.kernels.cuda.stencil import kernel_source
 from tests import standin
 from tests.helpers import FLOATS, assert_same, values
 from tests.standin import arrays, device

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from daskblas.kernels import blas, buffers, integers
+from daskblas.kernels import buffers
 from daskblas.kernels.buffers import recycled
-from daskblas.kernels.threads import blas_threads_at_most
+from daskblas.kernels.cpu import blas, integers
+from daskblas.kernels.cpu.threads import blas_threads_at_most
 from tests.helpers import assert_same, values
 
 LAYOUTS = [

@@ -121,14 +121,12 @@ def _step(board: Board, job: _Job, i: int, j: int, part: range) -> None:
             board.put(("sum", i, j), tile)
         elif i == j:
             block = tile if lower or j else tile.T
-            if minor := triangles.cholesky(block):
+            if minor := triangles.potrf(block):
                 order = box[0].start + minor
                 raise LinAlgError(f"a is not positive definite: its leading minor of order {order} is not")
             board.put((SHEET, j, j), block if lower else block.T)
         else:
             diagonal = board.get(SHEET, j, j)
             with holding(diagonal.nbytes):
-                triangles.divide(
-                    tile, np.conjugate(diagonal, out=diagonal).T, left=not lower, lower=not lower
-                )
+                triangles.trsm(tile, np.conjugate(diagonal, out=diagonal).T, left=not lower, lower=not lower)
             board.put((SHEET, *job.stored(i, j)), tile)

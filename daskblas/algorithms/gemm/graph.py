@@ -17,7 +17,7 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.limits import check_tasks
 from daskblas.core.machine import Machine
-from daskblas.core.predict import Work, is_single
+from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.recipes import in_place_of
@@ -258,7 +258,7 @@ class _Builder:
             step = (timed, task.func, *task.args)
         return step
 
-    def _work(self, tile: TileSpec, panels: g.Grid) -> Work:
+    def _work(self, tile: TileSpec, panels: g.Grid) -> KernelCall:
         kernel, count, rows, cols = self.job.kernel, g.count(panels), *map(g.size_of, (tile.rows, tile.cols))
         depth, strip = (math.prod(g.largest(grid)) for grid in (panels, tile.strips))
         first_read = 1 / count if tile.diagonal else (strip + cols) / (rows + cols) / count
@@ -268,7 +268,7 @@ class _Builder:
             writing = last[::-1].index((last[-1][0], 0)) / (count * strips)
         caveat = "products of integers are timed as those of floats" * kernel.exact
         overlaps = self.plan.prefetch * (1 - first_read), writing
-        return Work("gemm", min(depth, strip, cols), is_single(kernel.dtype), count, *overlaps, caveat)
+        return KernelCall("gemm", min(depth, strip, cols), is_single(kernel.dtype), count, *overlaps, caveat)
 
     def _cost(self, tile: TileSpec, panels: g.Grid, depth: int, add_c: bool) -> Cost:
         problem, kernel, batch = self.problem, self.job.kernel, g.outline(tile.batch)

@@ -22,11 +22,11 @@ _SHARE_OF_A_TASK = 5  # a Gram matrix of more than this part of a budget takes s
 
 
 class _Member(NamedTuple):
-    """product = large·otherᵀ, or if `turned` the transpose of that. Both are matrices."""
+    """product = large·otherᵀ, or if `transposed` the transpose of that. Both are matrices."""
 
     product: Product
     other: Operand
-    turned: bool
+    transposed: bool
 
 
 class _Joint(Product):
@@ -40,12 +40,12 @@ def shared(recipes: Iterable[Any], machine: Machine) -> dict[int, Recipe]:
     groups: dict[Any, list[_Member]] = defaultdict(list)
     for x in {id(recipe): recipe for recipe in recipes}.values():
         if isinstance(x, Product) and _is_plain(x):
-            turned = x.b.size > x.a.size
-            large, other = (x.b, x.a) if turned else (x.a, x.b)
+            transposed = x.b.size > x.a.size
+            large, other = (x.b, x.a) if transposed else (x.a, x.b)
             # A result among the others could rest on a product of the group.
             if len(large.shape) == 2 and (other == large or not result_layers(b.graph for b in other.blocks)):
                 other = other if len(other.shape) == 2 else other.view([Pick(1)], (1, *other.shape))
-                groups[large, x.kernel].append(_Member(x, other, turned))
+                groups[large, x.kernel].append(_Member(x, other, transposed))
     found: dict[int, Recipe] = {}
     for (large, _), members in groups.items():
         with suppress(BudgetError):
@@ -79,9 +79,9 @@ def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict
     rows = g.refine(joint.a.pieces[:1], max(1, machine.memory // 16 // width // model.dtype.itemsize))[0]
     chunks = ((width,) if is_gram else tuple(map(len, g.spans(rows))), (width,))
     whole, found = trace(lazy_result(joint, "products", chunks, machine)), {}
-    for product, other, turned in members:
+    for product, other, transposed in members:
         start = sum(x.shape[0] for x in others[: others.index(other)])
-        picks = [Pick(int(turned)), Pick(int(not turned), start)]
+        picks = [Pick(int(transposed)), Pick(int(not transposed), start)]
         if len(product.shape) == 1:
             picks = [Pick(0), Pick(None, start)]
         part = whole.view(

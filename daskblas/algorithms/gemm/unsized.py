@@ -109,8 +109,8 @@ def _multiply(
         )
 
     def stack(x: NDArray[Any], axes: list[int], outer: int) -> NDArray[Any]:
-        turned = x.transpose(axes + [axis for axis in range(x.ndim) if axis not in axes])
-        return turned.reshape(batch, outer, depth).astype(kernel.panel_dtype(x.dtype), copy=False)
+        transposed = x.transpose(axes + [axis for axis in range(x.ndim) if axis not in axes])
+        return transposed.reshape(batch, outer, depth).astype(kernel.panel_dtype(x.dtype), copy=False)
 
     total = np.zeros((batch, rows, cols), kernel.tile_dtype)
     backend = kernel.backend()

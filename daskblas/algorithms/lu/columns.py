@@ -83,7 +83,7 @@ def _advance(board: Board, job: LuJob, j: int, part: range) -> None:
         if part.stop < j:
             board.put(("sum", j), rest.copy())
             return
-        packed, order = triangles.lu(rest)
+        packed, order = triangles.getrf(rest)
     del tile, rest
     with holding(2 * packed.nbytes):
         board.note(("moved", j), order[order != np.arange(len(order))].astype(np.int32))
@@ -103,7 +103,7 @@ def _eliminate(
     upper, lower = rows[: len(diagonal)], rows[len(diagonal) :]
     with holding(2 * (diagonal.nbytes + below.nbytes + upper.nbytes)):  # the next ones are on their way
         _exchange(rows, board.facts["moved", k])
-        triangles.divide(upper, diagonal, left=True, lower=True, unit=True)
+        triangles.trsm(upper, diagonal, left=True, lower=True, unit=True)
         board.put((SHEET, k, j), finite(upper.copy()))  # a view would keep the whole column alive
         triangles.subtract(lower, below, upper)
 

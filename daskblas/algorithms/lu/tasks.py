@@ -165,5 +165,5 @@ def row(board: Board, job: LuJob, j: int, k: int) -> None:
     tile = board.subtract(start, factor, factor.transpose((1, 0)), box, job.cols[: j + 1])
     diagonal = board.get(SHEET, j, j)
     with holding(tile.nbytes + diagonal.nbytes):
-        triangles.divide(tile, diagonal, left=True, lower=True, unit=True)
+        triangles.trsm(tile, diagonal, left=True, lower=True, unit=True)
         board.put((SHEET, j, k), finite(tile))

@@ -101,16 +101,16 @@ class Multiplier:
                 self._tiles = self._loaded(tiles) if self.plan.kept_item_bytes else tiles
             return values
 
-    def times(self, x: NDArray[Any], turned: bool = False) -> NDArray[Any]:
-        """A·x, or Aᵀ·x if `turned`, for a C-ordered matrix `x` in whose dtype it is summed."""
+    def times(self, x: NDArray[Any], transposed: bool = False) -> NDArray[Any]:
+        """A·x, or Aᵀ·x if `transposed`, for a C-ordered matrix `x` in whose dtype it is summed."""
         if x.dtype.kind == "c" and self.dtype.kind != "c":
-            return self.times(x.view(x.real.dtype), turned).view(x.dtype)
+            return self.times(x.view(x.real.dtype), transposed).view(x.dtype)
         if not self._tiles:
             self.start()
-        total = np.zeros((self.shape[turned], x.shape[1]), x.dtype)
+        total = np.zeros((self.shape[transposed], x.shape[1]), x.dtype)
         most = self.plan.columns(x.itemsize)
         for first in range(0, x.shape[1], most):
-            self._add_pass(total[:, first : first + most], x[:, first : first + most], turned)
+            self._add_pass(total[:, first : first + most], x[:, first : first + most], transposed)
         return total
 
     def diagonal_blocks(self, size: int) -> NDArray[Any]:
@@ -151,14 +151,16 @@ class Multiplier:
         self._session.release(but=keys)
         return [_Tile(tile.job, TaskRef(key), Cost()) for key, tile in zip(keys, tiles, strict=True)]
 
-    def _add_pass(self, total: NDArray[Any], x: NDArray[Any], turned: bool) -> None:
+    def _add_pass(self, total: NDArray[Any], x: NDArray[Any], transposed: bool) -> None:
         # Tiles that take the same part of x share one copy of it on the way to the scheduler.
-        parts = {s: np.ascontiguousarray(x[s.start : s.stop]) for s in g.spans(self.plan.tiles[not turned])}
-        args = [(parts[tile.job.box[not turned]], turned) for tile in self._tiles]
+        parts = {
+            s: np.ascontiguousarray(x[s.start : s.stop]) for s in g.spans(self.plan.tiles[not transposed])
+        }
+        args = [(parts[tile.job.box[not transposed]], transposed) for tile in self._tiles]
         products = self._run(multiply, self._tiles, args, self.plan.vector_bytes(x.itemsize) * x.shape[1])
         with np.errstate(all="ignore"):
             for tile, product in zip(self._tiles, products, strict=True):
-                rows = tile.job.box[turned]
+                rows = tile.job.box[transposed]
                 total[rows.start : rows.stop] += product
 
     @property

@@ -16,7 +16,7 @@ from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.kernels.backend import HOST, Array, Backend, Buffer
-from daskblas.kernels.cuda import on_host
+from daskblas.kernels.cuda.backend import on_host
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
 from daskblas.operands.expression import Operand
@@ -67,16 +67,18 @@ def load(job: TileJob, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
     return tile, _checksum([tile.ravel(order="K")])
 
 
-def multiply(job: TileJob, source: Source, x: NDArray[Any], turned: bool) -> tuple[NDArray[Any], int]:
-    """tile · x, or tileᵀ · x if `turned`; and a checksum of what the tile came from."""
-    step = -1 if turned else 1
-    total = np.zeros((len(job.box[turned]), x.shape[1]), x.dtype)
+def multiply(job: TileJob, source: Source, x: NDArray[Any], transposed: bool) -> tuple[NDArray[Any], int]:
+    """tile · x, or tileᵀ · x if `transposed`; and a checksum of what the tile came from."""
+    step = -1 if transposed else 1
+    total = np.zeros((len(job.box[transposed]), x.shape[1]), x.dtype)
     backend = current_backend()
     with holding(total.nbytes + x.nbytes), backend.resident(total, is_zero=True) as sums:
         vectors = backend.put(x)
         for box, values in _pieces(job, source, list(g.boxes(job.panels)), backend):
             rows, cols = g.within(box, job.box)[::step]
-            add_product(sums[rows], values.T if turned else values, vectors[cols], job.reading.slab, backend)
+            add_product(
+                sums[rows], values.T if transposed else values, vectors[cols], job.reading.slab, backend
+            )
     return total, _stamp(job, source)
 
 

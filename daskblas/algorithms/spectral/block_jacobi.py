@@ -84,7 +84,7 @@ def diagonalised(work: Work, label: str, stack: Sequence[Tiled], hermitian: bool
                 args = job, pair, [stands[j] for j in pair], (sweep, number)
                 options: dict[str, Any] = {"terms": terms, "cost": cost, "turn": number / len(pairs)}
                 # Dask would keep them all where the last sweep ended.
-                options["home"] = (number % slots + 0.5) / slots
+                options["affinity"] = (number % slots + 0.5) / slots
                 after = [makers[j] for j in pair]
                 steps.append(work.add(f"{label}-rotate", _rotate, *args, after=after, **options))
                 for j in pair:

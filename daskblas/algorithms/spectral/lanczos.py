@@ -89,7 +89,7 @@ def extreme_eigenvectors(work: Work, a: Tiled, subset: range, tasks: int, must_c
                         terms=terms,
                         cost=costs[i],
                         memory=memory,
-                        home=(i + 0.5) / len(rows),
+                        affinity=(i + 0.5) / len(rows),
                     )
                 )
             args = job, must_converge and number + 1 == MOST_PASSES

@@ -53,7 +53,7 @@ class Shortest:
         needs = [column_lengths(work, "lengths", s)] if cutoff.scaled else []
         work.add("units", _choose_units, cutoff.scaled, needs=needs, notes=["units", "per_unit"])
         b = rescaled(work, "scaled", s, right="per_unit")
-        upper = b.adjoint if s.turned else b
+        upper = b.adjoint if s.transposed else b
         places = [upper[index] for index in upper.names]
         cost = work.moved([x.size for x in places] * (2 * _MOST_POWERS - 1))
         terms = _MOST_POWERS * PROBES * sum(x.size for x in places) * 2
@@ -136,7 +136,7 @@ def _advance(
     for k in range(i + (not inverse)) if lower else range(i + inverse, len(row)):
         add_product(total, bench.read(row[k]), x[spans[k]], -1 if inverse else 1)
     if inverse:
-        triangles.divide(total, bench.read(row[i]), left=True, lower=lower)
+        triangles.trsm(total, bench.read(row[i]), left=True, lower=lower)
     x[spans[i]] = total
 
 

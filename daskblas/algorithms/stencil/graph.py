@@ -18,7 +18,7 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.grid import Box
 from daskblas.core.layout import Layout, Target, bytes_once
-from daskblas.core.predict import Work, is_single
+from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.sinks import ChunkSink, Sink, Tile
@@ -136,8 +136,8 @@ class Passes:
         return i * self._graph.machine.slots // len(self._tiles)
 
     def _tag(self, i: int, priority: float, memory: int, cost: Cost | None) -> Tag:
-        home = (self._slot(i) + 0.5) / self._graph.machine.slots if self.plan.resident else None
-        return Tag(priority, memory, cost, home=home)
+        affinity = (self._slot(i) + 0.5) / self._graph.machine.slots if self.plan.resident else None
+        return Tag(priority, memory, cost, affinity=affinity)
 
     def _under_window(self, tile: Box) -> list[tuple[int, Box]]:
         """The tiles that make up the window of `tile`, each with the box that it gives."""
@@ -200,7 +200,7 @@ class Passes:
         # Pass by pass: no tile runs ahead of its neighbours, so halos do not pile up.
         priority = in_turn(number * len(self._tiles) + i, plan.passes * len(self._tiles))
         tag = self._tag(i, priority, plan.task_memory, self._costs[kind])
-        work = Work("stencil", count, is_single(steps.dtype))
+        work = KernelCall("stencil", count, is_single(steps.dtype))
         return replace(tag, work=work), Task(None, tasks.take_pass, *args)
 
     def _inputs(self, operands: tuple[Operand, ...], tile: Box) -> Task:

@@ -16,7 +16,7 @@ from daskblas.core import grid as g
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
-from daskblas.kernels.cuda_stencil import advance
+from daskblas.kernels.cuda.stencil import advance
 from daskblas.kernels.stencil import Acceleration, Rule, empty_window
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read

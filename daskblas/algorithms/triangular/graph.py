@@ -155,7 +155,8 @@ class _Builder:
             reads, reading = self._given(i, c) if s == link == 0 else ([], Cost())
             if job.factor is not None:
                 boxes = (
-                    (self.rows[i], self.rows[k])[:: -1 if sweep.turned else 1] for k in [*met, *[i] * last]
+                    (self.rows[i], self.rows[k])[:: -1 if sweep.transposed else 1]
+                    for k in [*met, *[i] * last]
                 )
                 triangle = job.factor.reads(*boxes)
                 reads, reading = triangle + reads, reading + cost_of_reading(triangle)

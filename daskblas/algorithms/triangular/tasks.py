@@ -27,16 +27,16 @@ PROBES = 2
 
 
 class Sweep(NamedTuple):
-    """A division by the `lower` or upper triangle of the factor, which is first `turned` and conjugated."""
+    """A solve with the `lower` or upper triangle of the factor, first `transposed` and conjugated."""
 
     lower: bool
-    turned: bool = False
+    transposed: bool = False
     conjugated: bool = False
     unit: bool = False
 
     @property
     def forward(self) -> bool:
-        return self.lower != self.turned
+        return self.lower != self.transposed
 
 
 @dataclass(frozen=True, repr=False)
@@ -104,7 +104,7 @@ def substitute(
         stored = board.sheet(SHEET, (edges, edges))
     else:
         stored = replace(job.factor, shaped=Shaped(sweep.lower, unit=sweep.unit)).fill(board)
-    triangle = board.operand(stored, (edges[-1],) * 2).transpose((1, 0) if sweep.turned else (0, 1))
+    triangle = board.operand(stored, (edges[-1],) * 2).transpose((1, 0) if sweep.transposed else (0, 1))
     triangle = triangle.conjugate() if sweep.conjugated else triangle
     solved = board.operand(board.sheet(job.sheet(s), job.grid), (edges[-1], cols[-1]))
     if first and s == 0:
@@ -136,8 +136,8 @@ def _divide(board: Board, sweep: Sweep, stored: Fill, rows: range, tile: NDArray
             raise LinAlgError(f"a is singular: entry {place} on the diagonal of its triangle is zero")
         if conjugated:
             np.conjugate(block, out=block)
-        triangles.divide(
-            tile, block.T if sweep.turned else block, left=True, lower=sweep.forward, unit=sweep.unit
+        triangles.trsm(
+            tile, block.T if sweep.transposed else block, left=True, lower=sweep.forward, unit=sweep.unit
         )
 
 

@@ -22,7 +22,7 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.layout import Target, bytes_once, too_small
 from daskblas.core.machine import Device, Machine
-from daskblas.core.predict import Work, is_single
+from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, machine_for, token_of
 from daskblas.engine.recipes import in_place_of
@@ -150,14 +150,14 @@ class Factorisation:
 
 @dataclass(frozen=True)
 class Factor:
-    """Part `index` of a factorisation's finish; if `long`, Q times that, transposed if `turned`."""
+    """Part `index` of a factorisation's finish; if `long`, Q times that, transposed if `transposed`."""
 
     of: Factorisation
     index: int
     shape: g.Shape
     dtype: np.dtype[Any]
     long: bool = False
-    turned: bool = False
+    transposed: bool = False
     first: int = 0
     """The first column of the part that a long result takes."""
 
@@ -167,7 +167,7 @@ class Factor:
 
     def sliced(self, box: g.Box, grid: g.Grid, machine: Machine) -> Operand | None:
         """See `in_place_of`. Only the columns that are wanted of Q times the part are computed."""
-        order = -1 if self.turned else 1
+        order = -1 if self.transposed else 1
         if not self.long or len(box) < 2 or len(columns := box[::order][1]) == self.shape[::order][1]:
             return None
         box = (range(self.shape[::order][0]), columns)[::order]
@@ -176,7 +176,7 @@ class Factor:
         )
 
     def describe(self, name_of: Namer) -> list[Any]:
-        return [*self.of.describe(name_of), self.index, self.shape, self.turned]
+        return [*self.of.describe(name_of), self.index, self.shape, self.transposed]
 
     def build(self, graph: Graph, sink: Sink) -> None:
         if self.of.device == "gpu" and not graph.machine.gpu_slots:
@@ -192,10 +192,10 @@ class Factor:
             self._build(graph, sink)
 
     def _build(self, graph: Graph, sink: Sink) -> None:
-        target = sink.target.transposed((1, 0)) if self.turned else sink.target
+        target = sink.target.transposed((1, 0)) if self.transposed else sink.target
         of, plan, tiles = self.of.planned(graph, target if self.long else None)
         builder = _Builder(of, plan, graph)
-        part = self.index, self.turned, self.first, self.shape
+        part = self.index, self.transposed, self.first, self.shape
         name = f"tsqr-result-{token_of(builder.token, part, repr(tiles), sink.token)}"
         if tiles is None:
             builder.add_small(self, name, sink)
@@ -227,7 +227,9 @@ class _Builder:
         tag = Tag(EAGER, self.problem.finish_bytes + self.kept_bytes, reading)
         if not (flops := of.finish.flops(side, of.dtype)):
             return tag
-        work = Work("gemm", side, False, caveat="the SVD of R is timed as a product, which is much quicker")
+        work = KernelCall(
+            "gemm", side, False, caveat="the SVD of R is timed as a product, which is much quicker"
+        )
         threads = self.graph.machine.threads
         return replace(tag, cost=reading + Cost(flops), threads=threads, work=work, alone=True)
 
@@ -265,7 +267,7 @@ class _Builder:
             cost = Cost(self._flops(len(rows), n))
             cost = sum((x.cost((cuts, (0, x.shape[1]))) for x in self.problem.parts), cost)
             ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
-            work = Work(kernel, n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
+            work = KernelCall(kernel, n, is_single(of.dtype), len(cuts) - 1, ahead, caveat=caveat)
             task, key = Task(None, Leaf.given, leaf, inputs), (f"tsqr-leaf-{token}", len(leaves))
             nbytes = min(len(rows), n) * n * of.dtype.itemsize
             leaves.append(
@@ -303,7 +305,7 @@ class _Builder:
 
     def add_long(self, result: Factor, name: str, sink: Sink, tiles: TilePlan) -> None:
         shares, spans = self.tree.shares(self._signed()), g.spans(tiles.rows)
-        order = -1 if result.turned else 1
+        order = -1 if result.transposed else 1
         across = g.whole(result.shape[::order][1:])
         columns = slice(result.first, result.first + g.size_of(across))
         for number, rows in enumerate(spans):
@@ -317,7 +319,7 @@ class _Builder:
                 work = work and work._replace(kernel="tsqr_q")
             else:
                 threads = self.graph.machine.blas_threads(len(spans))
-                work = Work("gemm", self.problem.columns, is_single(self.of.dtype))
+                work = KernelCall("gemm", self.problem.columns, is_single(self.of.dtype))
             tag = Tag(in_turn(number, len(spans)), tiles.task_memory, cost, threads, recycles=True, work=work)
             sink.add(
                 self.graph,
@@ -325,7 +327,7 @@ class _Builder:
                 replace(tag, alone=len(spans) == 1),
                 tasks.long_tile,
                 rows,
-                result.turned,
+                result.transposed,
                 len(result.shape),
                 *(List(self.leaves[i].leaf, Task(None, tasks.narrowed, shares[i], columns)) for i in met),
             )

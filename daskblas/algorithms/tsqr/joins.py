@@ -14,7 +14,7 @@ from dask.task_spec import Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
 from daskblas.cluster.tags import EAGER, Tag, in_turn
-from daskblas.core.predict import Work
+from daskblas.core.predict import KernelCall
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, token_of
 from daskblas.kernels.finishes import Finish, Svd, settled
@@ -27,7 +27,7 @@ class LeafSpec(NamedTuple):
     """Becomes the `Leaf`."""
     cost: Cost
     """Of reading and factoring it."""
-    work: Work | None = None
+    work: KernelCall | None = None
     factor: Callable[..., tasks.Factor] = tasks.factor_leaf
     sizes: tuple[int, int] | None = None
     """Its rows and the bytes of its R, if they are known."""

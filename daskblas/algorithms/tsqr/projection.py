@@ -84,7 +84,7 @@ def _project(q: Operand, a: Operand, box: g.Box, lanes: int, inputs: Inputs) -> 
         with phase("read"):
             basis = read_small(Part(q, "q"), inputs)
             read(a, box, panel, inputs, lanes)
-        Part(a, "a", turned=True).check_finite(panel.T, first)
+        Part(a, "a", transposed=True).check_finite(panel.T, first)
         backend = current_backend()
         left, right = backend.put(np.conjugate(basis, out=basis).T), backend.put(panel)
         with backend.working(flops(q.dtype, len(box[1]), m, m)):

@@ -19,11 +19,11 @@ from daskblas.core.meter import current_meter, holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.errors import LinAlgError
 from daskblas.kernels.backend import HOST
-from daskblas.kernels.blas import flops_per_term
 from daskblas.kernels.blocks import GramBlock, factor_block, space_for
 from daskblas.kernels.buffers import recycled
-from daskblas.kernels.cuda import Cuda
-from daskblas.kernels.cuda_blocks import DeviceBlock, factor_on_device
+from daskblas.kernels.cpu.blas import flops_per_term
+from daskblas.kernels.cuda.backend import Cuda
+from daskblas.kernels.cuda.blocks import DeviceBlock, factor_on_device
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.finishes import Finish, Parts, joined_peaks, peaks
 from daskblas.kernels.householder import Block, Matrix, Node, Reflectors, descend, fold, reconciled
@@ -39,12 +39,12 @@ class Part:
 
     operand: Operand
     name: str
-    turned: bool = False
+    transposed: bool = False
 
     def check_finite(self, values: Matrix, first_row: int) -> None:
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
             i, j = np.argwhere(~np.isfinite(values))[0]
-            row, column = (j, first_row + i) if self.turned else (first_row + i, j)
+            row, column = (j, first_row + i) if self.transposed else (first_row + i, j)
             kind = "NaN" if np.isnan(values[i, j]) else "infinity"
             raise LinAlgError(
                 f"{self.name} has {kind} at row {row}, column {column}: fill or drop such entries"
@@ -248,11 +248,11 @@ def _blocks_of(
             yield span, block, c
 
 
-def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, Share]) -> Matrix:
-    """`rows` of Q·C, or all that the one leaf has; `turned` or as a vector, if so asked."""
+def long_tile(rows: range | None, transposed: bool, ndim: int, *leaves: tuple[Leaf, Share]) -> Matrix:
+    """`rows` of Q·C, or all that the one leaf has; `transposed` or as a vector, if so asked."""
     first, columns = leaves[0][0], leaves[0][1].c.shape[1]
     rows = first.rows if rows is None else rows
-    order = -1 if turned else 1
+    order = -1 if transposed else 1
     tile = recycled((len(rows), columns)[::order], first.dtype).transpose((0, 1)[::order])
     for leaf, share in leaves if tile.size else ():
         with holding(tile.nbytes + held_bytes(leaf.inputs or {})):
@@ -267,7 +267,7 @@ def long_tile(rows: range | None, turned: bool, ndim: int, *leaves: tuple[Leaf, 
     q = leaves[0][1].q
     work = 0 if q is not None and not q.v.size else flops(first.dtype, len(rows), first.columns, columns)
     current_meter().add(flops=work, **{"gpu_flops": work} if current_backend().is_device else {})
-    return tile[:, 0] if ndim == 1 else tile.T if turned else tile
+    return tile[:, 0] if ndim == 1 else tile.T if transposed else tile
 
 
 def leaf_peaks(leaf: Leaf, share: Share) -> tuple[Matrix, Matrix]:

@@ -35,7 +35,7 @@ _ADVICE = "call compute_chunk_sizes() first"
 @dataclass(frozen=True)
 class _Job:
     names: tuple[str, ...]
-    turned: bool
+    transposed: bool
     dtype: np.dtype[Any]
     finish: Finish
     has_second_pass: bool
@@ -48,7 +48,7 @@ class UnsizedFactorisation:
     def __init__(
         self,
         arrays: dict[str, da.Array],
-        turned: bool,
+        transposed: bool,
         small: Sequence[Part],
         dtype: np.dtype[Any],
         finish: Finish,
@@ -63,17 +63,19 @@ class UnsizedFactorisation:
         if has_second_pass or isinstance(finish, Qr):
             machine = replace(machine, device=machine.steady_device)
         self._arrays, self._small, self._machine = list(arrays.values()), small, machine
-        self._job = _Job(tuple(arrays), turned, dtype, finish, has_second_pass, machine.memory)
+        self._job = _Job(tuple(arrays), transposed, dtype, finish, has_second_pass, machine.memory)
         others = [part.operand.describe(lambda source: source.token) for part in small]
         described = [x.name for x in self._arrays], others, finish.label, astuple(finish)
-        self._token = token_of(described, turned, dtype.str, has_second_pass, machine.memory, machine.device)
+        self._token = token_of(
+            described, transposed, dtype.str, has_second_pass, machine.memory, machine.device
+        )
 
     def result(
-        self, label: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, turned: bool
+        self, label: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, transposed: bool
     ) -> da.Array:
         graph = Graph(self._machine, Scratch(scratch_root()), salt="")
         graph.algorithms.append("tsqr: block by block, sizes unknown and not counted")
-        job, name = self._job, f"{label}-{token_of(self._token, index, turned, dtype.str)}"
+        job, name = self._job, f"{label}-{token_of(self._token, index, transposed, dtype.str)}"
         for x in self._arrays:
             graph.depend_on(x.name, x.dask)
         leaves = [self._leaf(i) for i in range(self._arrays[0].numblocks[0])]
@@ -86,13 +88,13 @@ class UnsizedFactorisation:
         ]
         parts = tree.finish(job.finish, Tag(EAGER, job.memory, Cost()), *small)
         parts = tree.signed(job.finish, parts, job.dtype, job.memory) if long or len(chunks) == 2 else parts
-        shape, order = tuple(map(sum, chunks)), -1 if turned else 1
+        shape, order = tuple(map(sum, chunks)), -1 if transposed else 1
         if not long:
             key, tag = (name, *[0] * len(shape)), Tag(EAGER, job.memory, Cost())
             graph.add(key, tag, _checked, shape, Task(None, tasks.pick, parts, index, shape, dtype))
         for i, share in enumerate(tree.shares(parts) if long else ()):
             key = (name, *(i, 0)[: len(shape)][::order])
-            tile = Task(None, tasks.long_tile, None, turned, len(shape), List(leaves[i].leaf, share))
+            tile = Task(None, tasks.long_tile, None, transposed, len(shape), List(leaves[i].leaf, share))
             tile = Task(None, np.asarray, tile, dtype)
             promised = (math.nan, *shape[::order][1:])[::order]
             graph.add(key, Tag(in_turn(i, len(leaves)), job.memory, Cost()), _checked, promised, tile)
@@ -115,7 +117,7 @@ def _leaf_of(job: _Job, number: int, *arrays: list[Matrix]) -> Leaf:
     for name, blocks in zip(job.names, arrays, strict=True):
         grid = grid_of([[m], [block.shape[1] for block in blocks]])
         source = Blocks(name, grid, np.result_type(*blocks), lazy=False)
-        parts.append(Part(Operand.of(source), f"block {number} of {name}", job.turned))
+        parts.append(Part(Operand.of(source), f"block {number} of {name}", job.transposed))
         inputs |= {(name, 0, j): block for j, block in enumerate(blocks)}
     if isinstance(job.finish, Svd) and job.finish.has_ones:
         parts.append(Part(Operand.full((m, 1), 1, job.dtype), "ones"))

@@ -20,7 +20,7 @@ from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.layout import Footprint, Layout, too_small
 from daskblas.core.meter import holding, phase
-from daskblas.core.predict import Work, is_single
+from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.core.units import Units
 from daskblas.engine.copy_plan import plan_copy
@@ -121,7 +121,7 @@ class Steps:
         self._below = below
         [side] = g.largest((plan.rows,))
         caveat = "a factorisation's steps are timed as products, which are quicker"
-        self._work = Work("gemm", side, is_single(stage.dtype), caveat=caveat)
+        self._work = KernelCall("gemm", side, is_single(stage.dtype), caveat=caveat)
         self._refs: list[TaskRef] = []
         self._runs: dict[Any, TaskRef] = {}
         self.are_left_out = graph.may_sketch and g.count((plan.rows, plan.cols)) > _MOST_TILES_AT_ONCE
@@ -262,9 +262,11 @@ class Outcome:
         for i, tile in enumerate(g.boxes(plan.tiles)):
             if (box := sink.still_needed(tile)) is not None:
                 # Dask would give them all to the worker that holds the seal.
-                home = None if sealed.held_bytes else i % machine.slots / machine.slots
+                affinity = None if sealed.held_bytes else i % machine.slots / machine.slots
                 cost = sealed.cost(self.view.reads(sealed.grid, box))
-                tag = Tag(in_turn(i, g.count(plan.tiles)), plan.task_memory + reserved, cost, home=home)
+                tag = Tag(
+                    in_turn(i, g.count(plan.tiles)), plan.task_memory + reserved, cost, affinity=affinity
+                )
                 args = sealed.desk, sealed.grid, self.view, box, self.dtype, sealed.ref
                 part = Tile((name, i), box, write_lanes=plan.write_lanes, may_be_chunk=True)
                 sink.add(graph, part, tag, _extract, *args)

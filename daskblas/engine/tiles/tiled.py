@@ -25,11 +25,11 @@ SCALE = "scale"
 
 
 class Place(NamedTuple):
-    """A tile, cut or padded with zeros to `shape`; if `turned`, its conjugate transpose."""
+    """A tile, cut or padded with zeros to `shape`; if `transposed`, its conjugate transpose."""
 
     name: Name
     shape: tuple[int, int]
-    turned: bool = False
+    transposed: bool = False
 
     @property
     def size(self) -> int:
@@ -46,7 +46,7 @@ class Tiled:
 
     grid: g.Grid
     names: Mapping[tuple[int, int], Name]
-    turned: bool = False
+    transposed: bool = False
 
     @classmethod
     def named(cls, label: str, grid: g.Grid) -> Tiled:
@@ -66,7 +66,7 @@ class Tiled:
 
     @property
     def adjoint(self) -> Tiled:
-        return Tiled(self.grid[::-1], {(j, i): x for (i, j), x in self.names.items()}, not self.turned)
+        return Tiled(self.grid[::-1], {(j, i): x for (i, j), x in self.names.items()}, not self.transposed)
 
     def with_rows(self, edges: g.Edges) -> Tiled:
         """Cut off, or padded with zeros."""
@@ -75,7 +75,7 @@ class Tiled:
     def __getitem__(self, index: tuple[int, int]) -> Place:
         (i, j), (down, across) = index, self.grid
         return Place(
-            self.names.get(index, ZERO), (down[i + 1] - down[i], across[j + 1] - across[j]), self.turned
+            self.names.get(index, ZERO), (down[i + 1] - down[i], across[j + 1] - across[j]), self.transposed
         )
 
     def column(self, j: int, rows: Iterable[int] | None = None) -> list[Place]:
@@ -100,13 +100,13 @@ class Bench(Board):
             return np.zeros(place.shape, self.dtype)
         tile, shape = (
             np.empty(self.tiles[place.name].shape, self.dtype),
-            place.shape[:: -1 if place.turned else 1],
+            place.shape[:: -1 if place.transposed else 1],
         )
         self.read_into(place.name, tile, last)
         if tile.shape != shape:
             tile = tile[: shape[0], : shape[1]]
             tile = np.pad(tile, [(0, want - have) for want, have in zip(shape, tile.shape, strict=True)])
-        return tile.conj().T if place.turned else tile
+        return tile.conj().T if place.transposed else tile
 
     def read_into(self, name: Name, out: Matrix, last: bool = False) -> None:
         with phase("read"):

@@ -149,8 +149,8 @@ def divided(work: Work, label: str, t: Tiled, b: Tiled) -> Tiled:
     out = Tiled.named(label, b.grid)
     for j in b.cols:
         jobs = []
-        for i in b.rows[:: 1 if t.turned else -1]:
-            met = b.rows[:i] if t.turned else b.rows[i + 1 :]
+        for i in b.rows[:: 1 if t.transposed else -1]:
+            met = b.rows[:i] if t.transposed else b.rows[i + 1 :]
             jobs.append((out[i, j], b[i, j], t[i, i], [(t[i, k], out[k, j]) for k in met]))
         reads = [x for _, first, diagonal, pairs in jobs for x in (first, diagonal, *(x for x, _ in pairs))]
         cost = work.moved(y.size for *_, pairs in jobs for _, y in pairs)
@@ -163,7 +163,7 @@ def _divide(bench: Bench, jobs: list[tuple[Place, Place, Place, Pairs]]) -> None
     for out, start, diagonal, pairs in jobs:
         tile, block = _summed(bench, start, pairs, -1), bench.read(diagonal)
         np.fill_diagonal(block, np.where(block.diagonal() == 0, 1, block.diagonal()))
-        triangles.divide(tile, block, left=True, lower=diagonal.turned)
+        triangles.trsm(tile, block, left=True, lower=diagonal.transposed)
         if math.isnan(triangles.frobenius(tile)):
             raise LinAlgError("the solution overflows: scale a up, or give a larger cut-off")
         bench.put(out.name, tile)

@@ -114,7 +114,7 @@ class Work:
         given: Sequence[tuple[Operand, g.Box]] = (),
         turn: float = 0,
         memory: int = 0,
-        home: float | None = None,
+        affinity: float | None = None,
     ) -> TaskRef:
         """function(bench, *args). Steps go by `turn`, from 0 to 1.
 
@@ -132,7 +132,7 @@ class Work:
         step = _Step(f"{self._identity[:12]} {label} {number}", function, args, self._gates, carries)
         ref = self.graph.add(
             (f"{self.routine}-{label}-{self._token}", number),
-            Tag(-EAGER * turn, max(memory, self.plan.task_memory), cost, home=home),
+            Tag(-EAGER * turn, max(memory, self.plan.task_memory), cost, affinity=affinity),
             _perform,
             self._desk if self.root else self._loading_desk,
             step,
@@ -154,7 +154,7 @@ class Work:
 
     def seal(self, label: str, grid: g.Grid, matrix: Tiled | None, facts: Mapping[str, str]) -> Sealed:
         """End with `matrix` as the sheet `RESULT`, and with these facts, by their new kinds."""
-        assert matrix is None or not matrix.turned
+        assert matrix is None or not matrix.transposed
         tiles = {(RESULT, *index): name for index, name in matrix.names.items()} if matrix else {}
         call = _sealed, self._desk, f"{self._identity[:12]} {label}", tiles, facts, *self._refs
         ref = add_seal(self.graph, self.routine, token_of(self._token, label), 0, *call)

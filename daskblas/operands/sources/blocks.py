@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from daskblas.core.grid import Box, Grid, Shape, as_view, count, largest, overlaps, part, shape_of
 from daskblas.core.layout import Footprint
 from daskblas.errors import DtypeError, ShapeError
-from daskblas.kernels.cuda import is_device_array, on_device, on_host
+from daskblas.kernels.cuda.backend import is_device_array, on_device, on_host
 from daskblas.operands.source import ON_CLIENT, Inputs, Source
 from daskblas.storage.lanes import for_each
 

@@ -19,7 +19,7 @@ from dask.layers import ArraySliceDep
 from dask.task_spec import DataNode, TaskRef
 
 from daskblas.core.grid import Grid, grid_of, lengths
-from daskblas.kernels.cuda import is_device_array
+from daskblas.kernels.cuda.backend import is_device_array
 from daskblas.operands.expression import Leaf, Operand, walk
 from daskblas.operands.opened import opened_operand
 from daskblas.operands.results import ResultLayer

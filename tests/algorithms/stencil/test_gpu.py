@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskblas
-from daskblas.kernels import cuda_stencil
+from daskblas.kernels.cuda import stencil as cuda_stencil
 from daskblas.kernels.window import Blocking, device_blocking
 from tests import standin
 from tests.helpers import assert_same, budget, load, store, values

@@ -245,7 +245,7 @@ def test_numba_is_imported_by_the_first_task_and_loads_its_code_from_disk():
         x = daskblas.jacobi([0.0, 0.0, 1.0], 1)
         assert "numba" not in sys.modules
         x.compute()
-        from daskblas.kernels.stencil_loops import sweep
+        from daskblas.kernels.cpu.stencil_loops import sweep
         assert sweep.stats.cache_hits and not sweep.stats.cache_misses and sweep.targetoptions["nogil"]
     """
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -13,7 +13,7 @@ from daskblas import linalg
 from daskblas.algorithms.tsqr import graph as tsqr
 from daskblas.errors import LinAlgError
 from daskblas.kernels import finishes
-from daskblas.kernels.threads import blas_threads_at_most
+from daskblas.kernels.cpu.threads import blas_threads_at_most
 from tests.helpers import assert_same, load, store, values
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Shape
 from daskblas.kernels import stencil
-from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.cuda.backend import Cuda
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.stencil import SLOTS, Acceleration, Rule, active_boxes, flat, window_axis
 from daskblas.kernels.window import Blocking, device_blocking
@@ -25,7 +25,7 @@ _REGION_BYTES = 20480  # two of these, and the sums, fit the 48 kB of shared mem
 def kernel_source(dtype: np.dtype[Any]) -> tuple[str, str, tuple[str, ...]]:
     """The code, the kernel's name and the compiler's options."""
     real, cells = "float" if dtype.itemsize == 4 else "double", _REGION_BYTES // dtype.itemsize
-    code = (files("daskblas.kernels") / "stencil.cu").read_text("utf-8")
+    code = (files("daskblas.kernels.cuda") / "stencil.cu").read_text("utf-8")
     return code, "sweep", (f"-DREAL={real}", f"-DCELLS={cells}", f"-DTHREADS={_THREADS}")
 
 

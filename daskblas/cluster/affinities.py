@@ -26,7 +26,7 @@ class _Tile:
                 task.worker_restrictions, task.annotations[HOME] = {address}, True
 
 
-class Homes:
+class Affinities:
     """The tiles of one graph. Tasks and workers are the scheduler's states of them."""
 
     def __init__(self, tasks: Iterable[Any]) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from daskblas.kernels.backend import Array, Buffer
 from daskblas.kernels.blocks import gather
-from daskblas.kernels.cuda import Cuda
+from daskblas.kernels.cuda.backend import Cuda
 from daskblas.kernels.householder import Matrix, Node
 
 

@@ -37,13 +37,13 @@ def on_device(values: NDArray[Any]) -> Array:
     """A CuPy copy that any stream may use at once."""
     cupy = importlib.import_module("cupy")
     values = values.astype(values.dtype.newbyteorder("="), copy=False)
-    turned = values.flags.f_contiguous and not values.flags.c_contiguous
+    transposed = values.flags.f_contiguous and not values.flags.c_contiguous
     with phase("device"):
-        array = cupy.empty(values.shape, values.dtype, "F" if turned else "C")
+        array = cupy.empty(values.shape, values.dtype, "F" if transposed else "C")
         if values.size:
             # `set` would give a scalar an axis, and let go of a contiguous copy before the transfer ends.
-            flat = np.ascontiguousarray(values.T if turned else values).reshape(-1)
-            (array.T if turned else array).reshape(-1).set(flat)
+            flat = np.ascontiguousarray(values.T if transposed else values).reshape(-1)
+            (array.T if transposed else array).reshape(-1).set(flat)
             cupy.cuda.get_current_stream().synchronize()
     return array
 

@@ -1,0 +1,1 @@
+"""Kernels on the host, through BLAS, LAPACK and Numba."""
