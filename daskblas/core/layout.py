@@ -1,12 +1,12 @@
-"""What it costs to read an operand, or to deliver a result, box by box."""
+"""What a planner knows of its operands and its output, and how it chooses a plan or refuses."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -22,29 +22,30 @@ SLAB = 2**15
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """The units (stored chunks, or Dask's) of one source, as they lie under each axis of an operand.
+    """The chunks of one source (stored ones, or Dask's blocks), as they lie under the axes of an operand.
 
-    `item_bytes` is the size of a unit of length 1 everywhere.
+    To read any part of a chunk is to fetch all of it. A chunk takes `item_bytes` times the product of its
+    lengths along `axes`.
     """
 
     source: str
     axes: tuple[Units, ...]
     item_bytes: float
     held: int = 0
-    """If the units are Dask dependencies, no store is read, and a task needs room for this many copies."""
+    """If the chunks are Dask dependencies, no store is read, and a task needs room for this many copies."""
     buffer_bytes: int = 0
     """Memory that one fetch in flight takes."""
     requests: float = 1
-    """For a unit that counts 1 along every axis."""
+    """How many requests one chunk takes."""
     computed: bool = False
-    """The units are made by the task. That is priced as reading them, but moves nothing."""
+    """The chunks are made by the task. That is priced as reading them, but moves nothing."""
 
     @property
     def grid(self) -> Grid:
         return tuple(axis.edges for axis in self.axes)
 
     def reach(self, axes: range, cuts: Grid) -> tuple[float, float, float]:
-        """Over the boxes of `cuts` on `axes`: all units met, all their volume, and the most for one box."""
+        """What the boxes of `cuts`, on `axes`, fetch: chunks in all, elements in all, most for one box."""
         units = volume = most = 1.0
         for axis, edges in zip(axes, cuts, strict=True):
             counts, lengths, longest = self.axes[axis].reach(edges)
@@ -65,11 +66,11 @@ class Footprint:
         return Cost(bytes_read=round(volume * self.item_bytes), requests=round(units * self.requests))
 
     def cut(self, pieces: Grid) -> Footprint:
-        """For a reader that takes each box of `pieces` on its own."""
+        """The footprint for a reader that fetches each box of `pieces` on its own."""
         return self if self.held else replace(self, axes=tuple(map(Units.cut, self.axes, pieces)))
 
     def spanning(self, lengths: Mapping[int, int]) -> Footprint:
-        """With new lengths for some axes, any part of which needs all that lay along the old one."""
+        """That of a reduction: these axes get new lengths, and any part needs all of the old axis."""
         axes = list(self.axes)
         for i, length in lengths.items():
             axes[i] = replace(
@@ -126,17 +127,10 @@ class Layout:
         """What reading each box of `cuts` fetches from stores, or makes in their place."""
         return sum(f.reach(range(len(cuts)), cuts)[1] * f.item_bytes for f in self.footprints if not f.held)
 
-    def bytes_once(self) -> dict[str, int]:
-        """By source, the stored bytes under the operand."""
-        once: dict[str, int] = {}
-        for f in self.footprints:
-            once[f.source] = max(once.get(f.source, 0), f.cost(outline(whole(self.shape))).bytes_read)
-        return once
-
 
 @dataclass(frozen=True)
 class Target:
-    """Where tiles go. They begin and end on `grid`."""
+    """The output as a planner sees it. Tiles must begin and end on `grid`."""
 
     grid: Grid
     tile_copies: int = 1
@@ -145,16 +139,44 @@ class Target:
     """Memory that one write in flight takes."""
 
     def transposed(self, axes: Shape) -> Target:
-        return Target(tuple(self.grid[axis] for axis in axes), self.tile_copies, self.buffer_bytes)
+        return replace(self, grid=tuple(self.grid[axis] for axis in axes))
 
 
 def bytes_once(*layouts: Layout) -> int:
     """The bytes that reading every stored input once takes."""
     once: dict[str, int] = {}
     for layout in layouts:
-        for source, nbytes in layout.bytes_once().items():
-            once[source] = max(once.get(source, 0), nbytes)
+        for f in layout.footprints:
+            once[f.source] = max(once.get(f.source, 0), f.cost(outline(whole(layout.shape))).bytes_read)
     return sum(once.values())
+
+
+class Candidate(Protocol):
+    @property
+    def task_memory(self) -> float: ...
+
+
+C = TypeVar("C", bound=Candidate)
+
+
+def cheapest(
+    groups: Iterable[Sequence[C]],
+    price: Callable[[C], Any],
+    machine: Machine,
+    target: Target,
+    *layouts: Layout,
+) -> C:
+    """The cheapest candidate that fits a task's memory, from the first group that has any.
+
+    A planner lists its quick ways first and its lean ones last. Later groups are made only if they are
+    needed, and only what fits is priced. If nothing fits, the `BudgetError` states the least that would.
+    """
+    needed = math.inf
+    for group in groups:
+        if fitting := [x for x in group if x.task_memory <= machine.memory]:
+            return min(fitting, key=price)
+        needed = min([needed, *(x.task_memory for x in group)])
+    raise too_small(needed, machine, target, *layouts)
 
 
 def too_small(needed: float, machine: Machine, target: Target, *layouts: Layout) -> BudgetError:

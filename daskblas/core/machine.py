@@ -16,6 +16,7 @@ DEVICE_COPIES = 2
 """On a GPU a task takes at most this many times its planned memory: little there works in place."""
 _TASKS_PER_MIXED_SLOT = 4
 MOST_LANES = 16
+"""A lane is one request to a store that is in flight."""
 LONGEST_TASK_SECONDS = 240
 """Planners keep tasks shorter than this, at the machine's rates, since a kill loses the unfinished ones."""
 ABOUT_AS_QUICK = 1.025
@@ -27,8 +28,8 @@ _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is bette
 class Machine:
     """`slots` tasks run at once, each with `memory` bytes of arrays.
 
-    The rates are per slot. They only rank plans against each other, so typical values serve if none were
-    measured.
+    A slot is one thread of one worker. The speeds are those of one slot, and `predict.seconds` prices work
+    with them. They only rank plans against each other, so typical values serve if none were measured.
     """
 
     memory: int
@@ -62,7 +63,7 @@ class Machine:
         )
 
     def for_stores(self, kinds: set[str]) -> Machine:
-        """Typical values say more about a store than those that were measured on another kind."""
+        """The machine for work on these kinds of store. Typical speeds replace those of another kind."""
         if self.rates is None or kinds <= {self.rates.store}:
             return self
         return replace(
@@ -73,13 +74,13 @@ class Machine:
 
     @property
     def steady_device(self) -> Device:
-        """For tasks that must all round alike."""
+        """One device for tasks that must all round alike, where "auto" would let each choose."""
         if self.device != "auto":
             return self.device
         return "gpu" if self.gpu_slots >= self.slots else "cpu"
 
     def balanced(self) -> Machine:
-        """For cutting work into tasks. Unequal slots need several each, so that quick ones do more."""
+        """The machine to cut work for. If only some slots have GPUs, more tasks let those do more."""
         mixed = 0 < self.gpu_slots < self.slots
         return replace(self, slots=self.slots * _TASKS_PER_MIXED_SLOT, gpu_slots=0) if mixed else self
 

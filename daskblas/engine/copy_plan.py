@@ -1,4 +1,4 @@
-"""The tiling that carries any operand to an output."""
+"""The plan for copying any operand to an output, tile by tile."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass
 
 from daskblas.core import grid as g
-from daskblas.core.layout import Layout, Target, too_small
+from daskblas.core.layout import Layout, Target, cheapest
 from daskblas.core.limits import with_graph
 from daskblas.core.machine import Machine
+from daskblas.core.predict import seconds
 
 _LARGEST_USEFUL_TILE = 64 * 2**20  # beyond this a tile saves no overhead worth its memory
 _ROUND_TRIPS_SECONDS = 0.03  # a task's link idles while it waits for its first byte and for its last answer
@@ -33,28 +34,23 @@ def plan_copy(source: Layout, item_bytes: int, target: Target, machine: Machine)
     )
     bases = dict.fromkeys([target.grid, spanning, g.common([target.grid, source.grids[0]])])
     tilings = list(dict.fromkeys(tiles for base in bases for tiles in g.groupings(base, 12)))
-    for lanes in ((machine.lanes(source.buffer_bytes), machine.lanes(target.buffer_bytes)), (1, 1)):
-        plans = [CopyPlan(x, *lanes, _memory(source, item_bytes, target, x, *lanes)) for x in tilings]
-        if fitting := [plan for plan in plans if plan.task_memory <= machine.memory]:
-            return min(fitting, key=lambda plan: _seconds(source, item_bytes, target, plan.tiles, machine))
-    raise too_small(min(plan.task_memory for plan in plans), machine, target, source)
 
+    def plan(tiles: g.Grid, read_lanes: int, write_lanes: int) -> CopyPlan:
+        elements = math.prod(g.largest(tiles))
+        moving = max(source.reading_bytes(elements, read_lanes), write_lanes * target.buffer_bytes)
+        memory = elements * item_bytes + source.held_bytes(tiles) + moving
+        return CopyPlan(tiles, read_lanes, write_lanes, math.ceil(memory))
 
-def _memory(
-    source: Layout, item_bytes: int, target: Target, tiles: g.Grid, readers: int, writers: int
-) -> int:
-    elements = math.prod(g.largest(tiles))
-    moving = max(source.reading_bytes(elements, readers), writers * target.buffer_bytes)
-    return math.ceil(elements * item_bytes + source.held_bytes(tiles) + moving)
+    def price(plan: CopyPlan) -> float:
+        tiles, count, moved = plan.tiles, g.count(plan.tiles), float(math.prod(source.shape) * item_bytes)
+        moved += sum(f.reach(range(len(tiles)), tiles)[1] * f.item_bytes for f in source.footprints)
+        each = seconds(machine, stored=moved / count, tasks=1)
+        if target.buffer_bytes:  # a store
+            each += _ROUND_TRIPS_SECONDS
+        oversize = math.prod(g.largest(tiles)) * item_bytes > _LARGEST_USEFUL_TILE
+        # Half a tile more stands for the slots that idle at the end, and favours small tiles among equals.
+        return with_graph((g.ceil_div(count, machine.slots) + 0.5) * each * (1.1 if oversize else 1), count)
 
-
-def _seconds(source: Layout, item_bytes: int, target: Target, tiles: g.Grid, machine: Machine) -> float:
-    moved = float(math.prod(source.shape) * item_bytes)
-    moved += sum(f.reach(range(len(tiles)), tiles)[1] * f.item_bytes for f in source.footprints)
-    count = g.count(tiles)
-    seconds = moved / machine.store_bytes_per_second / count + machine.task_seconds
-    if target.buffer_bytes:  # a store
-        seconds += _ROUND_TRIPS_SECONDS
-    oversize = math.prod(g.largest(tiles)) * item_bytes > _LARGEST_USEFUL_TILE
-    # Half a tile more stands for the slots that idle at the end, and favours small tiles among equals.
-    return with_graph((g.ceil_div(count, machine.slots) + 0.5) * seconds * (1.1 if oversize else 1), count)
+    quick, lean = (machine.lanes(source.buffer_bytes), machine.lanes(target.buffer_bytes)), (1, 1)
+    groups = ([plan(tiles, *lanes) for tiles in tilings] for lanes in (quick, lean))
+    return cheapest(groups, price, machine, target, source)

@@ -15,9 +15,9 @@ from hypothesis import strategies as st
 import daskblas
 from daskblas.cli import main
 from daskblas.cluster.machine import current_machine
-from daskblas.core.predict import Step, makespan
 from daskblas.core.rates import KERNELS, PRICES, Price, Rates
 from daskblas.core.summary import side_by_side
+from daskblas.engine.forecast import TimedTask, makespan
 from daskblas.errors import UsageError
 from tests.helpers import assert_same, budget, load, store, values
 
@@ -123,7 +123,7 @@ def test_a_schedule_lies_within_grahams_bounds(data, slots):
     steps, paths = [], []
     for i in range(data.draw(st.integers(1, 20))):
         after = data.draw(st.lists(st.integers(0, i - 1), unique=True, max_size=3)) if i else []
-        steps.append(Step(data.draw(st.integers(0, 9)), data.draw(st.integers(0, 3)), after))
+        steps.append(TimedTask(data.draw(st.integers(0, 9)), data.draw(st.integers(0, 3)), after))
         paths.append(steps[-1].seconds + max((paths[j] for j in after), default=0))
     total = sum(step.seconds for step in steps)
     assert max(total / slots, *paths) <= makespan(steps, slots) <= total / slots + max(paths)

@@ -18,8 +18,9 @@ import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.grid import Edges, Grid
-from daskblas.core.layout import Layout, Target, bytes_once, too_small
+from daskblas.core.layout import Layout, Target, bytes_once, cheapest
 from daskblas.core.machine import LONGEST_TASK_SECONDS, Machine
+from daskblas.core.predict import seconds
 from daskblas.kernels.buffers import KERNEL_ROWS, padding
 from daskblas.kernels.gemm import ItemBytes
 
@@ -47,11 +48,14 @@ _MOST_LINKS = 50_000  # in all; a graph of more would take minutes to build and 
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
 _BLAS_DEPTH = 512  # and gains nothing from deeper panels
 _THRIFT = 0.1  # a store is shared and billed: 10% less traffic is worth 1% more time
+# The decisions. A tile's sum is cut into `splits` chains, and each chain into `links` tasks.
 _BATCH, _ROWS, _COLS, _PANELS, _STRIP, _SPLITS, _LINKS = range(7)
 
 
 @dataclass(frozen=True)
 class GemmProblem:
+    """All that the planner knows of a product. With `symmetric`, one triangle of C gives the other."""
+
     a: Layout
     b: Layout
     c: Layout | None
@@ -68,12 +72,23 @@ class GemmProblem:
         return self.batch_ndim, len(self.a.shape) - shared, len(self.b.shape) - shared
 
     @property
-    def inner_shape(self) -> g.Shape:
-        return self.a.shape[len(self.a.shape) - self.inner_ndim :]
+    def layouts(self) -> list[Layout]:
+        return [x for x in (self.a, self.b, self.c) if x is not None]
+
+    @property
+    def terms(self) -> float:
+        """The multiply-adds, without regard to symmetry."""
+        batch, _, cols = self.ndims
+        return float(math.prod(self.a.shape)) * math.prod(self.b.shape[batch : batch + cols])
 
 
 @dataclass(frozen=True)
 class GemmPlan:
+    """`batch`, `rows` and `cols` cut C into tiles, and `panels` cuts the inner axes.
+
+    Its `repr` is hashed into the names of partial results, so a rerun needs it to stay as it is.
+    """
+
     batch: Grid
     rows: Grid
     cols: Grid
@@ -88,13 +103,15 @@ class GemmPlan:
     triangular: bool
     """Only tiles on and below the diagonal are computed."""
     prefetch: bool
+    """The next panel and strip are read while the kernel runs."""
     read_lanes: int
+    """How many requests a reader may have in flight."""
     write_lanes: int
     task_memory: int
     early_lanes: int = field(default=0, repr=False)
     """Writes that fit beside the last panel, in the memory with which B was read."""
     strips_ahead: int = field(default=1, repr=False)
-    """Strips of A wait their turn on a link with B's next panel, so spare memory goes to a longer queue."""
+    """How many strips of A are read ahead. They share the network with B, so spare memory goes here."""
 
     def describe(self) -> str:
         rows, cols, depth = (math.prod(g.largest(grid)) for grid in (self.rows, self.cols, self.panels))
@@ -106,26 +123,20 @@ class GemmPlan:
 
 def plan_gemm(problem: GemmProblem, target: Target, machine: Machine) -> GemmPlan:
     """The quickest plan that fits. `target` is in the axis order (batch, rows, cols)."""
-    needed, machine = math.inf, machine.balanced()
-    for prefetch in (True, False):
-        searches = [_Search(problem, target, machine, False, prefetch)]
-        if problem.symmetric:
-            searches.insert(0, _Search(problem, target, machine, True, prefetch))
-        best = min(searches, key=lambda search: search.price.min())
-        if np.isfinite(best.price.min()):
-            return best.plan()
-        needed = min(needed, *(search.memory.min() for search in searches))
-    raise too_small(needed, machine, target, *filter(None, (problem.a, problem.b, problem.c)))
+    machine, shapes = machine.balanced(), (True, False) if problem.symmetric else (False,)
+    groups = (
+        [_Search(problem, target, machine, triangular, prefetch) for triangular in shapes]
+        for prefetch in (True, False)
+    )
+    return cheapest(groups, lambda search: search.price.min(), machine, target, *problem.layouts).plan()
 
 
 def lower_bound_bytes(problem: GemmProblem, machine: Machine) -> int:
     """2mnk/√M elements (n²k/√(2M) for A·Aᵀ), and never less than reading the inputs once."""
-    a, b = problem.a, problem.b
-    terms = math.prod(a.shape) * math.prod(b.shape[problem.batch_ndim :][: problem.ndims[2]])
-    stored_item = math.sqrt(math.prod(bytes_once(x) / math.prod(x.shape) for x in (a, b)))
+    stored_item = math.sqrt(math.prod(bytes_once(x) / math.prod(x.shape) for x in (problem.a, problem.b)))
     factor = math.sqrt(0.5) if problem.symmetric else 2
-    leading = factor * terms * stored_item / math.sqrt(machine.memory / problem.items.tile)
-    return max(int(leading), bytes_once(*filter(None, (a, b, problem.c))))
+    leading = factor * problem.terms * stored_item / math.sqrt(machine.memory / problem.items.tile)
+    return max(int(leading), bytes_once(*problem.layouts))
 
 
 class _Options:
@@ -143,7 +154,11 @@ def _spread(values: Any, dimension: int) -> Any:
 
 
 def _reach(layout: Layout, *options: _Options) -> list[tuple[int, Any, Any, list[Any], list[Any]]]:
-    """Per footprint: copies held, item bytes, units met; by decision, the volume in all and at most."""
+    """`Footprint.reach` for every candidate.
+
+    For each footprint: its `held` and `item_bytes`, the requests, and for each of `options` the elements
+    that are fetched in all and for one box at most.
+    """
     found = []
     for f in layout.footprints:
         units, totals, peaks, start = f.requests, [], [], 0
@@ -175,27 +190,24 @@ def _panellings(preferred: Sequence[Grid], machine: Machine, tight: bool) -> lis
 
 
 class _Search:
-    """The memory and the time of every candidate."""
+    """The `memory` and the `price` of every candidate. `task_memory` is that of the leanest."""
 
     def __init__(
         self, problem: GemmProblem, target: Target, machine: Machine, triangular: bool, prefetch: bool
     ) -> None:
         self.problem, self.target, self.machine = problem, target, machine
         self.triangular, self.prefetch = triangular, prefetch
-        layouts = [x for x in (problem.a, problem.b, problem.c) if x is not None]
-        self.read_lanes = machine.lanes(max(x.buffer_bytes for x in layouts)) if prefetch else 1
+        self.read_lanes = machine.lanes(max(x.buffer_bytes for x in problem.layouts)) if prefetch else 1
         self.write_lanes = machine.lanes(target.buffer_bytes) if prefetch else 1
-        self._list_candidates(held=any(f.held for x in layouts for f in x.footprints))
+        self._list_candidates(held=any(f.held for x in problem.layouts for f in x.footprints))
         self.a_reach = _reach(problem.a, self.batch, self.rows, self.panels)
         self.b_reach = _reach(problem.b, self.batch, self.cols, self.panels)
         self.c_reach = _reach(problem.c, self.batch, self.rows, self.cols) if problem.c else []
-        self.memory = self._memory()
         longest = np.maximum(np.maximum(self.rows.size, self.cols.size), self.panels.size)
-        fits = (self.memory <= machine.memory) & (longest <= _LONGEST_SIDE)
-        traffic = self._traffic_seconds()
-        self.price = np.where(
-            fits, self._seconds(traffic) * (traffic + machine.task_seconds) ** _THRIFT, np.inf
-        )
+        self.memory = np.maximum(self._memory(), np.where(longest > _LONGEST_SIDE, machine.memory + 1, 0))
+        self.task_memory, traffic = self.memory.min(), self._traffic_seconds()
+        price = self._seconds(traffic) * (traffic + machine.task_seconds) ** _THRIFT
+        self.price = np.where(self.memory <= machine.memory, price, np.inf)
 
     def _list_candidates(self, held: bool) -> None:
         a, b, allowed, slots = self.problem.a, self.problem.b, self.target.grid, self.machine.slots
@@ -223,6 +235,7 @@ class _Search:
         wanted = [np.ones_like(even), np.maximum(1, slots // self.tiles), np.ceil(slots / self.tiles), even]
         per_chain = np.ceil(self.panels.count / np.concatenate(wanted, axis=_SPLITS))
         self.splits = np.ceil(self.panels.count / per_chain)
+        # Dask's blocks are all in memory before a task starts, so it may have to take few panels.
         links = _spread((1, 2, 4, 16, 64, 2**62) if held else (1,), _LINKS)
         self.panels_per_task = np.minimum(np.ceil(per_chain / links), self._most_panels())
         self.links = np.ceil(per_chain / self.panels_per_task)
@@ -231,17 +244,13 @@ class _Search:
     def _most_panels(self) -> Any:
         """As many as a task gets through in a few minutes."""
         problem, machine, items = self.problem, self.machine, self.problem.items
-        flops = (
-            problem.flops_per_term
-            * float(math.prod(problem.a.shape))
-            * math.prod(problem.b.shape[problem.batch_ndim :][: problem.ndims[2]])
-        )
-        if flops / (1 + self.triangular) / machine.flops_per_second > _MOST_LINKS * LONGEST_TASK_SECONDS:
+        in_all = seconds(machine, flops=problem.flops_per_term * problem.terms / (1 + self.triangular))
+        if in_all > _MOST_LINKS * LONGEST_TASK_SECONDS:
             return np.inf
-        computing = self.rows.size * self.cols.size * problem.flops_per_term / machine.flops_per_second
-        reading = (self.rows.size * items.a + self.cols.size * items.b) / machine.store_bytes_per_second
-        seconds = self.batch.size * self.panels.size * np.maximum(computing, reading)
-        return np.maximum(1, LONGEST_TASK_SECONDS // seconds)
+        computing = seconds(machine, flops=self.rows.size * self.cols.size * problem.flops_per_term)
+        reading = seconds(machine, stored=self.rows.size * items.a + self.cols.size * items.b)
+        per_panel = self.batch.size * self.panels.size * np.maximum(computing, reading)
+        return np.maximum(1, LONGEST_TASK_SECONDS // per_panel)
 
     def _memory(self) -> Any:
         problem, items, tile = self.problem, self.problem.items, self.tile_bytes
@@ -253,10 +262,8 @@ class _Search:
             b_reading = np.maximum(b_reading, problem.a.reading_bytes(panel, self.read_lanes))
         self.b_reading, self.strip_bytes = b_reading, strip * items.a
         buffers = strip * items.a + panel * items.b
-        kernel = (strip + panel) * items.panel_temporary
-        kernel = kernel + tile / items.tile * items.tile_temporary * np.minimum(
-            1, KERNEL_ROWS / self.rows.size
-        )
+        in_hand = tile / items.tile * items.tile_temporary * np.minimum(1, KERNEL_ROWS / self.rows.size)
+        kernel = (strip + panel) * items.panel_temporary + in_hand
         if self.prefetch:
             streaming = 2 * buffers + a_reading + b_reading + kernel
         else:
@@ -282,23 +289,20 @@ class _Search:
         traffic: Any = 0.0
         repeats = ((n + 1) / 2, (n - 1) / 2) if self.triangular else (self.cols.count, n)
         for reach, times in zip((self.a_reach, self.b_reach, self.c_reach), (*repeats, 1), strict=True):
-            for held, item, units, totals, _ in reach:
-                rate = machine.link_bytes_per_second if held else machine.store_bytes_per_second
-                traffic = traffic + times * (
-                    item * math.prod(totals) / rate + units * machine.request_seconds
-                )
+            for held, item, requests, totals, _ in reach:
+                moved = {"sent" if held else "stored": item * math.prod(totals)}
+                traffic = traffic + times * seconds(machine, requests=requests, **moved)
         return traffic
 
     def _seconds(self, traffic: Any) -> Any:
         problem, machine, n = self.problem, self.machine, self.rows.count
         nb, nr, nc = problem.ndims
-        terms = float(math.prod(problem.a.shape)) * math.prod(problem.b.shape[nb : nb + nc])
         overhead = _PACKING * (
             1 / np.minimum(self.panels.size, _BLAS_DEPTH) + 1 / self.strip_rows + 1 / self.cols.size
         )
-        compute = terms * problem.flops_per_term / machine.flops_per_second * (1 + overhead)
+        compute = seconds(machine, flops=problem.terms * problem.flops_per_term) * (1 + overhead)
         steps = self.tiles * self.panels.count * self.rows.size / self.strip_rows
-        work = traffic + (compute / 2 if self.triangular else compute) + steps * machine.step_seconds
+        work = traffic + (compute / 2 if self.triangular else compute) + seconds(machine, steps=steps)
 
         # The run lasts as long as the busiest slot: whole rounds of tiles, one of them the largest.
         chains = self.tiles * self.splits
@@ -310,12 +314,11 @@ class _Search:
         else:
             share = (np.ceil(chains / machine.slots) - 1) / chains + largest
 
-        moving = self.tile_bytes / machine.link_bytes_per_second
+        moving = seconds(machine, sent=self.tile_bytes)
         first_read = self.batch.size * (self.strip_rows + self.cols.size) * self.panels.size * problem.items.a
-        per_task = machine.task_seconds + first_read / machine.store_bytes_per_second
-        per_chain = self.links * per_task + (self.links - 1) * moving
+        per_chain = self.links * seconds(machine, stored=first_read, tasks=1) + (self.links - 1) * moving
         per_chain = per_chain + np.log2(self.splits) * (moving + machine.task_seconds)
-        writing = np.ceil(self.tiles / machine.slots) * self.tile_bytes / machine.store_bytes_per_second
+        writing = seconds(machine, stored=np.ceil(self.tiles / machine.slots) * self.tile_bytes)
         return work * share + np.ceil(chains / machine.slots) * per_chain + writing
 
     def plan(self) -> GemmPlan:
@@ -328,11 +331,7 @@ class _Search:
             return math.ceil(np.broadcast_to(array, self.price.shape)[where])
 
         segments = g.group(grid(self.panels), value(self.panels_per_task))
-        splits, tile, memory = (
-            min(value(self.splits), g.count(segments)),
-            value(self.tile_bytes),
-            value(self.memory),
-        )
+        tile, memory = value(self.tile_bytes), value(self.memory)
         spare = value(self.b_reading) if self.prefetch else 0
         is_streamed = self.prefetch and not all(f.held for f in self.problem.a.footprints)
         most = min(_MOST_AHEAD, value(self.rows.size / self.strip_rows)) if is_streamed else 1
@@ -344,7 +343,7 @@ class _Search:
             panels=grid(self.panels),
             strips=grid(self.strips)[0],
             segments=segments,
-            splits=splits,
+            splits=min(value(self.splits), g.count(segments)),
             fan_in=max(2, min(_MOST_FAN_IN, (memory - self.writing) // tile - 1)),
             triangular=self.triangular,
             prefetch=self.prefetch,

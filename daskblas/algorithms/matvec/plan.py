@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from daskblas.core import grid as g
-from daskblas.core.layout import SLAB, Layout, Target, too_small
+from daskblas.core.layout import SLAB, Layout, Target, cheapest
 from daskblas.core.machine import Machine
+from daskblas.core.predict import seconds
 
 _KEPT_SHARE = 0.75  # of the budget; the rest is for vectors, and for the user's other work
 _MEMORY_BYTES_PER_SECOND = 5e9
@@ -20,7 +21,7 @@ _REMOTE_PANEL_BYTES = 2**27  # keeps many requests in flight
 
 
 @dataclass(frozen=True)
-class Reading:
+class TileReading:
     """How a task goes through its tile: in panels of `panel_units` chunks, cast `slab` elements at a time."""
 
     panel_units: int
@@ -35,16 +36,22 @@ class MatvecPlan:
 
     units: g.Grid
     tiles: g.Grid
-    reading: Reading
+    reading: TileReading
     kept_item_bytes: int
     """The item size at which tiles stay in the workers' memory; 0 if every product reads them again."""
     load_memory: int
     product_memory: int
     """What a product's task needs beside its vectors."""
     spare_memory: int
+    """What is left for those."""
+
+    @property
+    def task_memory(self) -> int:
+        """What a product with one vector needs."""
+        return self.product_memory + self.vector_bytes(_WIDEST_ITEM)
 
     def vector_bytes(self, item_bytes: int) -> int:
-        """For one column: a task's part of it, of the result, and of a product on its way there."""
+        """A task's memory for each vector: its parts of x and of y, and a temporary of each."""
         return 2 * sum(g.largest(self.tiles)) * item_bytes
 
     def columns(self, item_bytes: int) -> int:
@@ -57,31 +64,29 @@ def plan_matvec(a: Layout, item_bytes: int, working_bytes: int, local: bool, mac
 
     `local` says that no request for it waits on a network.
     """
-    least = math.inf
-    # Chunks are cut, and so fetched more than once, only where a task cannot work on whole ones.
-    cut = (g.refine(a.grids[0], max(machine.memory // share, 64)) for share in (64, 256))
-    for units in dict.fromkeys([a.grids[0], *cut]):
-        readings = list(_readings(a, units, item_bytes, local, machine))
-        for kept in dict.fromkeys([working_bytes, item_bytes, 0]):
-            # Blocks that are in memory already would have to move between workers to form larger tiles.
-            in_place = not kept and _resident_bytes(a) >= math.prod(a.shape)
-            tilings = [units] if in_place else _tilings(units, machine.slots)
-            for reading in readings:
-                plans = [_plan(a, units, tiles, reading, item_bytes, kept, machine) for tiles in tilings]
-                if fitting := [plan for plan in plans if plan.columns(_WIDEST_ITEM) >= 1]:
-                    return min(fitting, key=lambda plan: _rank(plan, item_bytes, machine))
-                if not kept:
-                    least = min(least, *(p.product_memory + p.vector_bytes(_WIDEST_ITEM) for p in plans))
-    raise too_small(least, machine, Target(a.grids[0]), a)
+
+    def groups() -> Iterator[list[MatvecPlan]]:
+        # Chunks are cut, and so fetched more than once, only where a task cannot work on whole ones.
+        cut = (g.refine(a.grids[0], max(machine.memory // share, 64)) for share in (64, 256))
+        for units in dict.fromkeys([a.grids[0], *cut]):
+            for kept in dict.fromkeys([working_bytes, item_bytes, 0]):
+                # Blocks that are in memory already would have to move between workers to form larger tiles.
+                in_place = not kept and _resident_bytes(a) >= math.prod(a.shape)
+                tilings = [units] if in_place else _tilings(units, machine.slots)
+                for reading in _readings(a, units, item_bytes, local, machine):
+                    plans = (_plan(a, units, tiles, reading, item_bytes, kept, machine) for tiles in tilings)
+                    yield [plan for plan in plans if not kept or plan.columns(_WIDEST_ITEM) >= 1]
+
+    return cheapest(groups(), lambda plan: _rank(plan, item_bytes, machine), machine, Target(a.grids[0]), a)
 
 
-def _readings(a: Layout, units: g.Grid, item_bytes: int, local: bool, machine: Machine) -> Iterator[Reading]:
+def _readings(a: Layout, units: g.Grid, item_bytes: int, local: bool, machine: Machine) -> list[TileReading]:
     """The quick way, then the lean one."""
     slab = max(1, min(SLAB, machine.memory // 16 // _WIDEST_ITEM))
     panel = min(machine.memory // 8, _LOCAL_PANEL_BYTES if local else _REMOTE_PANEL_BYTES)
     panel_units = max(1, panel // (math.prod(g.largest(units)) * item_bytes))
-    yield Reading(panel_units, min(panel_units, machine.lanes(a.buffer_bytes)), True, slab)
-    yield Reading(1, 1, False, slab)
+    lanes = min(panel_units, machine.lanes(a.buffer_bytes))
+    return [TileReading(panel_units, lanes, True, slab), TileReading(1, 1, False, slab)]
 
 
 def _tilings(units: g.Grid, slots: int) -> list[g.Grid]:
@@ -100,9 +105,15 @@ def _resident_bytes(a: Layout) -> float:
 
 
 def _plan(
-    a: Layout, units: g.Grid, tiles: g.Grid, reading: Reading, item_bytes: int, kept: int, machine: Machine
+    a: Layout,
+    units: g.Grid,
+    tiles: g.Grid,
+    reading: TileReading,
+    item_bytes: int,
+    kept: int,
+    machine: Machine,
 ) -> MatvecPlan:
-    """A plan that does not fit has no spare memory."""
+    """If the kept tiles do not fit, the plan has no spare memory."""
     tile = math.prod(g.largest(tiles))
     panel = min(tile, reading.panel_units * math.prod(g.largest(units)))
     fetching = math.ceil(a.held_bytes(tiles) + a.reading_bytes(panel, reading.lanes))
@@ -121,9 +132,9 @@ def _rank(plan: MatvecPlan, item_bytes: int, machine: Machine) -> tuple[int, flo
     """First room for a block of vectors, where each further pass would read the store; then time."""
     tile, count, kept = math.prod(g.largest(plan.tiles)), g.count(plan.tiles), plan.kept_item_bytes
     waves = g.ceil_div(count, machine.slots)
-    overhead = count * (_SCHEDULER_SECONDS + plan.vector_bytes(4) / machine.link_bytes_per_second)
+    overhead = count * (_SCHEDULER_SECONDS + seconds(machine, sent=plan.vector_bytes(4)))
     if kept:
         return 0, waves * tile * kept / _MEMORY_BYTES_PER_SECOND + overhead
     # Reads vary in speed: a tenth of a tile more stands for the slots that idle at the end.
-    seconds = (waves + 0.1) * (tile * item_bytes / machine.store_bytes_per_second + machine.task_seconds)
-    return -min(plan.columns(_WIDEST_ITEM), _USUAL_COLUMNS), seconds + overhead
+    reading = (waves + 0.1) * seconds(machine, stored=tile * item_bytes, tasks=1)
+    return -min(plan.columns(_WIDEST_ITEM), _USUAL_COLUMNS), reading + overhead

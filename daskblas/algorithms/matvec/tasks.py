@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.algorithms.matvec.plan import Reading
+from daskblas.algorithms.matvec.plan import TileReading
 from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
@@ -35,7 +35,7 @@ class TileJob:
     operand: Operand
     units: g.Grid
     """The tile, cut at the edges of chunks."""
-    reading: Reading
+    reading: TileReading
     computed: tuple[Any, ...]
     """The keys of inputs that Dask would compute again if their worker were lost."""
 
