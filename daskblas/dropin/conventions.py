@@ -38,7 +38,7 @@ class EighResult(NamedTuple):
 
 
 def _of_one_matrix(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Stacks are left to Dask."""
+    """Register `function` for the NumPy function of its name. Stacks of matrices are left to Dask."""
 
     @wraps(function)
     def route(*args: Any, **kwargs: Any) -> Any:
@@ -65,7 +65,7 @@ def det(a: Any) -> da.Array:
 
 
 def _completed(q: da.Array, instead: str) -> da.Array:
-    """Orthonormal columns, and as many more as make them a square."""
+    """Extend the orthonormal columns `q` to a square matrix. `instead` is the argument that avoids this."""
     rows, cols = q.shape
     if rows == cols:
         return q

@@ -1,7 +1,7 @@
 """Turning `accelerate` on and off.
 
-Each of Dask's functions keeps its identity and gets another body. So names that were imported from Dask
-earlier follow the switch too, and those imported meanwhile go back to Dask afterwards.
+Dask's functions are not replaced: their code objects are swapped in place. So the switch also reaches names
+that were imported from Dask earlier, and names imported while it is on go back to Dask afterwards.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -19,6 +19,7 @@ import dask.array as da
 import numpy as np
 
 from daskblas import linalg, products
+from daskblas._compat.dropin import empty_chunk
 from daskblas.dropin.conventions import BY_NUMPY_FUNCTION
 from daskblas.errors import BudgetError, DtypeError
 from daskblas.kernels.cuda.backend import is_device_array
@@ -34,11 +35,8 @@ _active: set[Acceleration] = set()
 _changes = ExitStack()
 
 
-class Acceleration:
+class Acceleration(AbstractContextManager["Acceleration"]):
     """What `accelerate` returns."""
-
-    def __enter__(self) -> Acceleration:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
@@ -54,26 +52,49 @@ class Acceleration:
 def accelerate() -> Acceleration:
     """Make `@`, `dask.array`'s products and `dask.array.linalg` use daskblas, in this whole process.
 
-    That lasts until the end of a `with` block, or until `close()` is called on the result. `numpy.linalg` on
-    dask arrays gets NumPy's conventions. Arrays that daskblas does not support are left to Dask.
+    The functions of `numpy.linalg` on dask arrays use it too, with NumPy's arguments and defaults. Arrays
+    that daskblas does not support, such as those with sparse or masked chunks, are left to Dask.
 
-    >>> with accelerate():
-    ...     (da.ones((2, 3)) @ da.ones((3, 2))).name.split("-")[0]
-    'matmul'
+    Returns
+    -------
+    Acceleration
+        A context manager. Dask gets its functions back at the end of the `with` block, or when you call
+        `close()` on it, unless another one is still open. Results that were built meanwhile stay valid.
+
+    Warns
+    -----
+    dask.array.PerformanceWarning
+        When a product is left to Dask because its chunks do not fit `daskblas.memory`.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import numpy as np
+    >>> import daskblas
+    >>> a = da.from_array(np.array([[4.0, 2.0], [2.0, 5.0]]), chunks=(1, 2))
+    >>> with daskblas.accelerate():
+    ...     lower = np.linalg.cholesky(a)
+    ...     product = lower @ lower.T
+    >>> product.compute()
+    array([[4., 2.],
+           [2., 5.]])
     """
     with _lock:
         if not _active:
-            for name in _PRODUCTS:
-                _changes.enter_context(
-                    _rerouted(getattr(da, name), partial(_product, getattr(products, name)))
-                )
-            for name in _FACTORISATIONS:
-                _changes.enter_context(
-                    _rerouted(getattr(da.linalg, name), partial(_either, getattr(linalg, name)))
-                )
-            _changes.enter_context(_rerouted(da.Array.__array_function__, _numpy_function))
+            for theirs, route in _routes():
+                _changes.enter_context(_rerouted(theirs, route))
         _active.add(acceleration := Acceleration())
     return acceleration
+
+
+def _routes() -> Iterator[tuple[Any, Callable[..., Any]]]:
+    """Dask's functions, each with what is called in its place."""
+    for name in _PRODUCTS:
+        yield getattr(da, name), partial(_product, getattr(products, name))
+    for name in _FACTORISATIONS:
+        if hasattr(da.linalg, name):  # Dask does not document them all, and what it drops needs no route
+            yield getattr(da.linalg, name), partial(_either, getattr(linalg, name))
+    yield da.Array.__array_function__, _numpy_function
 
 
 def _body(*args: Any, _daskblas_route: Any, **kwargs: Any) -> Any:
@@ -99,18 +120,16 @@ def _rerouted(function: Any, route: Callable[..., Any]) -> Iterator[None]:
 
 def _is_supported(value: Any) -> bool:
     """Subclasses of NumPy's array, and other kinds of array, have rules of their own."""
-    chunk = value._meta if isinstance(value, da.Array) else value
+    chunk = empty_chunk(value) if isinstance(value, da.Array) else value
     if type(chunk) is np.ndarray or is_device_array(chunk):
         return chunk.dtype.kind in "biufc"
-    return isinstance(chunk, np.generic) or not hasattr(chunk, "shape")
+    return isinstance(chunk, np.generic) or not hasattr(value, "shape")
 
 
 def _either(ours: Callable[..., Any], theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if all(map(_is_supported, (*args, *kwargs.values()))):
-        try:
+        with suppress(DtypeError):
             return ours(*args, **kwargs)
-        except DtypeError:
-            pass
     return theirs(*args, **kwargs)
 
 
