@@ -25,18 +25,47 @@ _CHUNK = 2**24
 def from_function(
     f: Callable[[slice, slice], Any], shape: tuple[int, int], dtype: DTypeLike, *, token: str | None = None
 ) -> da.Array:
-    """A matrix that is never stored: the tasks that need a part of it call `f(rows, columns)` for that.
+    """Make a lazy matrix from a function that computes any block of it.
 
-    `f` takes two slices and returns that block as an array. It must be pure, as it may be called for one
-    block many times and on any worker. A block of another shape or dtype raises `ShapeError` or `DtypeError`
-    and names the block; a function that is seen to give two values raises `UsageError`.
+    The matrix is never stored: each task calls `f` for the parts that it needs.
 
-    `token` is your name for this function and all the data that it uses: a rerun of `to_zarr` with the same
-    one resumes. Without it, each run evaluates the matrix once more, and knows it by its values.
+    Parameters
+    ----------
+    f : callable
+        `f(rows, columns)` takes two slices and returns that block as an array. Blocks have at most 65,536
+        elements and always lie on the same grid. It must be pure, because it is often called more than once
+        for a block, and on any worker.
+    shape : (int, int)
+        The numbers of rows and columns.
+    dtype : dtype
+        The numeric dtype of the blocks that `f` returns.
+    token : str, optional
+        Your name for the function and all the data that it uses. A rerun of `to_zarr` with the same token
+        resumes, so **change it when they change**, or the old result is taken for the new. Without it, each
+        `to_zarr` evaluates the matrix once more, to recognise it by its values.
 
+    Returns
+    -------
+    dask.array.Array
+        The lazy matrix.
+
+    Raises
+    ------
+    UsageError
+        If `f` is not callable or `token` is not a string; when computed, if `f` is seen to give two
+        different values for a block.
+    ShapeError
+        If `shape` is not two whole numbers; when computed, if a block has another shape.
+    DtypeError
+        If `dtype` is not numeric; when computed, if a block has another dtype.
+
+    Examples
+    --------
     >>> import numpy as np
+    >>> import daskblas
     >>> x = np.arange(3.0)
-    >>> from_function(lambda i, j: abs(x[i, None] - x[j]), (3, 3), float).compute()
+    >>> distances = daskblas.from_function(lambda i, j: abs(x[i, None] - x[j]), (3, 3), float)
+    >>> distances.compute()
     array([[0., 1., 2.],
            [1., 0., 1.],
            [2., 1., 0.]])
@@ -49,13 +78,12 @@ def from_function(
     lengths, kind, memory = _shape(shape), numeric_dtype(dtype), current_machine().memory
     if 0 in lengths:
         return da.zeros(lengths, dtype=kind)
-    block = _unit(lengths, min(_BLOCK, memory // 128 // kind.itemsize))
-    # Two functions that claim one token must still not pass for each other within a process.
+    block = _block_shape(lengths, min(_BLOCK, memory // 128 // kind.itemsize))
+    # The name covers f itself, so that Dask does not confuse two functions that were given the same token.
     name = digest([token, lengths, kind.str, block, tokenize(f)])[:32]
-    source = Formula(
-        name, f, lengths, kind, block, None if token is None else digest([token, lengths, kind.str])
-    )
-    return as_dask(source, "from-function", _unit(lengths, min(_CHUNK, memory // 32 // kind.itemsize)))
+    fingerprint = None if token is None else digest([token, lengths, kind.str])
+    source = Formula(name, f, lengths, kind, block, fingerprint)
+    return as_dask(source, "from-function", _block_shape(lengths, min(_CHUNK, memory // 32 // kind.itemsize)))
 
 
 def _shape(shape: Any) -> Shape:
@@ -68,8 +96,8 @@ def _shape(shape: Any) -> Shape:
     return rows, columns
 
 
-def _unit(shape: Shape, most: int) -> Shape:
-    """About square, in powers of two, so that its edges are those of the usual tiles."""
+def _block_shape(shape: Shape, most: int) -> Shape:
+    """A nearly square block of at most `most` elements. Powers of two line up with the usual tiles."""
     sides = [1 << (n - 1).bit_length() for n in shape]
     while min(sides[0], shape[0]) * min(sides[1], shape[1]) > max(most, 1):
         sides[sides[1] > sides[0]] //= 2
