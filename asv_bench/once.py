@@ -15,7 +15,7 @@ def main() -> None:
     benchmarks = list(disc_benchmarks(str(Path(__file__).parent / "benchmarks")))
     harness = sys.modules["benchmarks._harness"]
     contenders = harness.CONTENDERS
-    with harness.venue():
+    with harness.testbed():
         for name, family in groupby(benchmarks, key=lambda x: x.name.rsplit(".", 1)[0]):
             start, members, values = time.perf_counter(), list(family), []
             harness.CONTENDERS = [x for x in contenders if _is_worth_its_time(name, x)]

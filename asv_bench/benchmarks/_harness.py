@@ -20,7 +20,7 @@ from daskblas.bench.clusters import Workers, counting
 from daskblas.bench.inputs import gaussian
 from daskblas.bench.rounds import Rounds
 from daskblas.bench.samples import Results
-from daskblas.bench.venue import Venue
+from daskblas.bench.testbed import Testbed
 
 SHRINK = int(os.environ.get("DASKBLAS_BENCH_SHRINK", "1"))
 """Every length is divided by this, for a quick check that the benchmarks run."""
@@ -29,16 +29,16 @@ CONTENDERS = os.environ.get("DASKBLAS_BENCH_CONTENDERS", "daskblas,plain,dask,ra
 CASES = all_cases(SHRINK)
 
 Sample = dict[str, float]
-_open: list[Venue] = []
+_open: list[Testbed] = []
 
 
 @contextmanager
-def venue() -> Iterator[Venue]:
+def testbed() -> Iterator[Testbed]:
     """The one that is open, so that its cluster serves again, or else a new one."""
     if _open:
         yield _open[0]
         return
-    with Venue(os.environ.get("DASKBLAS_BENCH_DATA")) as new:
+    with Testbed(os.environ.get("DASKBLAS_BENCH_DATA")) as new:
         _open.append(new)
         try:
             yield new
@@ -48,13 +48,13 @@ def venue() -> Iterator[Venue]:
 
 @contextmanager
 def cluster() -> Iterator[Client]:
-    with venue() as here:
+    with testbed() as here:
         yield here.client(Workers())
 
 
 def measure(names: Sequence[str], contenders: Sequence[str], repeats: int = REPEATS) -> Results:
     results = Results({})
-    with venue() as here:
+    with testbed() as here:
         for name in filter(CASES.__contains__, names):  # an older commit has fewer
             if wanted := [x for x in contenders if x in CONTENDERS and x in CASES[name].contenders]:
                 Rounds(here, results, Path(), repeats, contenders=wanted, with_rates=False).measure(

@@ -12,8 +12,8 @@ import numpy as np
 import zarr
 
 import daskblas
+from daskblas.bench.testbed import Testbed
 from daskblas.bench.trial import Trial
-from daskblas.bench.venue import Venue
 
 from ._harness import CASES, SHRINK, Sample, Workload
 
@@ -25,9 +25,9 @@ class Building:
     params = (["W1", "W3", "W4", "W5", "W6", "W7", "W8"],)
 
     def setup(self, name: str) -> None:
-        case = replace(CASES[name], setting=CASES["noclient-matmul"].setting)
+        case = replace(CASES[name], scenario=CASES["noclient-matmul"].scenario)
         with ExitStack() as stack:
-            self.trial = stack.enter_context(Trial(case, stack.enter_context(Venue()), empty=True))
+            self.trial = stack.enter_context(Trial(case, stack.enter_context(Testbed()), empty=True))
             stack.enter_context(dask.config.set({"daskblas.memory": "600MB", "daskblas.workers": 2}))
             self.stack = stack.pop_all()
 

@@ -7,7 +7,7 @@ import numpy as np
 import daskblas
 from daskblas.bench.loops import load_kernels
 
-from ._harness import SHRINK, Sample, Workload, on_cluster, venue
+from ._harness import SHRINK, Sample, Workload, on_cluster, testbed
 
 
 class Poisson(Workload):
@@ -17,7 +17,7 @@ class Poisson(Workload):
 
     def setup_cache(self) -> dict[str, Sample]:
         cells = max(4, 256 // SHRINK)
-        with venue():
+        with testbed():
             return {
                 name: self._solve((cells << i) + 1) for i, name in enumerate(("coarse", "middle", "fine"))
             }

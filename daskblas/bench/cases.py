@@ -1,4 +1,4 @@
-"""The cases by name: the workloads W1 to W8, the whole jobs, and every setting crossed with every routine."""
+"""The cases by name: the workloads W1 to W8, the whole jobs, and every routine in every scenario."""
 
 from __future__ import annotations
 
@@ -21,8 +21,11 @@ SLOW_LATENCY_SECONDS, SLOW_BYTES_PER_SECOND = 0.030, 100e6
 
 
 @dataclass(frozen=True)
-class Setting:
-    """`store` is where the inputs are and the results go. "place" is the folder or bucket that was chosen."""
+class Scenario:
+    """The conditions under which a case runs: its store, the encoding of its inputs, and its workers.
+
+    `store` is where the inputs are and the results go; "place" is the folder or bucket that `--data` names.
+    """
 
     title: str
     store: Literal["place", "s3", "slow", "cluster", "memory"] = "place"
@@ -34,19 +37,19 @@ class Setting:
 class Case:
     name: str
     problem: Problem
-    setting: Setting
+    scenario: Scenario
     contenders: tuple[str, ...]
     """Those that run unless others are asked for."""
 
     @property
     def title(self) -> str:
-        where = "from zarr" if self.setting is DISK and not self.problem.is_stored else self.setting.title
+        where = "from zarr" if self.scenario is DISK and not self.problem.is_stored else self.scenario.title
         return f"{self.problem.title}; {where}"
 
 
 @dataclass(frozen=True)
 class _Sizes:
-    """Of each routine in a setting: such that a run takes a few seconds on two cores."""
+    """Of each routine in a scenario: such that a run takes a few seconds on two cores."""
 
     matmul: tuple[Axis, Axis, Axis] = ((4096, 1024),) * 3
     tall: Axis = (2**18, 2**15)
@@ -61,10 +64,10 @@ def _square(n: int, chunk: int, cholesky: int, tall: Axis, columns: int = 128) -
     return _Sizes((side, side, side), tall, columns, (cholesky, chunk), side, (side, side))
 
 
-DISK = Setting("zarr to zarr")
-_JOB = Setting("result to zarr")
-_S3 = Setting("on MinIO", "s3")
-_SLOW = Setting("on MinIO behind 30 ms and 100 MB/s for each process", "slow")
+DISK = Scenario("zarr to zarr")
+_JOB = Scenario("result to zarr")
+_S3 = Scenario("on MinIO", "s3")
+_SLOW = Scenario("on MinIO behind 30 ms and 100 MB/s for each process", "slow")
 _ONE, _TWO = (5000, 5000), (10_000, 5000)
 _LARGE = _Sizes((_ONE, _TWO, _ONE), (390_624, 195_312), 128, _TWO, _TWO, (_TWO, _ONE))
 _ODD = _Sizes(
@@ -76,23 +79,23 @@ _ODD = _Sizes(
     grid=((4099, 1000), (3001, 700)),
 )
 _IN_MEMORY = _square(2000, 500, 2000, (32_000, 8000))
-_SETTINGS = {
+_SCENARIOS = {
     "disk": (DISK, _Sizes()),
     "s3": (_S3, _Sizes()),
     "slow": (_SLOW, _Sizes(matmul=((8192, 1024),) * 3)),
-    "zstd": (Setting("zstd input", encoding="zstd"), _Sizes()),
+    "zstd": (Scenario("zstd input", encoding="zstd"), _Sizes()),
     "sharded": (
-        Setting("zstd input in shards", encoding="sharded"),
+        Scenario("zstd input in shards", encoding="sharded"),
         _square(4096, 512, 6144, (2**18, 2**13)),
     ),
-    "100kB": (Setting("chunks of 100 kB"), _square(1792, 112, 2240, (98_000, 196), columns=64)),
-    "odd": (Setting("odd sizes"), _ODD),
-    "persisted": (Setting("inputs and results persisted in the cluster", "cluster"), _Sizes()),
-    "client": (Setting("from memory to memory, with a client", "memory"), _IN_MEMORY),
-    "200MB": (Setting("chunks of 200 MB, workers of 4 GB", workers=Workers(memory=4 * 10**9)), _LARGE),
-    "threads": (Setting("one worker with two threads", workers=Workers(1, 2, 2 * 10**9)), _Sizes()),
-    "noclient": (Setting("no client", workers=None), _Sizes()),
-    "memory": (Setting("from memory to memory, no client", "memory", workers=None), _IN_MEMORY),
+    "100kB": (Scenario("chunks of 100 kB"), _square(1792, 112, 2240, (98_000, 196), columns=64)),
+    "odd": (Scenario("odd sizes"), _ODD),
+    "persisted": (Scenario("inputs and results persisted in the cluster", "cluster"), _Sizes()),
+    "client": (Scenario("from memory to memory, with a client", "memory"), _IN_MEMORY),
+    "200MB": (Scenario("chunks of 200 MB, workers of 4 GB", workers=Workers(memory=4 * 10**9)), _LARGE),
+    "threads": (Scenario("one worker with two threads", workers=Workers(1, 2, 2 * 10**9)), _Sizes()),
+    "noclient": (Scenario("no client", workers=None), _Sizes()),
+    "memory": (Scenario("from memory to memory, no client", "memory", workers=None), _IN_MEMORY),
 }
 
 
@@ -143,7 +146,7 @@ def _workloads(shrink: _Shrink) -> list[Case]:
     genotypes = side(4096), shrink((65536, 4096))
     return [
         case("W1", problems.matmul(n, n, n)),
-        replace(case("W2", problems.matmul(n, n, n), ["daskblas", "dask"]), setting=_S3),
+        replace(case("W2", problems.matmul(n, n, n), ["daskblas", "dask"]), scenario=_S3),
         case("W3", problems.kinship(*genotypes)),
         case("W4", problems.qr(*tall)),
         case("W5", problems.lstsq(*tall)),
@@ -199,18 +202,18 @@ def _jobs(shrink: _Shrink) -> list[Case]:
 def all_cases(shrink: float = 1) -> dict[str, Case]:
     """With every length divided by `shrink`. Those that share a cluster are neighbours."""
     cases = _workloads(_Shrink(shrink)) + _jobs(_Shrink(shrink))
-    for prefix, (setting, sizes) in _SETTINGS.items():
+    for prefix, (scenario, sizes) in _SCENARIOS.items():
         wanted = {"disk": CONTENDERS, "slow": CONTENDERS[:3]}.get(prefix, CONTENDERS[:2])
         for routine, problem in _routines(sizes, _Shrink(shrink)).items():
             contenders = tuple(x for x in wanted if x in problem.ways)
-            cases.append(Case(f"{prefix}-{routine}", problem, setting, contenders))
+            cases.append(Case(f"{prefix}-{routine}", problem, scenario, contenders))
     return {case.name: case for case in cases}
 
 
 def describe_names() -> str:
     workloads = ", ".join(case.name for case in _workloads(_Shrink(1)) + _jobs(_Shrink(1)))
     return (
-        f"rates, scaling, a workload ({workloads}), a setting ({', '.join(_SETTINGS)}), a routine "
+        f"rates, scaling, a workload ({workloads}), a setting ({', '.join(_SCENARIOS)}), a routine "
         f"({', '.join(_routines(_Sizes(), _Shrink(1)))}), SETTING-ROUTINE, or a pattern such as 'W?'"
     )
 

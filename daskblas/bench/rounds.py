@@ -12,12 +12,12 @@ from typing import Any
 import dask
 from threadpoolctl import threadpool_limits
 
-from daskblas.bench.cases import OURS, Case, Setting
+from daskblas.bench.cases import OURS, Case, Scenario
 from daskblas.bench.clusters import CORES, Workers
 from daskblas.bench.rates import measure_rates
 from daskblas.bench.samples import Note, Results, Sample, describe_process, unit_of
+from daskblas.bench.testbed import Testbed
 from daskblas.bench.trial import Trial
-from daskblas.bench.venue import Venue
 from daskblas.storage.remote import redact
 
 LIMIT_SECONDS = 900
@@ -38,7 +38,7 @@ class Rounds:
     `limit` is that of `Trial`. `keep` is called before a peer's first run, which may end this process.
     """
 
-    venue: Venue
+    testbed: Testbed
     results: Results
     folder: Path
     repeats: int = 3
@@ -53,16 +53,20 @@ class Rounds:
         """Add to the results. A contender that fails gets a note, and the others go on."""
         if not (running := self._able(case)):
             return
-        rates = self.rates(case.setting) if self.with_rates and "daskblas" in running else None
+        rates = self.rates(case.scenario) if self.with_rates and "daskblas" in running else None
         self.say(f"{case.name}: {case.title}")
         spent: Counter[str] = Counter()
         repeats = range(self.repeats)
-        if case.setting.store == "memory" and self.repeats > 1:
+        if case.scenario.store == "memory" and self.repeats > 1:
             repeats = range(-1, _IN_MEMORY_ROUNDS * self.repeats)  # the first is not counted
         settings = {} if rates is None else {"daskblas.rates": str(rates)}
-        with dask.config.set(settings), Trial(case, self.venue, limit=self.limit) as trial:
-            metadata = {"title": case.title, "encoding": case.setting.encoding, "rates": rates and rates.name}
-            metadata |= self._describe(case.setting)
+        with dask.config.set(settings), Trial(case, self.testbed, limit=self.limit) as trial:
+            metadata = {
+                "title": case.title,
+                "encoding": case.scenario.encoding,
+                "rates": rates and rates.name,
+            }
+            metadata |= self._describe(case.scenario)
             for repeat, contender in itertools.product(repeats, list(running)):
                 is_slow = contender not in OURS and repeat > 0 and spent[contender] >= self.patience
                 if is_slow or contender not in running:
@@ -85,18 +89,18 @@ class Rounds:
                         for metric, value in figures.items()
                     ]
 
-    def rates(self, setting: Setting) -> Path:
-        """The file with the rates of this setting's workers and store. They are measured once."""
-        name, workers = "rates", setting.workers
+    def rates(self, scenario: Scenario) -> Path:
+        """The file with the rates of this scenario's workers and store. They are measured once."""
+        name, workers = "rates", scenario.workers
         if workers is None:
             name += "-noclient"
         elif workers.threads != Workers.threads:
             name += "-threads"
-        if setting.store in ("s3", "slow"):
-            name += f"-{setting.store}"
+        if scenario.store in ("s3", "slow"):
+            name += f"-{scenario.store}"
         if not (path := self.folder / f"{name}.json").exists():
             self.say(f"{name}: measuring the kernels, the store and the workers")
-            store, metadata = self.venue.store(setting), self._describe(setting)
+            store, metadata = self.testbed.store(scenario), self._describe(scenario)
             with threadpool_limits(CORES, user_api="blas"):
                 rates = measure_rates(store.folder, store.options)
             rates.save(path)
@@ -104,12 +108,12 @@ class Rounds:
         return path
 
     def _able(self, case: Case) -> list[str]:
-        if (reason := self.venue.obstacle(case)) is not None:
+        if (reason := self.testbed.obstacle(case)) is not None:
             self._note(case, "all", "skipped", reason)
             return []
         able = []
         for contender in self.contenders or case.contenders:
-            reason = self.venue.obstacle(case, contender)
+            reason = self.testbed.obstacle(case, contender)
             if contender not in case.problem.ways:
                 reason = "it has no such routine"
             if reason is None:
@@ -124,10 +128,10 @@ class Rounds:
         if outcome == "failed":
             self.say(f"  {contender} failed: {reason}")
 
-    def _describe(self, setting: Setting) -> dict[str, Any]:
-        """Starts the setting's cluster."""
-        found = {"store": setting.store, "task_memory": dask.config.get("daskblas.memory", None)}
-        if (client := self.venue.client(setting.workers)) is None:
+    def _describe(self, scenario: Scenario) -> dict[str, Any]:
+        """Starts the scenario's cluster."""
+        found = {"store": scenario.store, "task_memory": dask.config.get("daskblas.memory", None)}
+        if (client := self.testbed.client(scenario.workers)) is None:
             return found | {"workers": 0, "threads": CORES}
         workers = client.scheduler_info(n_workers=-1)["workers"]
         [first] = client.run(describe_process, workers=[min(workers)]).values()

@@ -23,7 +23,7 @@ from daskblas.bench import loops
 from daskblas.bench.cases import OURS, SLOW_BYTES_PER_SECOND, Case
 from daskblas.bench.checks import Check
 from daskblas.bench.clusters import CORES, Workers, counting, paused, warm_up
-from daskblas.bench.venue import Venue
+from daskblas.bench.testbed import Testbed
 
 Figures = dict[str, float]
 _COUNTS = ("bytes_read", "bytes_written", "requests")
@@ -48,17 +48,17 @@ class Trial:
     dask.array is stopped when it has worked on a whole job for `limit` seconds.
     """
 
-    def __init__(self, case: Case, venue: Venue, empty: bool = False, limit: float | None = None) -> None:
-        self._problem, self._setting, self._job = case.problem, case.setting, case.problem.job
-        self._venue, self._limit = venue, limit
-        self.client, self.store = venue.client(case.setting.workers), venue.store(case.setting)
+    def __init__(self, case: Case, testbed: Testbed, empty: bool = False, limit: float | None = None) -> None:
+        self._problem, self._scenario, self._job = case.problem, case.scenario, case.problem.job
+        self._testbed, self._limit = testbed, limit
+        self.client, self.store = testbed.client(case.scenario.workers), testbed.store(case.scenario)
         self._is_remote = self.client is not None and self.client.cluster is None
         self.cores = CORES if self.client is None else sum(self.client.nthreads().values())
         self._checks: dict[Any, Check] = {}
         self._folders = ExitStack()
         folder = self._folders.enter_context(self.store.new_folder()) if empty else self.store.folder
         with self._untimed():
-            encoding = case.setting.encoding
+            encoding = case.scenario.encoding
             self._urls = [x.write(folder, self.store.direct, encoding, empty) for x in case.problem.inputs]
             self._stored = [
                 x.open(url, self.store.direct) for x, url in zip(case.problem.inputs, self._urls, strict=True)
@@ -67,9 +67,9 @@ class Trial:
                 x.compute() if source.small else None
                 for x, source in zip(self._stored, case.problem.inputs, strict=True)
             ]
-        if case.setting.store == "memory":
+        if case.scenario.store == "memory":
             self._held = [da.from_array(y, x.chunks) for x, y in zip(self._stored, self._loaded, strict=True)]
-        elif case.setting.store == "cluster":
+        elif case.scenario.store == "cluster":
             wait(held := list(dask.persist(*self._stored)))
             self._held = held
         self._warm: set[str] | None = None
@@ -102,8 +102,8 @@ class Trial:
     def _renew_cluster(self) -> None:
         """A peer that failed may leave workers dead, paused or still busy."""
         if self.client is not None and not self._is_remote:
-            self._venue.close_cluster()
-            self.client, self._warm = self._venue.client(self._setting.workers), None
+            self._testbed.close_cluster()
+            self.client, self._warm = self._testbed.client(self._scenario.workers), None
 
     def _untimed(self) -> AbstractContextManager[Any]:
         """Threads are quicker than a local cluster, and leave its workers' memory as it is."""
@@ -169,7 +169,7 @@ class Trial:
 
     def _error(self, contender: str, results: list[Any]) -> float:
         """A result is an array, or the URL of one."""
-        if self._setting.store == "cluster":
+        if self._scenario.store == "cluster":
             results = list(dask.compute(*results))
         arrays = [
             da.from_zarr(x, storage_options=self.store.direct)
@@ -200,7 +200,7 @@ class Trial:
         """On as many threads as the cluster has, each allowed the memory of one of those."""
         import cubed
 
-        workers = self._setting.workers or Workers()
+        workers = self._scenario.workers or Workers()
         spec = cubed.Spec(
             work_dir=folder,
             allowed_mem=workers.memory // workers.threads,
@@ -242,7 +242,7 @@ class Trial:
             figures.pop("file_bytes_read", None)
         if self._job is not None and "bytes_read" in figures:  # it leaves out what Dask's own tasks read
             figures["reported_bytes_read"] = figures.pop("bytes_read")
-        if self._setting.store == "slow":
+        if self._scenario.store == "slow":
             figures |= self._transfer_times(figures)
         if contender == "dask":
             figures["tasks"] = len(set().union(*(x.dask for x in lazy)))
@@ -254,9 +254,9 @@ class Trial:
         return figures, results
 
     def _finish(self, contender: str, lazy: list[da.Array], folder: str, figures: Figures) -> list[Any]:
-        if self._setting.store == "memory" or not self._problem.is_stored:
+        if self._scenario.store == "memory" or not self._problem.is_stored:
             return list(dask.compute(*lazy))
-        if self._setting.store == "cluster":
+        if self._scenario.store == "cluster":
             wait(held := list(dask.persist(*lazy)))
             return held
         outputs, options = {f"{folder}/{i}.zarr": x for i, x in enumerate(lazy)}, self.store.options
@@ -284,6 +284,6 @@ class Trial:
 
     def _transfer_times(self, figures: Figures) -> Figures:
         """What the bytes through the proxy take, if all workers use their bandwidth all the time."""
-        rate = SLOW_BYTES_PER_SECOND * (self._setting.workers.count if self._setting.workers else 1)
+        rate = SLOW_BYTES_PER_SECOND * (self._scenario.workers.count if self._scenario.workers else 1)
         down, up = figures["store_bytes_read"] / rate, figures["store_bytes_written"] / rate
         return {"download_seconds": down, "upload_seconds": up, "transfer_seconds": down + up}

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import bench, cholesky, clean, demo, jacobi, lstsq, matmul, qr, solve, svd
+from daskblas.cli import bench, clean, demo, routines
 from daskblas.storage.remote import redact
 
 
@@ -22,21 +22,15 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    shared = _Parser(add_help=False)
-    shared.add_argument("--scheduler", metavar="ADDRESS", help="run on this Dask cluster")
-    shared.add_argument("--memory", metavar="AMOUNT", help="array memory for one task, such as 600MB")
-    shared.add_argument("--explain", action="store_true", help="print the plan and compute nothing")
-    shared.add_argument("--json", action="store_true", help="print JSON instead of a table")
     parser = _Parser(prog="daskblas", description="Linear algebra on zarr arrays larger than memory.")
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
     parser.set_defaults(memory=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (demo, matmul, qr, svd, lstsq, cholesky, solve, jacobi, bench, clean):
-        name = module.__name__.rsplit(".", 1)[-1]
-        parents = [] if module is clean else [shared]
-        command = commands.add_parser(name, parents=parents, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name, summary, arguments, run in (demo.demo, *routines.ROUTINES, bench.bench, clean.clean):
+        command = commands.add_parser(name, help=summary, description=summary)
+        for argument in arguments:
+            command.add_argument(argument.flag, **argument.options)
+        command.set_defaults(run=run)
     return parser
 
 

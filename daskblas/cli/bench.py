@@ -1,4 +1,4 @@
-"""Measure this machine or a cluster, and time daskblas beside NumPy, dask.array and Cubed."""
+"""`daskblas bench`."""
 
 from __future__ import annotations
 
@@ -27,43 +27,33 @@ from daskblas.bench.rounds import LIMIT_SECONDS, Rounds
 from daskblas.bench.samples import Results, describe_process
 from daskblas.bench.scaling import scaling, scaling_table
 from daskblas.bench.table import table
+from daskblas.bench.testbed import Testbed
 from daskblas.bench.trial import Trial
-from daskblas.bench.venue import Venue
+from daskblas.cli.command import COMMON, Argument, command
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DaskblasError, UsageError
 
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"{describe_names()} (default: {' '.join(DEFAULT)})")
-    add("--repeats", type=int, default=3, metavar="N", help="runs of each contender (3)")
-    add(
-        "--patience",
-        type=float,
-        default=20,
-        metavar="SECONDS",
-        help="repeat no peer whose runs of a case have taken this long (20)",
-    )
-    add(
-        "--limit",
-        type=float,
-        default=LIMIT_SECONDS,
-        metavar="SECONDS",
-        help=f"stop dask.array when it has worked this long on a whole job ({LIMIT_SECONDS})",
-    )
-    add("--contenders", metavar="A,B", help=f"some of {','.join(CONTENDERS)} (default: the case's own)")
-    add("--shrink", type=float, default=1, metavar="FACTOR", help="divide every length by this (1)")
-    add("--no-rates", dest="rates", action="store_false", help="measure no rates, and plan without them")
-    add("--data", metavar="PLACE", help="a folder or URL in which the inputs are kept for the next run")
-    add(
-        "--output",
-        default="daskblas-bench",
-        metavar="FOLDER",
-        help="each run makes a folder in this one for its samples and plots (daskblas-bench)",
-    )
+_PATIENCE = "repeat no peer whose runs of a case have taken this long (20)"
+_LIMIT = f"stop dask.array when it has worked this long on a whole job ({LIMIT_SECONDS})"
+_OUTPUT = "each run makes a folder in this one for its samples and plots (daskblas-bench)"
 
 
-def run(args: argparse.Namespace) -> None:
+@command(
+    *COMMON,
+    Argument("names", "NAME", f"{describe_names()} (default: {' '.join(DEFAULT)})", nargs="*"),
+    Argument("--repeats", "N", "runs of each contender (3)", type=int, default=3),
+    Argument("--patience", "SECONDS", _PATIENCE, type=float, default=20),
+    Argument("--limit", "SECONDS", _LIMIT, type=float, default=LIMIT_SECONDS),
+    Argument("--contenders", "A,B", f"some of {','.join(CONTENDERS)} (default: the case's own)"),
+    Argument("--shrink", "FACTOR", "divide every length by this (1)", type=float, default=1),
+    Argument(
+        "--no-rates", None, "measure no rates, and plan without them", dest="rates", action="store_false"
+    ),
+    Argument("--data", "PLACE", "a folder or URL in which the inputs are kept for the next run"),
+    Argument("--output", "FOLDER", _OUTPUT, default="daskblas-bench"),
+)
+def bench(args: argparse.Namespace) -> None:
+    """Measure this machine or a cluster, and time daskblas beside NumPy, dask.array and Cubed."""
     try:
         with dask.config.set({} if args.rates or "scaling" in args.names else {"daskblas.rates": None}):
             _run(args)
@@ -85,17 +75,17 @@ def _run(args: argparse.Namespace) -> None:
     if os.environ.keys() & BLAS_OVERRIDES:  # BLAS has read them already
         clean = {name: value for name, value in os.environ.items() if name not in BLAS_OVERRIDES}
         os.execve(sys.executable, [sys.executable, "-P", "-m", "daskblas", *args.argv], clean)
-    with _ending_cleanly(), Venue(args.data, args.scheduler) as venue:
+    with _sigterm_as_interrupt(), Testbed(args.data, args.scheduler) as testbed:
         if "scaling" in names:
-            return _scaling(venue, args)
+            return _scaling(testbed, args)
         if args.explain:
-            return _explain(cases, venue, args.json)
+            return _explain(cases, testbed, args.json)
         started = datetime.now(UTC)
         results = Results({"started": f"{started:%FT%TZ}", "shrink": args.shrink} | describe_process())
         folder = _new_folder(Path(args.output), f"{started:%Y%m%d-%H%M%S}")
         save = partial(results.save, folder)
         rounds = Rounds(
-            venue,
+            testbed,
             results,
             folder,
             args.repeats,
@@ -148,7 +138,7 @@ def _say(text: str) -> None:
 
 
 @contextmanager
-def _ending_cleanly() -> Iterator[None]:
+def _sigterm_as_interrupt() -> Iterator[None]:
     """SIGTERM acts like Ctrl-C, so that the servers end too and the temporary data goes."""
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -169,26 +159,26 @@ def _new_folder(parent: Path, name: str) -> Path:
     return folder
 
 
-def _scaling(venue: Venue, args: argparse.Namespace) -> None:
+def _scaling(testbed: Testbed, args: argparse.Namespace) -> None:
     if (rates := current_machine().rates) is None:
         if not args.rates:
             raise UsageError("scaling needs rates: leave out --no-rates, or set daskblas.rates")
         _say("rates: measuring the kernels, the store and the workers")
-        venue.client(DISK.workers)
-        rates = measure_rates((store := venue.store(DISK)).folder, store.options)
+        testbed.client(DISK.workers)
+        rates = measure_rates((store := testbed.store(DISK)).folder, store.options)
     _say("scaling: making the plans, which takes about a minute")
     rows = scaling(rates, args.shrink)
     document = {"rates": rates.to_dict(), "rows": [row._asdict() for row in rows]}
     print(json.dumps(document) if args.json else scaling_table(rows, rates))
 
 
-def _explain(cases: list[Case], venue: Venue, as_json: bool) -> None:
+def _explain(cases: list[Case], testbed: Testbed, as_json: bool) -> None:
     plans = {}
     for case in cases:
-        if (reason := venue.obstacle(case)) is not None:
+        if (reason := testbed.obstacle(case)) is not None:
             _say(f"skipped: {case.name}: {reason}")
             continue
-        with Trial(case, venue, empty=True) as trial:
+        with Trial(case, testbed, empty=True) as trial:
             plans[case.name] = plan = trial.plan()
         if not as_json:
             print(f"{case.name}: {case.title}\n{plan}\n")

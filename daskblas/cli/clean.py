@@ -1,10 +1,11 @@
-"""List the scratch folders, and remove those that killed runs have left."""
+"""`daskblas clean`."""
 
 from __future__ import annotations
 
 import argparse
 import json
 
+from daskblas.cli.command import JSON, Argument, command, switch
 from daskblas.cluster.machine import scratch_root
 from daskblas.core.summary import format_bytes
 from daskblas.errors import StoreError
@@ -12,15 +13,13 @@ from daskblas.storage.leftovers import sweep
 from daskblas.storage.locate import locate
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "place", metavar="PLACE", nargs="?", help="the path or URL that holds scratch (daskblas.scratch)"
-    )
-    parser.add_argument("--explain", action="store_true", help="only list, and remove nothing")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
-
-
-def run(args: argparse.Namespace) -> None:
+@command(
+    Argument("place", "PLACE", "the path or URL that holds scratch (daskblas.scratch)", nargs="?"),
+    switch("--explain", help="only list, and remove nothing"),
+    JSON,
+)
+def clean(args: argparse.Namespace) -> None:
+    """List the scratch folders, and remove those that killed runs have left."""
     root = locate(scratch_root() if args.place is None else args.place)
     found = list(sweep(root, remove=not args.explain))
     if args.json:

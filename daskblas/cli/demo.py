@@ -1,4 +1,4 @@
-"""Make two matrices on disk, multiply them out of core on an embedded cluster, and check the result."""
+"""`daskblas demo`."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import json
 import logging
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import nullcontext
 from pathlib import Path
 
 import dask
@@ -17,6 +16,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 import daskblas
+from daskblas.cli.command import COMMON, Argument, command, show
 from daskblas.cluster.machine import scratch_root
 from daskblas.core.summary import format_bytes, side_by_side
 from daskblas.errors import DaskblasError, UsageError
@@ -24,11 +24,9 @@ from daskblas.errors import DaskblasError, UsageError
 _CHUNKS_PER_SIDE = 8
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--size", type=int, default=4096, metavar="N", help="the side of the matrices (4096)")
-
-
-def run(args: argparse.Namespace) -> None:
+@command(*COMMON, Argument("--size", "N", "the side of the matrices (4096)", type=int, default=4096))
+def demo(args: argparse.Namespace) -> None:
+    """Make two matrices on disk, multiply them out of core on an embedded cluster, and check the result."""
     n = args.size
     if n < 1:
         raise UsageError(f"--size must be at least 1, not {n}")
@@ -40,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     Path(scratch_root()).mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix="daskblas-demo-", dir=scratch_root()) as folder,
-        _client(args.scheduler),
+        nullcontext(args.scheduler) if args.scheduler else _local_cluster() as cluster,
+        Client(cluster),
     ):
         say(f"Writing two {n} x {n} matrices of {format_bytes(n * n * 8)} each ...")
         random = da.random.default_rng(0)
@@ -53,8 +52,7 @@ def run(args: argparse.Namespace) -> None:
             c = daskblas.matmul(a, b)
             plan = daskblas.explain(c)
             if args.explain:
-                print(json.dumps(plan.to_dict()) if args.json else plan)
-                return
+                return show(plan, args.json)
             say(f"Multiplying them with {format_bytes(plan.task_memory_bytes)} for each task ...")
             report = daskblas.to_zarr(c, paths[2])
         error = _error(a, b, daskblas.from_zarr(paths[2]))
@@ -62,26 +60,19 @@ def run(args: argparse.Namespace) -> None:
         raise DaskblasError(f"the check failed: C x differs from A (B x) by {error:.1e}")
     figures = {"plan": plan.to_dict(), "report": report.to_dict(), "error": error}
     print(json.dumps(figures) if args.json else f"\n{side_by_side(plan, report)}\n")
-    say(
-        f"{report.flops / report.seconds / 1e9:.0f} GFLOP/s. Check passed: C x equals A (B x) to {error:.1e}."
+    speed = report.flops / report.seconds / 1e9
+    say(f"{speed:.0f} GFLOP/s. Check passed: C x equals A (B x) to {error:.1e}.")
+
+
+def _local_cluster() -> LocalCluster:
+    return LocalCluster(
+        n_workers=2,
+        threads_per_worker=1,
+        memory_limit="1GB",
+        host="127.0.0.1",
+        dashboard_address="127.0.0.1:0",
+        silence_logs=logging.CRITICAL,
     )
-
-
-@contextmanager
-def _client(address: str | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        cluster = address or stack.enter_context(
-            LocalCluster(
-                n_workers=2,
-                threads_per_worker=1,
-                memory_limit="1GB",
-                host="127.0.0.1",
-                dashboard_address="127.0.0.1:0",
-                silence_logs=logging.CRITICAL,
-            )
-        )
-        stack.enter_context(Client(cluster))
-        yield
 
 
 def _error(a: da.Array, b: da.Array, c: da.Array) -> float:

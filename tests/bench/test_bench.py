@@ -20,7 +20,7 @@ import numpy as np
 import pytest
 import zarr
 
-from daskblas.bench import checks, loops, plots, rounds
+from daskblas.bench import checks, loops, plots, rounds, testbed
 from daskblas.bench.cases import all_cases, select
 from daskblas.bench.checks import WrongResultError
 from daskblas.bench.clusters import BLAS_OVERRIDES
@@ -29,7 +29,6 @@ from daskblas.bench.proxy import slow_proxy
 from daskblas.bench.samples import Results, Sample, describe_process
 from daskblas.bench.servers import SECRET, free_port
 from daskblas.bench.trial import Trial
-from daskblas.bench.venue import Venue
 from daskblas.cli import main
 from daskblas.core.rates import Rates
 from daskblas.errors import NotFoundError, OutputExistsError
@@ -159,7 +158,7 @@ def test_a_peer_that_passes_the_limit_costs_no_other_figures(bench, shared_clust
 
 def test_a_job_names_the_package_that_it_lacks(monkeypatch):
     monkeypatch.setitem(sys.modules, "xarray", None)
-    assert Venue().obstacle(all_cases(TINY)["P2"]) == "it needs xarray: pip install xarray"
+    assert testbed.Testbed().obstacle(all_cases(TINY)["P2"]) == "it needs xarray: pip install xarray"
 
 
 def test_kept_files_are_made_again_if_changed_and_foreign_ones_left_alone(tmp_path):
@@ -189,7 +188,7 @@ def test_an_interrupt_is_not_taken_for_a_failure(bench, monkeypatch):
         bench("noclient-matmul", "--no-rates")
 
 
-def test_no_rates_ignores_the_setting(bench, tmp_path):
+def test_no_rates_ignores_the_scenario(bench, tmp_path):
     with dask.config.set({"daskblas.rates": str(tmp_path / "gone.json")}):
         status, out, _ = bench("noclient-matmul", "--no-rates", "--repeats=1", "--contenders=daskblas")
     assert status == 0 and "predicted" not in out
@@ -290,8 +289,8 @@ def test_names_select_cases():
     assert all(list(x.problem.ways) == ["daskblas"] for x in select(["P?-long"]))
     assert [x.name for x in select(["W1"])] == ["W1"]
     assert len(select(["zstd"])) == 6 and all(x.name.endswith("-qr") for x in select(["qr"]))
-    for setting, nbytes in (("100kB", 1e5), ("200MB", 2e8)):
-        for case in select([setting]):
+    for scenario, nbytes in (("100kB", 1e5), ("200MB", 2e8)):
+        for case in select([scenario]):
             assert 8 * np.prod(case.problem.inputs[0].values().chunksize) == pytest.approx(nbytes, 0.01)
 
 
@@ -324,12 +323,12 @@ def test_a_plot_states_the_ratio_and_its_spread():
 
 
 def test_the_proxy_counts_what_the_plan_says_behind_it(tmp_path, s3, monkeypatch):
-    monkeypatch.setattr(Venue, "_server", s3)
+    monkeypatch.setattr(testbed.Testbed, "_server", s3)
     case = all_cases(8)["slow-matmul"]
     case = replace(
-        case, setting=replace(case.setting, workers=None), problem=all_cases(32)["200MB-matmul"].problem
+        case, scenario=replace(case.scenario, workers=None), problem=all_cases(32)["200MB-matmul"].problem
     )
-    with Venue(str(tmp_path)) as venue, Trial(case, venue) as trial:
+    with testbed.Testbed(str(tmp_path)) as bed, Trial(case, bed) as trial:
         figures = trial.run("daskblas")
     assert figures["store_bytes_read"] == pytest.approx(figures["planned_bytes_read"], 0.05)
     assert figures["transfer_seconds"] == pytest.approx(

@@ -1,4 +1,4 @@
-"""Where the cases run: the folders, servers and cluster, each started when first needed and then shared."""
+"""The folders, servers and cluster that the cases run on. Each starts when first needed, and is shared."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ import fsspec
 from distributed import Client
 from distributed.system import MEMORY_LIMIT
 
-from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, SLOW_LATENCY_SECONDS, Case, Setting
+from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, SLOW_LATENCY_SECONDS, Case, Scenario
 from daskblas.bench.clusters import CORES, Workers, local_cluster, warm_up
 from daskblas.bench.proxy import slow_proxy
 from daskblas.bench.servers import BUCKET, S3Server, s3_server
@@ -59,7 +59,7 @@ class Store:
                     fs.rm(path, recursive=True)
 
 
-class Venue(ExitStack):
+class Testbed(ExitStack):
     """Inputs are kept in a folder of their own in `place`, or without one are removed at the end.
 
     The cluster at `scheduler` takes the place of every local one with several workers.
@@ -82,8 +82,8 @@ class Venue(ExitStack):
 
     def obstacle(self, case: Case, contender: str = "daskblas") -> str | None:
         """Why this cannot run here."""
-        setting, workers = case.setting, case.setting.workers
-        if setting.store in ("s3", "slow"):
+        scenario, workers = case.scenario, case.scenario.workers
+        if scenario.store in ("s3", "slow"):
             if self._scheduler:
                 return "it needs a local cluster: measure your own S3 with --data s3://..."
             if shutil.which("minio") is None:
@@ -100,7 +100,7 @@ class Venue(ExitStack):
         if contender == "cubed":
             if importlib.util.find_spec("cubed") is None:
                 return "Cubed is not installed"
-            if self._is_given(workers) or setting.store != "place" or "://" in (self._place or ""):
+            if self._is_given(workers) or scenario.store != "place" or "://" in (self._place or ""):
                 return "Cubed is measured only from zarr to zarr, on this machine's cores and disk"
         return None
 
@@ -140,10 +140,10 @@ class Venue(ExitStack):
                 if not all(client.run(os.path.exists, mark.name).values()):
                     raise UsageError(f"not every worker sees {folder}: give --data a place that all share")
 
-    def store(self, setting: Setting) -> Store:
-        if setting.store == "slow":
+    def store(self, scenario: Scenario) -> Store:
+        if scenario.store == "slow":
             return self._behind_proxy
-        return self._on_minio if setting.store == "s3" else self._at_place
+        return self._on_minio if scenario.store == "s3" else self._at_place
 
     @cached_property
     def _local_folder(self) -> str:
