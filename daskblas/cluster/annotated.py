@@ -8,14 +8,17 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dask._task_spec import convert_legacy_graph
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import GraphNode, Task
+
+from daskblas._compat.tasks import CONVERT_LEGACY_GRAPH
 
 _KEPT = "retries", "priority", "resources", "workers", "allow_other_workers"
 
 
 class AnnotatedTask(Task):
+    """Wraps a task of the user's. Unlike a `TaggedTask` it has no plan, and changes nothing on the worker."""
+
     annotations: Mapping[str, Any]
     __slots__ = ("annotations",)
 
@@ -50,7 +53,8 @@ def with_annotations(graph: HighLevelGraph, spare: type) -> HighLevelGraph:
             continue
         keys = {key for x in (name, *graph.dependencies[name]) for key in graph.layers[x].get_output_keys()}
         tasks = dict(layer)
-        for key, task in convert_legacy_graph(tasks, keys).items():
+        convert = CONVERT_LEGACY_GRAPH.value
+        for key, task in (convert(tasks, keys) if convert else layer).items():
             if isinstance(task, Task):
                 own = {word: value(key) if callable(value) else value for word, value in kept.items()}
                 tasks[key] = AnnotatedTask(key, _same, task, annotations=own)

@@ -13,6 +13,7 @@ from weakref import WeakSet
 from dask.utils import key_split
 
 from daskblas.core.meter import Meter, metering
+from daskblas.core.summary import Cost, work_of
 from daskblas.core.trace import Event, packed
 
 TOPIC = "daskblas-meters"
@@ -20,6 +21,16 @@ _SECONDS_BETWEEN_UPDATES = 0.5
 
 _listeners: list[Callable[[Event], None]] = []
 _subscribed: WeakSet[Any] = WeakSet()
+
+
+def planned_work(cost: Cost) -> int:
+    """A task's weight in the progress of a run, which is never 0."""
+    return 1 + int(work_of(cost._asdict()))
+
+
+def work_done(event: Event, planned: float) -> float:
+    """How much of its `planned` work an attempt has behind it."""
+    return planned if event["done"] else min(planned, work_of(event["counts"]))
 
 
 def _deliver(event: Event) -> None:
@@ -73,7 +84,10 @@ def reporting(key: Any, worker: Any) -> Iterator[None]:
 
 @contextmanager
 def listening(client: Any, listener: Callable[[Event], None]) -> Iterator[None]:
-    """A task's last event travels ahead of the news that it has finished, so none is missed."""
+    """Call `listener` with each event of this process, and of the cluster of `client` if that is not None.
+
+    A task's last event travels ahead of the news that it has finished, so none is missed.
+    """
     if client is not None and client not in _subscribed:
         client.subscribe_topic(TOPIC, lambda stamped: _deliver(stamped[1]))
         _subscribed.add(client)

@@ -1,4 +1,4 @@
-"""Preparing a cluster for daskblas, once for each client, and undoing that."""
+"""Registering daskblas's plugins on a cluster, once for each client, and removing them."""
 
 from __future__ import annotations
 
@@ -6,69 +6,73 @@ from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import dask
-
-from daskblas.cluster.balance import install_balance
-from daskblas.cluster.deaths import install_deaths
+from daskblas.cluster import settings
 from daskblas.cluster.memory import GPU_RESOURCE
-from daskblas.cluster.plugins import HOME, install_tags
-from daskblas.cluster.states import MARK, UNFIT, ask_for
-from daskblas.cluster.versions import check_scheduler
-from daskblas.cluster.workers import install_devices, install_memory
+from daskblas.cluster.plugins.balance import Balance
+from daskblas.cluster.plugins.base import UNFIT, ask_for, drop_affinity, is_managed
+from daskblas.cluster.plugins.deaths import SurviveDeaths
+from daskblas.cluster.plugins.queues import KeepMoving
+from daskblas.cluster.plugins.tagging import ApplyTags, WakeTasks
+from daskblas.cluster.plugins.versions import SpareUnfitWorkers, refusal, version_check
+from daskblas.cluster.plugins.workers import device_plugin, memory_plugin
 from daskblas.errors import UsageError
 
-Installer = Callable[[Any], None]
-INSTALLERS: list[Installer] = [check_scheduler, install_memory, install_tags, install_balance, install_deaths]
-"""Each is called with the client, in this order. Higher layers add their own."""
-_SETTINGS: dict[Installer, str] = {install_tags: "tags", install_balance: "balance", install_deaths: "deaths"}
+PLUGINS: dict[Callable[[], Any], str | None] = {
+    memory_plugin: None,
+    ApplyTags: "tags",
+    WakeTasks: "tags",
+    KeepMoving: "tags",
+    SpareUnfitWorkers: "tags",
+    Balance: "balance",
+    SurviveDeaths: "deaths",
+}
+"""What makes each plugin, and the setting under `daskblas.plugins` that turns it off.
+
+They hear of a new graph in this order. The dashboard, which is a higher layer, adds its own.
+"""
 _PREFIX = "daskblas-"
 
-_installed: WeakKeyDictionary[Any, set[Installer]] = WeakKeyDictionary()
+_installed: WeakKeyDictionary[Any, set[Callable[[], Any]]] = WeakKeyDictionary()
 
 
 def install_plugins(client: Any, devices: bool = False) -> None:
+    """With `devices`, the workers also look for their GPUs."""
+    if client not in _installed and (complaint := client.run_on_scheduler(version_check())):
+        raise refusal({"the scheduler": complaint})
     done = _installed.setdefault(client, set())
-    for install in [*INSTALLERS, *[install_devices] * devices]:
-        if install not in done and (install not in _SETTINGS or _is_on(_SETTINGS[install])):
-            install(client)
-            done.add(install)
-
-
-def _is_on(name: str) -> bool:
-    if not isinstance(value := dask.config.get(f"daskblas.plugins.{name}", True), bool):
-        raise UsageError(f"daskblas.plugins.{name} must be True or False, not {value!r}")
-    return value
+    for make, setting in (PLUGINS | {device_plugin: None} if devices else PLUGINS).items():
+        if make not in done and (setting is None or settings.is_on(setting)):
+            client.register_plugin(make())
+            done.add(make)
 
 
 def prepared_clients() -> list[Any]:
-    return [client for client, done in list(_installed.items()) if done]
+    """Those whose scheduler is known to have this daskblas."""
+    return list(_installed)
 
 
 def remove_plugins(client: Any) -> None:
-    if unfinished := client.run_on_scheduler(_remove_from):
-        raise UsageError(
-            f"{unfinished} tasks of daskblas are unfinished on this cluster: wait, or cancel them"
-        )
+    if count := client.run_on_scheduler(_remove_from):
+        raise UsageError(f"{count} tasks of daskblas are unfinished on this cluster: wait, or cancel them")
     for other in prepared_clients():
         if other.scheduler is not None and other.scheduler.address == client.scheduler.address:
-            _installed[other] &= {check_scheduler}
+            _installed[other].clear()
 
 
 async def _remove_from(dask_scheduler: Any) -> int:
-    scheduler = dask_scheduler
-    marked = [task for task in scheduler.tasks.values() if MARK in (task.annotations or {})]
-    if unfinished := sum(task.state not in ("memory", "released", "erred") for task in marked):
+    """Returns the number of unfinished tasks, and removes nothing unless that is 0."""
+    managed = list(filter(is_managed, dask_scheduler.tasks.values()))
+    if unfinished := sum(task.state not in ("memory", "released", "erred") for task in managed):
         return unfinished
-    for task in marked:  # a result that is lost must not wait for what new workers no longer offer
+    for task in managed:  # a result that is lost must not wait for what new workers no longer offer
         ask_for(task, None)
         ask_for(task, None, GPU_RESOURCE)
-        if task.annotations.pop(HOME, False):
-            task.worker_restrictions = None
-    for name in [name for name in scheduler.plugins if name.startswith(_PREFIX)]:
-        await scheduler.plugins[name].close()
-        scheduler.remove_plugin(name)
-    for name in [name for name in scheduler.worker_plugins if name.startswith(_PREFIX)]:
-        await scheduler.unregister_worker_plugin(None, name)
-    for worker in scheduler.workers.values():
+        drop_affinity(task)
+    for name in [name for name in dask_scheduler.plugins if name.startswith(_PREFIX)]:
+        await dask_scheduler.plugins[name].close()
+        dask_scheduler.remove_plugin(name)
+    for name in [name for name in dask_scheduler.worker_plugins if name.startswith(_PREFIX)]:
+        await dask_scheduler.unregister_worker_plugin(None, name)
+    for worker in dask_scheduler.workers.values():
         worker.extra.pop(UNFIT, None)
     return 0

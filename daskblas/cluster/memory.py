@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from distributed.system import MEMORY_LIMIT
-
+from daskblas._compat.distributed import system_memory
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
 
@@ -22,7 +21,7 @@ _CONTEXT_BYTES = 500_000_000  # CUDA's context, and the workspaces of its librar
 
 def limit_of(reported: int | None, neighbours: int = 1) -> int:
     """A worker without a limit shares its machine with its `neighbours`."""
-    return reported or MEMORY_LIMIT // max(neighbours, 1)
+    return reported or system_memory() // max(neighbours, 1)
 
 
 def usable_bytes(limit: int) -> int:

@@ -1,6 +1,6 @@
 """A cluster's meters, live: a page, JSON and Prometheus counters on the scheduler's server, and spans."""
 
-from daskblas.cluster.install import INSTALLERS
-from daskblas.dashboard.plugin import install_dashboard
+from daskblas.cluster.install import PLUGINS
+from daskblas.dashboard.plugin import Dashboard
 
-INSTALLERS.append(install_dashboard)
+PLUGINS[Dashboard] = None

@@ -1,13 +1,17 @@
-"""The ledger's totals in Prometheus's text format."""
+"""The `totals` of the JSON document in Prometheus's text format."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
+from daskblas.core.meter import PHASES
 from daskblas.dashboard.figures import Figures
 
 _HELP = {
+    "flops": "Floating-point operations",
+    "seconds": "Time in the phases of tasks",
     "tasks": "Tasks that finished",
     "bytes_read": "Bytes read from stores",
     "bytes_written": "Bytes written to stores",
@@ -17,35 +21,24 @@ _HELP = {
 
 
 def exposition(totals: Figures) -> bytes:
-    from prometheus_client import generate_latest  # optional
+    from prometheus_client import Metric, generate_latest  # optional
 
-    return generate_latest(_Collector(totals))
+    def collect() -> Iterator[Any]:
+        for stem, label in (("daskblas", "routine"), ("daskblas_worker", "worker")):
+            for name, text in _HELP.items():
+                metric = Metric(f"{stem}_{name}", text, "counter")
+                for row, figures in totals[f"{label}s"].items():
+                    for labels, value in _samples(name, figures):
+                        metric.add_sample(f"{metric.name}_total", {label: row} | labels, value)
+                yield metric
+
+    return generate_latest(SimpleNamespace(collect=collect))
 
 
-class _Collector:
-    def __init__(self, totals: Figures) -> None:
-        self._totals = totals
-
-    def collect(self) -> Iterator[Any]:
-        yield from _families("daskblas", "routine", self._totals["routines"])
-        yield from _families("daskblas_worker", "worker", self._totals["workers"])
-
-
-def _families(stem: str, label: str, rows: Figures) -> Iterator[Any]:
-    from prometheus_client.core import CounterMetricFamily
-
-    flops = CounterMetricFamily(f"{stem}_flops", "Floating-point operations", labels=[label, "device"])
-    seconds = CounterMetricFamily(f"{stem}_seconds", "Time in the phases of tasks", labels=[label, "phase"])
-    plain = {
-        name: CounterMetricFamily(f"{stem}_{name}", text, labels=[label]) for name, text in _HELP.items()
-    }
-    for row, figures in rows.items():
-        flops.add_metric([row, "cpu"], max(0, figures["flops"] - figures["gpu_flops"]))
-        flops.add_metric([row, "gpu"], figures["gpu_flops"])
-        for phase, spent in figures["seconds_by_phase"].items():
-            # What is left over can shrink, which Prometheus would take for a reset.
-            if phase != "other":
-                seconds.add_metric([row, phase], spent)
-        for name, family in plain.items():
-            family.add_metric([row], figures[name])
-    yield from (flops, seconds, *plain.values())
+def _samples(name: str, figures: Figures) -> list[tuple[dict[str, str], float]]:
+    if name == "flops":
+        on_gpu = figures["gpu_flops"]
+        return [({"device": "cpu"}, max(0, figures["flops"] - on_gpu)), ({"device": "gpu"}, on_gpu)]
+    if name == "seconds":  # not the phase "other", which can shrink: Prometheus would take that for a reset
+        return [({"phase": phase}, figures["seconds_by_phase"][phase]) for phase in PHASES]
+    return [({}, figures[name])]

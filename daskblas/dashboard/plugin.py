@@ -1,59 +1,53 @@
-"""The scheduler plugin that keeps the ledger."""
+"""The scheduler plugin that follows a cluster's activity, and serves it."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from distributed import SchedulerPlugin
-
+from daskblas._compat.distributed import harmless
 from daskblas.cluster.events import TOPIC
+from daskblas.cluster.plugins.base import Plugin
 from daskblas.cluster.tags import tag_of
-from daskblas.dashboard.guard import harmless
-from daskblas.dashboard.ledger import Ledger
+from daskblas.dashboard.activity import Activity
 from daskblas.dashboard.routes import add_routes
 from daskblas.dashboard.spans import add_spans
 
-_ENDS = frozenset({"memory", "erred", "released"})
-_LEDGER = "daskblas-ledger"
+_EXTENSION = "daskblas-activity"
 
 
-def install_dashboard(client: Any) -> None:
-    client.register_plugin(KeepLedger())
-
-
-class KeepLedger(SchedulerPlugin):
+class Dashboard(Plugin):
     """The plan comes from the tags of the tasks that Dask sets out to run, the rest from their meters."""
 
     name = "daskblas-dashboard"
-    idempotent = True
 
     async def start(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
-        # Routes cannot be removed, so the ledger outlives this plugin.
-        if _LEDGER not in scheduler.extensions:
-            scheduler.extensions[_LEDGER] = ledger = Ledger()
+        await super().start(scheduler)
+        # Routes cannot be removed, so the activity outlives this plugin.
+        if _EXTENSION not in scheduler.extensions:
+            scheduler.extensions[_EXTENSION] = activity = Activity()
             with harmless("serve its page"):
-                add_routes(scheduler, ledger)
+                add_routes(scheduler, activity)
             with harmless("make spans"):
-                add_spans(scheduler, ledger.number_to_join)
-        self.ledger: Ledger = scheduler.extensions[_LEDGER]
+                add_spans(scheduler, activity.number_to_join)
+        self.activity: Activity = scheduler.extensions[_EXTENSION]
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if finish == "forgotten":
-            self.ledger.forget(str(key))
-        elif finish in _ENDS:
-            self.ledger.closed(str(key), finished=finish == "memory")
+            self.activity.forget(str(key))
+        elif finish in ("memory", "erred", "released"):
+            self.activity.closed(str(key), finished=finish == "memory")
         elif start == "released" or finish == "waiting":
-            state = self._scheduler.tasks[key]
+            state = self.scheduler.tasks[key]
             if (tag := tag_of(state.run_spec)) is not None and tag.cost is not None:
-                self.ledger.opened(str(key), state.prefix.name, tag.cost)
+                self.activity.opened(str(key), state.prefix.name, tag.cost)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == TOPIC and msg["worker"] in self._scheduler.workers:
-            self.ledger.record(msg)
+        if topic == TOPIC and msg["worker"] in self.scheduler.workers:
+            self.activity.record(msg)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        self.ledger.worker_left(worker)
+        self.activity.worker_left(worker)
 
     def restart(self, scheduler: Any) -> None:
-        self.ledger.forget_all()
+        for key in list(self.activity.tasks):
+            self.activity.forget(key)

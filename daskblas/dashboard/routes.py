@@ -3,24 +3,23 @@
 from __future__ import annotations
 
 import importlib.util
-from contextlib import suppress
 from typing import Any
 
 from tornado.web import RequestHandler
 
+from daskblas._compat.distributed import add_to_menu
 from daskblas.dashboard import page
+from daskblas.dashboard.activity import Activity
 from daskblas.dashboard.figures import document, totals
-from daskblas.dashboard.ledger import Ledger
 from daskblas.dashboard.metrics import exposition
 
 _NAME = "daskblas"
 _LANDMARK = "json/counts.json$"
 
 
-def add_routes(scheduler: Any, ledger: Ledger) -> None:
+def add_routes(scheduler: Any, activity: Activity) -> None:
     """Beside Dask's own JSON routes, under their prefix. An owner who has removed those gets no page."""
     application = scheduler.http_application
-    rules = {rule.matcher.regex.pattern: rule for rule in application.wildcard_router.rules}
 
     def names() -> dict[str, str]:
         return {address: str(worker.name) for address, worker in scheduler.workers.items()}
@@ -32,32 +31,26 @@ def add_routes(scheduler: Any, ledger: Ledger) -> None:
 
     class Json(Live):
         def get(self) -> None:
-            self.write(document(ledger, names()))
+            self.write(document(activity, names()))
 
     class Page(Live):
         def get(self) -> None:
             self.set_header("Content-Security-Policy", page.POLICY)
-            self.write(page.render(document(ledger, names())))
+            self.write(page.render(document(activity, names())))
 
     routes: list[Any] = []
+    rules = {rule.matcher.regex.pattern: rule for rule in application.wildcard_router.rules}
     for pattern, rule in rules.items():
         if pattern.endswith(_LANDMARK):
             prefix = pattern.removesuffix(_LANDMARK)
             routes += [(prefix + _NAME, Page), (f"{prefix}json/{_NAME}.json", Json)]
-            _add_to_menu(application)
+            add_to_menu(application, _NAME)
         elif pattern.endswith("/metrics$") and importlib.util.find_spec("prometheus_client"):
             # Prometheus's registry belongs to the process, which may hold several schedulers.
             class Metrics(rule.target):  # type: ignore[name-defined]
                 def get(self) -> None:
                     super().get()
-                    self.write(exposition(totals(ledger, names())))
+                    self.write(exposition(totals(activity, names())))
 
             routes.append((pattern, Metrics, rule.target_kwargs))
     application.add_handlers(".*", routes)
-
-
-def _add_to_menu(application: Any) -> None:
-    """Dask offers no way to, but all its Bokeh pages are given one list of the menu's entries."""
-    for inner in application.applications:
-        with suppress(AttributeError, LookupError):
-            inner.applications["/status"].application.handlers[0]._func.args[1]["pages"].append(_NAME)

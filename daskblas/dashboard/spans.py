@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from daskblas._compat.distributed import harmless
 from daskblas.cluster.tags import tag_of
-from daskblas.dashboard.guard import harmless
-from daskblas.dashboard.ledger import routine_of
+from daskblas.dashboard.activity import routine_of
 
 _ROOT = "daskblas"
 

@@ -13,8 +13,8 @@ from distributed import Client, SchedulerPlugin, Worker
 
 import daskblas
 from daskblas import linalg
-from daskblas.cluster import plugins
 from daskblas.cluster.machine import current_machine
+from daskblas.cluster.plugins import tagging
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels import dispatch
 from tests import standin
@@ -257,7 +257,7 @@ def test_a_task_waits_for_a_gpu_that_comes_but_not_for_ever(fake_gpu, x, monkeyp
             assert_same(future.result(), A @ A)
             del future
         assert fake_gpu.counts["gemm"]
-        monkeypatch.setattr(plugins, "_SECONDS_WITHOUT_GPU", 0.2)
+        monkeypatch.setattr(tagging, "_SECONDS_WITHOUT_GPU", 0.2)
         monkeypatch.setattr(dispatch, "local_gpu", lambda: "it is gone")
         with pytest.raises(UsageError, match=r"planned for a GPU runs where there is none \(it is gone"):
             late.compute()

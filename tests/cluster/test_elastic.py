@@ -6,9 +6,9 @@ import pytest
 from distributed import Client, KilledWorker
 
 import daskblas
-from daskblas.cluster import balance, paces
-from daskblas.cluster.balance import is_overdue
-from daskblas.cluster.paces import Paces
+from daskblas.cluster.plugins import balance, speeds
+from daskblas.cluster.plugins.balance import is_overdue
+from daskblas.cluster.plugins.speeds import Speeds
 from tests.helpers import assert_same, budget, load, store, values
 from tests.saboteur import routine, sabotaged_cluster, until
 
@@ -67,7 +67,7 @@ def test_a_worker_that_joins_gets_work(client, saboteur, tmp_path, name):
 def test_an_overdue_tile_is_run_again_and_its_first_attempt_ends(
     client, saboteur, tmp_path, name, monkeypatch
 ):
-    for module in (balance, paces):
+    for module in (balance, speeds):
         monkeypatch.setattr(module, "LONG_SECONDS", 0)
     scale(client, 0)
     hanging, _ = scale(client, 2)
@@ -133,7 +133,7 @@ def test_when_a_tile_is_overdue(elapsed, here, there, slower, wanted):
 
 
 def test_speeds_carry_over_to_other_kinds_of_task_and_noise_does_not():
-    known = Paces()
+    known = Speeds()
     for worker, seconds in [("fast", 1), ("slow", 10), ("noisy", 1.5)]:
         known.finished("first", 100, worker, seconds)
     known.finished("second", 1, "fast", 2)
@@ -146,15 +146,15 @@ def test_speeds_carry_over_to_other_kinds_of_task_and_noise_does_not():
 
 
 @pytest.mark.parametrize(
-    ("course", "done", "slowness"),
+    ("reports", "done", "slowness"),
     [
         ([(i / 10, i) for i in range(10)], 0.05, 5),
         ([(i / 10, i) for i in range(10)], 0.85, 1),
         ([(0, 1), (1, 9), (1, 9.5)], 0, 1),  # one long kernel says nothing until it ends
     ],
 )
-def test_a_running_task_is_judged_by_the_course_of_a_finished_one(course, done, slowness):
-    known = Paces()
-    known.finished("kind", 1, "fast", 10, course)
+def test_a_running_task_is_judged_by_the_reports_of_a_finished_one(reports, done, slowness):
+    known = Speeds()
+    known.finished("kind", 1, "fast", 10, reports)
     known.running("kind", 1, "other", 10, done)
     assert known.slowness("other") == pytest.approx(slowness)

@@ -13,7 +13,7 @@ import pytest
 from distributed import Client, LocalCluster, Worker, get_task_stream, get_worker, wait
 
 import daskblas
-from daskblas.cluster import queues
+from daskblas.cluster.plugins import queues
 from daskblas.errors import BudgetError, UsageError
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, budget, load, store, values

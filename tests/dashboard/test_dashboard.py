@@ -23,13 +23,12 @@ from daskblas.cluster.machine import current_machine
 from daskblas.cluster.tags import Tag, TaggedTask
 from daskblas.core.meter import MOST_STRETCHES, Meter, current_meter, metering, phase
 from daskblas.core.summary import Cost
-from daskblas.dashboard import ledger as ledgers
+from daskblas.dashboard import activity as activities
 from daskblas.dashboard import page, plugin
 from daskblas.dashboard.figures import document
+from tests.conftest import local_cluster
 from tests.dashboard.browser import browser
-
-from .conftest import local_cluster
-from .helpers import assert_same, budget, store, values
+from tests.helpers import assert_same, budget, store, values
 
 A = values((96, 96))
 HOSTILE = "<img src=x onerror=\"document.title='taken'\">"
@@ -73,10 +72,10 @@ def idle(client):
     """The shared cluster, when what comes next is a run of its own."""
     current_machine()
     scheduler = client.cluster.scheduler
-    ledger = scheduler.plugins["daskblas-dashboard"].ledger
+    activity = scheduler.plugins["daskblas-dashboard"].activity
     eventually(lambda: not scheduler.tasks)
-    if ledger.runs:
-        ledger.runs[-1].stop -= ledgers.PAUSE_SECONDS
+    if activity.runs:
+        activity.runs[-1].stop -= activities.PAUSE_SECONDS
     return client
 
 
@@ -177,7 +176,7 @@ def test_an_iterative_solver_is_one_run_with_one_span(idle, monkeypatch):
     spans = idle.cluster.scheduler.extensions["spans"].spans
     old, operator = set(spans), daskblas.linalg.aslinearoperator(A)
     operator @ A[0]
-    monkeypatch.setattr(ledgers, "PAUSE_SECONDS", 1000)
+    monkeypatch.setattr(activities, "PAUSE_SECONDS", 1000)
     first, made = figures(idle)["run"], len(spans.keys() - old)
     for x in A[:5]:
         operator @ x
@@ -204,7 +203,7 @@ def test_a_new_routine_on_a_gpu_is_followed_while_it_runs(idle, tmp_path):
 
 @pytest.mark.parametrize("how", ["failed", "cancelled"])
 def test_a_run_that_ends_early_says_so_and_leaves_nothing_behind(idle, tmp_path, how):
-    ledger = idle.cluster.scheduler.plugins["daskblas-dashboard"].ledger
+    activity = idle.cluster.scheduler.plugins["daskblas-dashboard"].activity
     future = submit(idle, tmp_path / "gate", "doomed")
     number = half_done(idle)["number"]
     if how == "cancelled":
@@ -218,7 +217,7 @@ def test_a_run_that_ends_early_says_so_and_leaves_nothing_behind(idle, tmp_path,
     assert (now["run"]["number"], now["run"]["state"]) == (number + 1, "finished")
     assert now["earlier_runs"][0]["state"] == "stopped"
     future.release()
-    eventually(lambda: not ledger.attempts and not ledger._tasks)
+    eventually(lambda: not activity.attempts and not activity.tasks)
 
 
 def test_a_task_whose_worker_leaves_is_planned_once_and_counts_as_a_retry(tmp_path):
@@ -285,7 +284,7 @@ def test_the_routes_follow_the_prefix_and_survive_a_second_plugin():
     with own_client(n_workers=1, scheduler_kwargs={"http_prefix": "/my/cluster"}) as client:
         current_machine()
         client.unregister_scheduler_plugin("daskblas-dashboard")
-        plugin.install_dashboard(client)
+        client.register_plugin(plugin.Dashboard())
         daskblas.matmul(A, A).compute()
         assert "gemm" in fetch(client, "my/cluster/daskblas")
         assert json.loads(fetch(client, "my/cluster/json/daskblas.json"))["run"]["flops"] == 2 * 96**3
@@ -342,39 +341,39 @@ def event(key, worker, seconds, ended=False, **counts):
 
 def test_rates_and_the_time_left():
     now = 1000.0
-    ledger = ledgers.Ledger(lambda: now)
+    activity = activities.Activity(lambda: now)
     for key in "ab":
-        ledger.opened(key, "gemm", Cost(flops=10**9))
+        activity.opened(key, "gemm", Cost(flops=10**9))
     now += 2  # waiting for a worker
-    assert document(ledger, {})["run"]["seconds_left"] is None
-    ledger.record(event("a", "w", 0))
+    assert document(activity, {})["run"]["seconds_left"] is None
+    activity.record(event("a", "w", 0))
     now += 4
-    ledger.record(event("a", "w", 4, flops=4 * 10**8))
-    run = document(ledger, {"w": "0"})["run"]
+    activity.record(event("a", "w", 4, flops=4 * 10**8))
+    run = document(activity, {"w": "0"})["run"]
     assert (run["seconds"], run["flops_per_second"]) == (6, 10**8)
     assert run["seconds_left"] == pytest.approx(16)
     assert run["per_second"]["flops"] == [0, 0, *[10**8] * 4]
-    assert b"16.0 s left" in page.render(document(ledger, {"w": "0"}))
+    assert b"16.0 s left" in page.render(document(activity, {"w": "0"}))
 
 
 @pytest.mark.parametrize("pause", [0.5, 2])
-def test_the_ledger_does_not_grow_with_tasks_workers_runs_or_time(pause):
+def test_the_activity_does_not_grow_with_tasks_workers_runs_or_time(pause):
     now, sizes = 0.0, []
-    ledger = ledgers.Ledger(lambda: now)
+    activity = activities.Activity(lambda: now)
     for i in range(1500):
         key, worker = f"gemm-{i:04}", f"worker-{i:04}"
-        ledger.opened(key, "gemm", Cost(flops=1))
-        ledger.record(event(key, f"lost-{i:04}", 0))
-        ledger.worker_left(f"lost-{i:04}")
-        ledger.record(event(key, worker, 0.1, True, flops=1))
-        ledger.closed(key, finished=True)
-        ledger.forget(key)
-        ledger.worker_left(worker)
+        activity.opened(key, "gemm", Cost(flops=1))
+        activity.record(event(key, f"lost-{i:04}", 0))
+        activity.worker_left(f"lost-{i:04}")
+        activity.record(event(key, worker, 0.1, True, flops=1))
+        activity.closed(key, finished=True)
+        activity.forget(key)
+        activity.worker_left(worker)
         now += pause
         if i in (499, 1499):
-            sizes.append(objects_below(ledger))
+            sizes.append(objects_below(activity))
     assert sizes[1] <= 1.02 * sizes[0]
-    assert document(ledger, {})["totals"]["routines"]["gemm"]["flops"] == 1500
+    assert document(activity, {})["totals"]["routines"]["gemm"]["flops"] == 1500
 
 
 def objects_below(root):

@@ -6,46 +6,37 @@ import math
 import time
 from typing import Any
 
-from distributed import SchedulerPlugin
-from tornado.ioloop import PeriodicCallback
-
-from daskblas.cluster.memory import PAUSE_FRACTION, RESOURCE
-from daskblas.cluster.states import fail, is_fit, place_again
+from daskblas.cluster.memory import PAUSE_FRACTION
+from daskblas.cluster.plugins.base import PollingPlugin, asked_of, is_fit
 from daskblas.cluster.tags import tag_of
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
 
-_MILLISECONDS_BETWEEN_CHECKS = 100
 SECONDS_PAUSED = 10.0
 
 
-class KeepMoving(SchedulerPlugin):
-    name = "daskblas-queues"
-    idempotent = True
+class KeepMoving(PollingPlugin):
+    """Lets other jobs' tasks pass daskblas's, and fails daskblas's if every worker has paused for good."""
 
-    async def start(self, scheduler: Any) -> None:
-        self._scheduler = scheduler
+    name = "daskblas-queues"
+
+    def __init__(self) -> None:
         self._ours: set[str] = set()
         """The groups of tasks in graphs that have tags."""
         self._paused_since: float | None = None
         self._is_due = False
-        self._timer = PeriodicCallback(self._check, _MILLISECONDS_BETWEEN_CHECKS)
-        self._timer.start()
-
-    async def close(self) -> None:
-        self._timer.stop()
 
     def update_graph(self, scheduler: Any, *, tasks: list[Any], **_: Any) -> None:
-        states = list(filter(None, map(scheduler.tasks.get, tasks)))
-        if any(tag_of(state.run_spec) for state in states):
-            self._ours = (self._ours & scheduler.task_groups.keys()) | {state.group.name for state in states}
+        new = self.tasks(tasks)
+        if any(tag_of(task.run_spec) for task in new):
+            self._ours = (self._ours & scheduler.task_groups.keys()) | {task.group.name for task in new}
 
     def transition(self, key: Any, start: str, finish: str, *_: Any, **__: Any) -> None:
-        if finish == "memory" and self._scheduler.queued and self._ours and not self._is_due:
+        if finish == "memory" and self.scheduler.queued and self._ours and not self._is_due:
             self._is_due = True
-            self._scheduler.loop.add_callback(self._serve_others)
+            self.scheduler.loop.add_callback(self._serve_others)
 
-    def _check(self) -> None:
+    def check(self) -> None:
         if self._ours:
             self._serve_others()
             self._refuse_if_paused()
@@ -55,24 +46,21 @@ class KeepMoving(SchedulerPlugin):
 
         So without this, another job would wait for all of those, whatever its priority.
         """
-        scheduler, self._is_due = self._scheduler, False
+        scheduler, self._is_due = self.scheduler, False
         if not scheduler.queued or scheduler.queued.peek().group.name in self._ours:
             return
         for worker in list(scheduler.running):
             ours = [task.priority for task in worker.processing if task.group.name in self._ours]
-            room = (
-                math.ceil(scheduler.WORKER_SATURATION * worker.nthreads) - len(worker.processing) + len(ours)
-            )
-            last = max(ours, default=None)
-            for _ in range(room if ours else 0):
+            others, last = len(worker.processing) - len(ours), max(ours, default=None)
+            for _ in range(math.ceil(scheduler.WORKER_SATURATION * worker.nthreads) - others if ours else 0):
                 task = scheduler.queued.peek() if scheduler.queued else None
                 if task is None or task.group.name in self._ours or task.priority > last:
                     break
-                place_again(scheduler, task, worker)
+                self.reschedule(task, worker)
 
     def _refuse_if_paused(self) -> None:
         """A worker that is full with nothing to spill or to finish never goes on."""
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         workers = [] if scheduler.running else list(filter(is_fit, scheduler.workers.values()))
         if not workers or not all(map(_is_stuck, workers)):
             self._paused_since = None
@@ -82,9 +70,9 @@ class KeepMoving(SchedulerPlugin):
             return
         for task in [x for worker in workers for x in worker.processing if x.group.name in self._ours]:
             if task.state == "processing":
-                place_again(scheduler, task)
+                self.reschedule(task)
         waiting = [x for x in (*scheduler.unrunnable, *scheduler.queued) if x.group.name in self._ours]
-        asked = max(((x.resource_restrictions or {}).get(RESOURCE, 0) for x in waiting), default=0)
+        asked = max((asked_of(x) or 0 for x in waiting), default=0)
         worker = max(workers, key=lambda x: x.memory_limit)
         needed = math.ceil((worker.memory.process + asked) / PAUSE_FRACTION * 1.1)
         message = (
@@ -92,7 +80,7 @@ class KeepMoving(SchedulerPlugin):
             f"{format_bytes(worker.memory.process)} of its {format_bytes(worker.memory_limit)}: "
             f"give workers a memory limit of at least {format_bytes(needed, up=True)}"
         )
-        fail(scheduler, waiting, BudgetError(message, needed))
+        self.fail(waiting, BudgetError(message, needed))
 
 
 def _is_stuck(worker: Any) -> bool:

@@ -1,0 +1,44 @@
+"""Private names of distributed, and what daskblas does with a scheduler's underscore attributes."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psutil
+
+from daskblas._compat import Private
+
+MEMORY_LIMIT = Private("distributed.system:MEMORY_LIMIT", "plans ignore a container's limit on memory")
+APPLY_ANNOTATIONS = Private("distributed:Scheduler._apply_annotations", "operands lose their annotations")
+
+
+def system_memory() -> int:
+    return MEMORY_LIMIT.value or psutil.virtual_memory().total
+
+
+def annotate(scheduler: Any, task: Any, annotations: Mapping[str, Any]) -> None:
+    """Apply `annotations` to the scheduler's state of a task, as if they had come with its layer."""
+    if (apply := APPLY_ANNOTATIONS.value) is not None:
+        every = {**(task.annotations or {}), **annotations}
+        apply(scheduler, [task], {name: {task.key: value} for name, value in every.items()})
+        if "priority" in annotations:
+            task.priority = (-annotations["priority"], *task.priority[1:])
+
+
+def add_to_menu(application: Any, page: str) -> None:
+    """Dask offers no way to, but all its Bokeh pages are given one list of the menu's entries."""
+    for inner in application.applications:
+        with suppress(AttributeError, LookupError):
+            inner.applications["/status"].application.handlers[0]._func.args[1]["pages"].append(page)
+
+
+@contextmanager
+def harmless(purpose: str) -> Iterator[None]:
+    """For a block that relies on how the scheduler is built. A failure is logged, and stops no work."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("distributed.scheduler").exception("daskblas cannot %s on this scheduler", purpose)
