@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskblas.algorithms.gemm.contraction import Contraction
-from daskblas.algorithms.gemm.graph import Product
+from daskblas.algorithms.gemm.recipe import Product
 from daskblas.algorithms.gemm.unsized import unsized_product
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine

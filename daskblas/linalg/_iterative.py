@@ -1,21 +1,18 @@
-"""Jacobi's method for a dense system."""
+"""`jacobi_solve`, and the checks of its arguments."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-from numpy.typing import NDArray
 from scipy.sparse.linalg import LinearOperator
-from tqdm import tqdm
 
 from daskblas.algorithms.matvec.graph import Multiplier
+from daskblas.algorithms.matvec.jacobi import Vector, iterate, norm
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.core.summary import format_bytes
@@ -24,15 +21,6 @@ from daskblas.kernels.diagonal import DiagonalSolver
 from daskblas.linalg._operator import MatrixOperator
 from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
 from daskblas.operands.arguments import Argument, argument
-from daskblas.operands.opened import warn
-
-_DIVERGED = -1
-_GROWTH = 1e8  # iterations that converge may grow for a while, but hardly this much
-_PATIENCE = 50  # iterations without a new least residual, once the steps are down to rounding
-_ROUNDING = 100  # machine epsilons
-_BAR = "{desc} {n} iterations [{elapsed}{postfix}]"
-
-Vector = NDArray[Any]
 
 
 def jacobi_solve(
@@ -79,9 +67,9 @@ def jacobi_solve(
         diagonal = DiagonalSolver(multiplier.diagonal_blocks(size).astype(dtype, copy=False))
         if not values["b"].any():
             return np.zeros(n, dtype), 0
-        iteration = _Iteration(multiplier, diagonal, values["b"], float(omega), callback)
-        target = max(float(rtol) * _norm(values["b"]), float(atol))
-        return iteration.run(values.get("x0", np.zeros(n, dtype)), target, int(maxiter or max(10 * n, 1000)))
+        x, target = values.get("x0", np.zeros(n, dtype)), max(float(rtol) * norm(values["b"]), float(atol))
+        most = int(maxiter or max(10 * n, 1000))
+        return iterate(multiplier, diagonal, values["b"], x, float(omega), target, most, callback)
 
 
 def _check_options(rtol: Any, atol: Any, maxiter: Any, callback: Any, block_size: Any, omega: Any) -> None:
@@ -143,7 +131,7 @@ def _values(
         x = np.array(value, dtype).ravel()
         if not (finite := np.isfinite(x)).all():
             raise LinAlgError(f"{name} has NaN or infinity in row {finite.argmin()}")
-        if not math.isfinite(_norm(x)):
+        if not math.isfinite(norm(x)):
             raise LinAlgError(f"the norm of {name} overflows: scale the system")
         return x
 
@@ -151,66 +139,3 @@ def _values(
     lazy = {x.name: x.operand() for x in vectors if x.name not in found}
     computed = multiplier.start(list(lazy.values()))
     return found | {name: checked(name, x) for name, x in zip(lazy, computed, strict=True)}
-
-
-def _norm(x: Vector) -> float:
-    """BLAS scales as it sums, so that squares neither overflow nor vanish."""
-    return float(scipy.linalg.norm(x.astype(np.result_type(x, float), copy=False), check_finite=False))
-
-
-@dataclass(frozen=True)
-class _Iteration:
-    a: Multiplier
-    diagonal: DiagonalSolver
-    b: Vector
-    omega: float
-    callback: Callable[[Vector], object] | None
-
-    def run(self, x: Vector, target: float, maxiter: int) -> tuple[Vector, int]:
-        step, residual = self._step(x)
-        first_step, first = _norm(step), residual
-        least, least_at, steps = residual, 0, 0
-        with tqdm(desc="daskblas", bar_format=_BAR, disable=None, delay=1) as bar:
-            while not residual <= target:
-                state = f"the residual went from {first:.3g} to {residual:.3g}, and {target:.3g} is needed"
-                with np.errstate(all="ignore"):
-                    following = x + step
-                # Scaling the rows can swell the residual, and scaling the columns the step, but not both.
-                grown = residual > _GROWTH * first and _norm(step) > _GROWTH * first_step
-                if grown or not np.isfinite(following).all():
-                    advice = "lower omega, raise block_size, or give aslinearoperator(a) to SciPy's gmres"
-                    return _failed(x, _DIVERGED, f"diverged after {steps} iterations: {state}; {advice}")
-                if steps == maxiter:
-                    return _failed(x, steps, f"did not converge in {steps} iterations: {state}")
-                noise = _ROUNDING * float(np.finfo(x.dtype).eps) * _norm(x)
-                if steps - least_at >= _PATIENCE and _norm(step) <= noise:
-                    return _failed(x, steps, f"stalled at the rounding error of {x.dtype}: {state}")
-                x, steps = following, steps + 1
-                step, residual = self._step(x)
-                if residual < least:
-                    least, least_at = residual, steps
-                if self.callback is not None:
-                    self.callback(x.copy())
-                bar.set_postfix_str(f"residual {residual:.2e} of {target:.2e}", refresh=False)
-                bar.update()
-        return x, 0
-
-    def _step(self, x: Vector) -> tuple[Vector, float]:
-        """omega · D⁻¹r and ‖r‖, for the residual r of `x`."""
-        product = self._times(x) if x.any() else x
-        if not np.isfinite(product).all():
-            # No finite matrix overflows on so small a vector.
-            finite = np.isfinite(self._times(np.full_like(x, 0.25 / len(x))))
-            if not finite.all():
-                raise LinAlgError(f"a has NaN or infinity in row {finite.argmin()}")
-        with np.errstate(all="ignore"):
-            r = self.b - product
-            return self.omega * self.diagonal.solve(r), _norm(r) if np.isfinite(r).all() else math.inf
-
-    def _times(self, x: Vector) -> Vector:
-        return self.a.times(x.reshape(-1, 1))[:, 0]
-
-
-def _failed(x: Vector, info: int, what: str) -> tuple[Vector, int]:
-    warn(f"jacobi_solve {what}", RuntimeWarning)
-    return x, info

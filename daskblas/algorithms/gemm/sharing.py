@@ -1,4 +1,7 @@
-"""Products of one run that read the same operand, as one product that reads it once."""
+"""Joining the products of one run that read the same large matrix, so that it is read once.
+
+A·B₁ᵀ and A·B₂ᵀ are column ranges of A·[B₁; B₂]ᵀ. Each member becomes a copy of its range of that product.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,9 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from daskblas.algorithms.gemm.graph import Product
+import numpy as np
+
+from daskblas.algorithms.gemm.recipe import Product
 from daskblas.core import grid as g
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import Copy, Recipe, lazy_result
@@ -30,19 +35,19 @@ class _Member(NamedTuple):
 
 
 class _Joint(Product):
-    """Each member uses a part of it, which must not be computed on its own."""
+    """The joint product. Its members slice it, and no slice may be turned back into a product of its own."""
 
     sliced = as_operand = None  # type: ignore[assignment]
 
 
 def shared(recipes: Iterable[Any], machine: Machine) -> dict[int, Recipe]:
-    """By the `id` of a product, a recipe that takes its values from such a joint product."""
+    """The recipes to use in the place of products that can be joined, by the `id` of each product."""
     groups: dict[Any, list[_Member]] = defaultdict(list)
     for x in {id(recipe): recipe for recipe in recipes}.values():
         if isinstance(x, Product) and _is_plain(x):
             transposed = x.b.size > x.a.size
             large, other = (x.b, x.a) if transposed else (x.a, x.b)
-            # A result among the others could rest on a product of the group.
+            # If `other` were itself a result, it could depend on a product of this group.
             if len(large.shape) == 2 and (other == large or not result_layers(b.graph for b in other.blocks)):
                 other = other if len(other.shape) == 2 else other.view([Pick(1)], (1, *other.shape))
                 groups[large, x.kernel].append(_Member(x, other, transposed))
@@ -64,11 +69,8 @@ def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict
     others = list(dict.fromkeys(sorted((x.other for x in members), key=lambda other: other != square)))
     width, is_gram = sum(x.shape[0] for x in others), others[0] == square
     thin = width - is_gram * large.shape[0]
-    if (
-        len(others) < 2
-        or 2 * thin > large.shape[0]
-        or width**2 * model.dtype.itemsize * _SHARE_OF_A_TASK > machine.memory
-    ):
+    fits = width**2 * model.dtype.itemsize * _SHARE_OF_A_TASK <= machine.memory
+    if len(others) < 2 or 2 * thin > large.shape[0] or not fits:
         return {}
     parts = [cast(x, model.dtype) for x in others]
     if None in parts:
@@ -84,8 +86,6 @@ def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict
         picks = [Pick(int(transposed)), Pick(int(not transposed), start)]
         if len(product.shape) == 1:
             picks = [Pick(0), Pick(None, start)]
-        part = whole.view(
-            picks, tuple(product.shape[product.result_axes.index(i)] for i in range(len(product.shape)))
-        )
-        found[id(product)] = Copy(part.transpose(product.result_axes))
+        shape = tuple(product.shape[axis] for axis in np.argsort(product.result_axes))
+        found[id(product)] = Copy(whole.view(picks, shape).transpose(product.result_axes))
     return found  # type: ignore[return-value]

@@ -1,4 +1,8 @@
-"""Products of arrays whose chunk sizes are unknown. Nothing can be planned, so they go block by block."""
+"""Products of arrays whose chunk sizes are unknown.
+
+The planner needs sizes, so this second builder must stay: it gives each pair of Dask's blocks a task, which
+checks shapes and memory as it runs.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from dask.task_spec import Task, TaskRef
 from numpy.typing import NDArray
 
 from daskblas.algorithms.gemm.contraction import Contraction, Labels
-from daskblas.algorithms.gemm.tasks import add_up
+from daskblas.algorithms.gemm.graph import sum_in_tree
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core.machine import Machine
@@ -33,15 +37,8 @@ def unsized_product(
 ) -> da.Array:
     chunks, machine = labels.chunks(a.chunks, b.chunks), machine_for([a, b], machine)
     a, b = _aligned(a, labels.a, chunks), _aligned(b, labels.b, chunks)
-    token = token_of(
-        a.name,
-        b.name,
-        repr(labels),
-        kernel.dtype.str,
-        Scalar.of(kernel.alpha).text,
-        machine.memory,
-        machine.device,
-    )
+    described = a.name, b.name, repr(labels), kernel.dtype.str, Scalar.of(kernel.alpha).text
+    token = token_of(*described, machine.memory, machine.device)
     name = f"{label}-{token}"
     graph = Graph(machine, Scratch(scratch_root()), salt="")
     graph.algorithms.append("block by block, sizes unknown and not counted")
@@ -51,28 +48,24 @@ def unsized_product(
     indices = list(itertools.product(*(range(len(chunks[label])) for label in labels.out)))
     for number, index in enumerate(indices):
         tag = Tag(EAGER + in_turn(number, 2 * len(indices)), machine.memory, Cost())
+        # C[i, j] = Σ A[i, k]·B[k, j]
         parts: list[TaskRef] = []
         for inner in itertools.product(*(range(len(chunks[label])) for label in labels.inner)):
             at = dict(zip([*labels.out, *labels.inner], index + inner, strict=True))
-            keys = [
-                (x.name, *(at.get(label, 0) for label in axes)) for x, axes in ((a, labels.a), (b, labels.b))
-            ]
-            blocks = [
-                Task(None, checked_block, TaskRef(key), key, x.dtype)
-                for key, x in zip(keys, (a, b), strict=True)
-            ]
-            key = (f"gemm-{token}", number, len(parts))
+            key, blocks = (
+                (f"gemm-{token}", number, len(parts)),
+                (_block(a, labels.a, at), _block(b, labels.b, at)),
+            )
             parts.append(graph.add(key, tag, _multiply, labels, kernel, machine.memory, *blocks))
-        while len(parts) > _FAN_IN:
-            parts = [
-                graph.add(
-                    (f"gemm-sum-{token}", number, len(parts), i), adding, add_up, *parts[i : i + _FAN_IN]
-                )
-                for i in range(0, len(parts), _FAN_IN)
-            ]
-        graph.add((name, *index), adding, _add_and_cast, kernel.dtype, *parts)
+        _, total = sum_in_tree(graph, (f"gemm-sum-{token}", number), parts, _FAN_IN, lambda _: adding)
+        graph.add((name, *index), adding, np.asarray, total, kernel.dtype)
     out = tuple(chunks[label] for label in labels.out)
     return lazy_like(graph.finished(name), name, out, kernel.dtype, [a, b])
+
+
+def _block(x: da.Array, axes: Labels, at: dict[Any, int]) -> Task:
+    key = (x.name, *(at.get(label, 0) for label in axes))
+    return Task(None, checked_block, TaskRef(key), key, x.dtype)
 
 
 def _aligned(x: da.Array, axes: Labels, chunks: dict[Any, tuple[Any, ...]]) -> da.Array:
@@ -118,7 +111,3 @@ def _multiply(
         left, right = backend.put(stack(a, labels.a_axes, rows)), backend.put(stack(b, labels.b_axes, cols))
         kernel.accumulate(sums, left, right, backend)
     return total.reshape([length[labels.out[axis]] for axis in labels.c_axes]).transpose(labels.result_axes)
-
-
-def _add_and_cast(dtype: np.dtype[Any], *parts: NDArray[Any]) -> NDArray[Any]:
-    return add_up(*parts).astype(dtype, copy=False)

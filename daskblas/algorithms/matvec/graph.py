@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task
 from numpy.typing import NDArray
 
 from daskblas.algorithms.matvec.plan import MatvecPlan, plan_matvec
@@ -20,7 +20,7 @@ from daskblas.cluster.machine import active_client, check_some_worker_fits, curr
 from daskblas.cluster.session import Session
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
 from daskblas.core import grid as g
-from daskblas.core.machine import Device, Machine
+from daskblas.core.machine import Machine
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, machine_for
 from daskblas.engine.tiers.choice import Reads
@@ -37,10 +37,11 @@ _USUAL_PRODUCTS = 50
 @dataclass
 class _Tile:
     job: TileJob
-    source: Task | TaskRef
+    source: Task | Alias
+    """Gives a task the loaded tile, or the inputs with which to read it."""
     cost: Cost
     """Of getting at the tile, in each pass."""
-    stamp: int | None = None
+    checksum: int | None = None
 
 
 def _reads(plan: MatvecPlan) -> list[Reads]:
@@ -48,7 +49,10 @@ def _reads(plan: MatvecPlan) -> list[Reads]:
 
 
 class Multiplier:
-    """A matrix with at least one entry, as `dtype`. Nothing is read or computed before its first use."""
+    """Multiplies a matrix, which has at least one entry, in `dtype`. Nothing is read before its first use.
+
+    A lost worker's part is computed again, so every task also returns a checksum of what it worked on.
+    """
 
     def __init__(self, operand: Operand, dtype: np.dtype[Any], machine: Machine) -> None:
         self.shape, self.dtype, self._original = operand.shape, dtype, operand
@@ -89,16 +93,16 @@ class Multiplier:
             if first and active_client() is not self._session.client:
                 self._plan_for(current_machine())
             graph = self._graph if first else Graph(self.machine, self._graph.scratch, self._name)
-            tiles = [self._tile(box) for box in g.boxes(self.plan.tiles)] if first else []
+            tiles = (
+                [self._add_tile(i, box) for i, box in enumerate(g.boxes(self.plan.tiles))] if first else []
+            )
             wanted = [self._add_vector(graph, x) for x in vectors]
             if graph.uses_scratch:
                 graph.scratch.create()
-            inputs = dict.fromkeys(key for tile in tiles for key in tile.job.operand.keys(tile.job.box))
-            names = self._session.keep(graph.finished(f"operator-{self._name}"), [*inputs, *wanted])
+            held = dict.fromkeys(key for tile in tiles for key in tile.source.dependencies)
+            names = self._session.keep(graph.finished(f"operator-{self._name}"), [*held, *wanted])
             values = [self._session.take(names[key]) for key in wanted]
-            if first:
-                tiles = [replace(tile, source=tile.source.substitute(names)) for tile in tiles]
-                self._tiles = self._loaded(tiles) if self.plan.kept_item_bytes else tiles
+            self._tiles += [replace(tile, source=tile.source.substitute(names)) for tile in tiles]
             return values
 
     def times(self, x: NDArray[Any], transposed: bool = False) -> NDArray[Any]:
@@ -125,12 +129,23 @@ class Multiplier:
             band[span.start : span.stop] += part
         return band
 
-    def _tile(self, box: g.Box) -> _Tile:
-        a = self._operand
+    def _add_tile(self, number: int, box: g.Box) -> _Tile:
+        """If the plan keeps the tiles, this adds the task that loads one."""
+        a, plan = self._operand, self.plan
         lazy = {source.staged_as or source.token for source in a.blocks if source.lazy}
         computed = tuple(key for key in a.keys(box) if (key if isinstance(key, str) else key[0]) in lazy)
-        job = TileJob(a, g.clip(self.plan.units, box), self.plan.reading, computed)
-        return _Tile(job, self._graph.inputs([(a, box)]), self._layout.cost(job.panels))
+        job, inputs = (
+            TileJob(a, g.clip(plan.units, box), plan.reading, computed),
+            self._graph.inputs([(a, box)]),
+        )
+        cost = self._layout.cost(job.panels)
+        if not plan.kept_item_bytes:
+            return _Tile(job, inputs, cost)
+        dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else a.dtype
+        # The affinity spreads the tiles evenly over the workers, and the products then go where they are.
+        tag = Tag(EAGER, plan.load_memory, cost, affinity=(number + 0.5) / g.count(plan.tiles), device="cpu")
+        loaded = self._graph.add((f"matvec-load-{self._name}", number), tag, load, job, dtype, inputs)
+        return _Tile(job, Alias(loaded.key), Cost())
 
     def _add_vector(self, graph: Graph, x: Operand) -> str:
         graph.use(x)
@@ -138,20 +153,8 @@ class Multiplier:
         graph.add(key, tag, read_whole, x, graph.inputs([(x, g.whole(x.shape))]))
         return key
 
-    def _loaded(self, tiles: list[_Tile]) -> list[_Tile]:
-        plan = self.plan
-        dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else self._operand.dtype
-        tag = Tag(EAGER, plan.load_memory)
-        keys = self._session.spread(
-            [
-                TaggedTask("matvec-load", load, x.job, dtype, x.source, tag=replace(tag, cost=x.cost))
-                for x in tiles
-            ]
-        )
-        self._session.release(but=keys)
-        return [_Tile(tile.job, TaskRef(key), Cost()) for key, tile in zip(keys, tiles, strict=True)]
-
     def _add_pass(self, total: NDArray[Any], x: NDArray[Any], transposed: bool) -> None:
+        # y[i] = Σ A[i, j]·x[j], with a task for each term, and the sum on the client.
         # Tiles that take the same part of x share one copy of it on the way to the scheduler.
         parts = {
             s: np.ascontiguousarray(x[s.start : s.stop]) for s in g.spans(self.plan.tiles[not transposed])
@@ -163,28 +166,25 @@ class Multiplier:
                 rows = tile.job.box[transposed]
                 total[rows.start : rows.stop] += product
 
-    @property
-    def _device(self) -> Device:
-        """Sending a tile to a GPU is as much traffic as one product, so "auto" sends only kept tiles."""
-        if self.machine.device == "auto" and not self.plan.kept_item_bytes:
-            return "cpu"
-        return self.machine.device
-
     def _run(self, function: Any, tiles: list[_Tile], args: Sequence[Any], extra_bytes: int) -> list[Any]:
         """function(job, source, *args) on each tile."""
         name, number = f"matvec-{function.__name__}-{self._name}", next(self._passes)
-        tag = Tag(EAGER, self.plan.product_memory + extra_bytes, None, self.machine.blas_threads(len(tiles)))
-        tag = replace(tag, device=self._device)
+        # Sending a tile to a GPU is as much traffic as one product, so "auto" sends only kept tiles.
+        device = (
+            "cpu" if self.machine.device == "auto" and not self.plan.kept_item_bytes else self.machine.device
+        )
+        memory, threads = self.plan.product_memory + extra_bytes, self.machine.blas_threads(len(tiles))
+        tag = Tag(EAGER, memory, threads=threads, device=device)
         tasks = [
             TaggedTask((name, number, i), function, x.job, x.source, *own, tag=replace(tag, cost=x.cost))
             for i, (x, own) in enumerate(zip(tiles, args, strict=True))
         ]
         results = self._session.compute(tasks)
-        for tile, (_, stamp) in zip(tiles, results, strict=True):
-            if tile.stamp not in (None, stamp):
+        for tile, (_, checksum) in zip(tiles, results, strict=True):
+            if tile.checksum not in (None, checksum):
                 raise StoreError(
                     "part of a was lost with a worker, and has other values now that it is computed again: "
                     "write a with to_zarr, and leave it unchanged while it is in use"
                 )
-            tile.stamp = stamp
+            tile.checksum = checksum
         return [value for value, _ in results]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,27 +10,29 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.algorithms.gemm.panels import read_panels
 from daskblas.algorithms.matvec.plan import TileReading
 from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
-from daskblas.kernels.backend import HOST, Array, Backend, Buffer
+from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.kernels.cuda.backend import on_host
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, memory_order, read
 from daskblas.operands.source import Inputs
-from daskblas.storage.lanes import prefetched
 
 Loaded = tuple[NDArray[Any], int]
 """A tile in memory, and its checksum."""
-Source = Loaded | Inputs
+TileSource = Loaded | Inputs
 """What a task gets its tile from: the tile itself, or the inputs with which to read it."""
 
 
 @dataclass(frozen=True, repr=False)
 class TileJob:
+    """One tile of the matrix, and how to read it."""
+
     operand: Operand
     units: g.Grid
     """The tile, cut at the edges of chunks."""
@@ -67,7 +68,7 @@ def load(job: TileJob, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
     return tile, _checksum([tile.ravel(order="K")])
 
 
-def multiply(job: TileJob, source: Source, x: NDArray[Any], transposed: bool) -> tuple[NDArray[Any], int]:
+def multiply(job: TileJob, source: TileSource, x: NDArray[Any], transposed: bool) -> tuple[NDArray[Any], int]:
     """tile · x, or tileᵀ · x if `transposed`; and a checksum of what the tile came from."""
     step = -1 if transposed else 1
     total = np.zeros((len(job.box[transposed]), x.shape[1]), x.dtype)
@@ -76,13 +77,12 @@ def multiply(job: TileJob, source: Source, x: NDArray[Any], transposed: bool) ->
         vectors = backend.put(x)
         for box, values in _pieces(job, source, list(g.boxes(job.panels)), backend):
             rows, cols = g.within(box, job.box)[::step]
-            add_product(
-                sums[rows], values.T if transposed else values, vectors[cols], job.reading.slab, backend
-            )
-    return total, _stamp(job, source)
+            a = values.T if transposed else values
+            add_product(sums[rows], a, vectors[cols], job.reading.slab, backend)
+    return total, _checksum_of_tile(job, source)
 
 
-def diagonal(job: TileJob, source: Source, block_size: int) -> tuple[NDArray[Any], int]:
+def diagonal(job: TileJob, source: TileSource, block_size: int) -> tuple[NDArray[Any], int]:
     """The tile's `diagonal_rows` of the diagonal blocks, with zeros for what other tiles hold."""
     rows = diagonal_rows(job.box, block_size)
     dtype = source[0].dtype if isinstance(source, tuple) else job.operand.dtype
@@ -90,35 +90,27 @@ def diagonal(job: TileJob, source: Source, block_size: int) -> tuple[NDArray[Any
     with holding(band.nbytes):
         for box, values in _pieces(job, source, job.diagonal_units(block_size)):
             copy_diagonal_blocks(band, rows, values, box)
-    return band, _stamp(job, source)
+    return band, _checksum_of_tile(job, source)
 
 
 def _pieces(
-    job: TileJob, source: Source, boxes: list[g.Box], backend: Backend = HOST
+    job: TileJob, source: TileSource, boxes: list[g.Box], backend: Backend = HOST
 ) -> Iterator[tuple[g.Box, Array]]:
     """Parts of the tile that cover `boxes`. Each is valid until the next is asked for."""
     if isinstance(source, tuple):
         with holding(source[0].nbytes):
             yield job.box, kept_on(backend, source[0])
         return
-    ahead, by_rows = job.reading.prefetch and len(boxes) > 1, memory_order(job.operand) == [0, 1]
-    buffers = [backend.buffer(max(map(g.size_of, boxes)), job.operand.dtype) for _ in range(1 + ahead)]
-
-    def fetch(box: g.Box, buffer: Buffer) -> tuple[g.Box, Array]:
-        def shaped(flat: Array) -> Array:
-            return flat.reshape(g.shape_of(box)) if by_rows else flat.reshape(g.shape_of(box)[::-1]).T
-
-        read(job.operand, box, shaped(buffer.host[: g.size_of(box)]), source, job.reading.lanes)
-        return box, shaped(buffer.send(g.size_of(box)))
-
+    a, ahead = job.operand, job.reading.prefetch and len(boxes) > 1
+    panels = [((), box[:1], box[1:]) for box in boxes]
     with (
-        holding(sum(buffer.host.nbytes for buffer in buffers) + held_bytes(source)),
-        prefetched(map(fetch, boxes, itertools.cycle(buffers)), ahead) as pieces,
+        holding(held_bytes(source)),
+        read_panels(a, panels, a.dtype, source, backend, job.reading.lanes, ahead) as stacks,
     ):
-        yield from pieces
+        yield from ((box, stack[0]) for box, stack in zip(boxes, stacks, strict=True))
 
 
-def _stamp(job: TileJob, source: Source) -> int:
+def _checksum_of_tile(job: TileJob, source: TileSource) -> int:
     return source[1] if isinstance(source, tuple) else _checksum(source[key] for key in job.computed)
 
 
