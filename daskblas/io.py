@@ -193,8 +193,7 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
         )
     unfinished = [output for output in outputs if not output.is_done]
     if not unfinished:
-        if work.scratch is not None:  # a run may have been killed just after it had finished
-            work.scratch.remove_if_unused()
+        _remove_earlier_scratch(outputs)
         return Totals()
     ledgers = [
         (r, x.ledger)
@@ -207,11 +206,14 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
         # In one order for all, so that two runs with the same outputs do not each hold some.
         for output in sorted(unfinished, key=lambda output: output.folder.token):
             claims.enter_context(output.claimed())
+        if work.scratch is not None and work.needs_scratch:
+            work.scratch.root.check_writable()
+        if work.scratch is None or not all(output.is_resuming for output in outputs):
+            _remove_earlier_scratch(outputs)
+        # The records name the scratch folder, so they come first: else no rerun could find it.
+        for output in unfinished:
+            output.begin()
         with _scratch_of(work, unfinished), halting_threads() if active_client() is None else nullcontext():
-            for output in unfinished:
-                output.begin()
-            if all(runs := [output.replaced_run for output in outputs]):
-                journal_of(map(str, runs)).remove_if_unused()
             for upload in work.uploads:
                 upload()
             with _unless_changed(inputs, unfinished):
@@ -222,6 +224,16 @@ def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], i
                 output.folder.merge(changes)
                 output.finish()
     return counts
+
+
+def _remove_earlier_scratch(outputs: list[Output]) -> None:
+    """Remove the scratch of the run that was here before, for a run that does not take it over.
+
+    Even a finished run may have left some, if it was killed or its store failed at the very end.
+    """
+    runs = [output.earlier.get("run") for output in outputs]
+    if all(runs) and any(x.is_resuming or not x.earlier.get("complete") for x in outputs):
+        journal_of(map(str, runs)).remove_if_unused()
 
 
 @contextmanager

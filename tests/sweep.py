@@ -134,6 +134,13 @@ def write_as_a_client(address, *args):
         write(*args)
 
 
+def _until_none(what, find, seconds):
+    with suppress(AssertionError):
+        return until(lambda: not find(), seconds)
+    left = sorted(find(), key=str)
+    raise AssertionError(f"{what}: {len(left)} left {seconds} s after the rerun, such as {left[:8]}")
+
+
 class Sweep:
     def __init__(self, folder, cluster, saboteur, s3, proxy):
         self.folder, self.cluster, self.saboteur, self.s3, self.proxy = folder, cluster, saboteur, s3, proxy
@@ -167,9 +174,9 @@ class Sweep:
         if outcome == "right":
             self._check(job, len(list(filter(str.isdigit, locate(place, None, options).names()))))
         self._check(job, write(*job))
-        until(lambda: not any(w.processing for w in self.cluster.scheduler.workers.values()), SECONDS_HUNG)
-        scratch = locate(f"{place}/scratch", None, options)
-        until(lambda: not scratch.listing(), 5)
+        workers, scratch = self.cluster.scheduler.workers, locate(f"{place}/scratch", None, options)
+        _until_none("tasks", lambda: [x.key for w in workers.values() for x in w.processing], SECONDS_HUNG)
+        _until_none(f"scratch (first attempt: {outcome})", scratch.listing, 5)
         shutil.rmtree(self.folder / str(seed), ignore_errors=True)
         return name, fault, outcome
 

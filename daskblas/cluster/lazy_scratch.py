@@ -15,6 +15,7 @@ from typing import Any
 from daskblas.cluster.install import prepared_clients
 from daskblas.cluster.tags import tag_of
 from daskblas.errors import StoreError
+from daskblas.storage.locate import locate
 from daskblas.storage.scratch import Scratch
 
 _SECONDS_BETWEEN_LOOKS = 0.5
@@ -79,8 +80,7 @@ def lazy_scratch(root: str, inputs: Hashable) -> Scratch:
 
 @cache
 def _check_writable(root: str) -> None:
-    with Scratch(root):
-        pass
+    locate(root).check_writable()
 
 
 def _reap() -> None:

@@ -4,16 +4,21 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter
+from daskblas.errors import StoreError
 from daskblas.storage.halting import halt_if_unwanted
 
 Bytes = bytes | bytearray | memoryview
 Guard = Callable[[], object]
 """Raises if the folder has passed to another run."""
+
+PROBE = ".daskblas-probe"
+"""The key of a trial write. It is always the same, so that the next trial deletes one that was left."""
 
 
 class Stamp(NamedTuple):
@@ -76,6 +81,12 @@ class Folder(ABC):
     @abstractmethod
     def delete(self, keys: Iterable[str]) -> None:
         """Each key is literal text, never a pattern."""
+
+    def check_writable(self) -> None:
+        """Raise `StoreError` if no object can be written here."""
+        self.put(PROBE, b"")
+        with suppress(StoreError):
+            self.delete([PROBE])
 
     def check_deletable(self) -> None:
         """Raise `AccessError` if objects here may not be deleted."""

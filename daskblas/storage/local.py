@@ -6,6 +6,7 @@ import errno
 import mmap
 import os
 import shutil
+import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -74,6 +75,11 @@ class LocalFolder(Folder):
             with self._explained("read", key) as path, suppress(FileNotFoundError):
                 found[key] = _stamp(os.stat(path))
         return found
+
+    def check_writable(self) -> None:
+        with self._explained("write") as path:
+            os.makedirs(path, exist_ok=True)
+            tempfile.TemporaryFile(dir=path).close()
 
     def check_deletable(self) -> None:
         for path, _, _ in os.walk(self.path):

@@ -155,12 +155,10 @@ class Output:
         return record
 
     @property
-    def replaced_run(self) -> str | None:
-        """The unfinished run that this one overwrites, if there is one."""
-        fields = (
-            self.existing["attributes"].get(ATTRIBUTE) if self.existing and not self.is_resuming else None
-        )
-        return fields.get("run") if isinstance(fields, dict) and fields.get("complete") is False else None
+    def earlier(self) -> dict[str, Any]:
+        """The fields of the record that was found here, of whatever format; empty if there was none."""
+        fields = self.existing["attributes"].get(ATTRIBUTE) if self.existing else None
+        return fields if isinstance(fields, dict) else {}
 
     @property
     def fingerprint(self) -> str | None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from daskblas.core.grid import Shape
 from daskblas.core.meter import holding
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
-from daskblas.storage.folder import Bytes, Folder
+from daskblas.storage.folder import PROBE, Bytes, Folder
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
@@ -49,11 +49,16 @@ def users_of(folder: Folder) -> list[Sign] | None:
 
 
 def remove_folder(folder: Folder) -> None:
-    """The marker goes after the data, so that what a kill leaves is still known as scratch."""
+    """Delete the data, then the marker, then whatever has arrived meanwhile.
+
+    What a kill leaves is thus still known as scratch. And no late write stays: either the last step sees
+    it, or its task finds the marker gone and takes it back (`Scratch.store`).
+    """
     if isinstance(folder, LocalFolder):
         folder.clear(but=MARKER)
     else:
         folder.delete(key for key in folder.listing() if key != MARKER)
+    folder.delete([MARKER])
     folder.remove()
 
 
@@ -63,7 +68,8 @@ class Scratch:
     def __init__(self, root: str, name: str | None = None) -> None:
         """With a `name`, `create` adopts whatever an earlier run of that name has left."""
         self.name = name or uuid.uuid4().hex
-        self.folder: Folder = locate(root).child(PREFIX + self.name)
+        self.root = locate(root)
+        self.folder: Folder = self.root.child(PREFIX + self.name)
         self._presence: Presence | None = None
         self._created = False
 
@@ -125,6 +131,10 @@ class Scratch:
         with suppress(StoreError):
             if users_of(self.folder) == []:
                 remove_folder(self.folder)
+            else:
+                self._remove_if_unmarked()
+            if not self.root.is_local:
+                self.root.delete([PROBE])
 
     @property
     def is_there(self) -> bool:
