@@ -1,6 +1,7 @@
 import doctest
 import warnings
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -46,16 +47,26 @@ def dressed(data, array, path):
 def check_both_ways(data, routine, arrays, wanted):
     with folder() as path, data.draw(budgets):
         operands = [dressed(data, array, path / str(i)) for i, array in enumerate(arrays)]
-        try:
+        chunks = data.draw(regular_chunks(wanted.shape))
+
+        def planned():
             with no_computing():
                 result = routine(*operands)
             assert (result.shape, result.dtype) == (wanted.shape, wanted.dtype)
-            assert_same(result.compute(), wanted)
-            daskblas.to_zarr(result, path / "out", chunks=data.draw(regular_chunks(wanted.shape)))
-        except BudgetError:
-            assert max(x.size for x in (*arrays, wanted)) * 16 > 8_000
-        else:
-            assert_same(load(path / "out"), wanted)
+            return result
+
+        def or_with_the_named_budget(call):
+            try:
+                return call()
+            except BudgetError as error:
+                assert max(x.size for x in (*arrays, wanted)) * 16 > 8_000
+                with dask.config.set({"daskblas.memory": error.needed}):
+                    return call()
+
+        result = or_with_the_named_budget(planned)
+        assert_same(result.compute(), wanted)
+        or_with_the_named_budget(lambda: daskblas.to_zarr(result, path / "out", chunks=chunks))
+        assert_same(load(path / "out"), wanted)
 
 
 @given(st.data())
@@ -112,6 +123,21 @@ def test_gemm_equals_numpy(data, sizes, dtype):
     alpha, beta = data.draw(factors), data.draw(factors)
     wanted = alpha * (a @ b) + beta * c
     check_both_ways(data, lambda *x: daskblas.gemm(*x, alpha=alpha, beta=beta), (a, b, c), wanted)
+
+
+@pytest.mark.parametrize("refused", ["the product", "the output"])
+def test_the_budget_that_a_refusal_names_gives_the_right_product(tmp_path, refused):
+    a = values((90, 90))
+    x = store(tmp_path / "a", a, (90, 90) if refused == "the product" else (10, 10))
+
+    def write():
+        daskblas.to_zarr(daskblas.matmul(x, x), tmp_path / "c", chunks=(90, 90))
+
+    with budget("40kB"), pytest.raises(BudgetError) as caught:
+        write()
+    with budget(caught.value.needed):
+        write()
+    assert_same(load(tmp_path / "c"), a @ a)
 
 
 def test_gemm_does_not_read_c_when_beta_is_zero():
