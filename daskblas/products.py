@@ -32,14 +32,44 @@ ArrayLike = Any
 
 @with_budget_advice
 def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
-    """The matrix product of `a` (..., m, k) and `b` (..., k, n), lazily, by the rules of `numpy.matmul`.
+    """The matrix product of two arrays, by the rules of `numpy.matmul`.
 
-    Vectors and broadcast stacks of matrices are allowed. Of `matmul(x, x.T)` and `matmul(x, x.conj().T)`
-    only one triangle is computed. `dtype` is that of the sums and the result; by default NumPy's.
+    Of ``matmul(x, x.T)`` and ``matmul(x, x.conj().T)`` only one triangle is computed. Products of integers
+    are exact.
 
-    Raises `ShapeError`, `DtypeError` or `BudgetError` at once; warns if 8- or 16-bit integers may wrap.
+    Parameters
+    ----------
+    a : array_like, shape (..., m, k) or (k,)
+        A dask, NumPy or zarr array, or an xarray DataArray.
+    b : array_like, shape (..., k, n) or (k,)
+        The leading axes of `a` and `b` are broadcast against each other.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
 
-    >>> matmul(np.eye(2), np.array([3.0, 4.0])).compute()
+    Returns
+    -------
+    dask.array.Array, shape (..., m, n)
+        The lazy product, with the chunks that `dask.array` would give. A vector's axis is left out.
+
+    Raises
+    ------
+    ShapeError
+        If an argument is a scalar, the inner lengths differ, or the stacks do not broadcast.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> daskblas.matmul(np.eye(2), np.array([3.0, 4.0])).compute()
     array([3., 4.])
     """
     machine, (x, y) = _arguments(a=a, b=b)
@@ -56,11 +86,52 @@ def gemm(
     beta: complex = 0,
     dtype: DTypeLike | None = None,
 ) -> da.Array:
-    """`alpha * matmul(a, b) + beta * c` in one pass, as a new lazy array.
+    """``alpha * (a @ b) + beta * c``, in one pass.
 
-    `c` must broadcast to the product's shape. As in BLAS it is not read when `beta` is 0, the default.
+    As in BLAS, a term whose factor is 0 is left out, even if it holds NaN. Unlike in BLAS, `c` is not
+    changed.
 
-    >>> gemm(np.eye(2), np.eye(2), np.ones((2, 2)), alpha=2, beta=-1).compute()
+    Parameters
+    ----------
+    a : array_like, shape (..., m, k) or (k,)
+    b : array_like, shape (..., k, n) or (k,)
+        The factors, as for `matmul`.
+    c : array_like, optional
+        It must broadcast to the shape of the product. It is not read if `beta` is 0.
+    alpha : number, default 1
+        The factor of the product.
+    beta : number, default 0
+        The factor of `c`.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
+
+    Returns
+    -------
+    dask.array.Array, shape (..., m, n)
+        The lazy result.
+
+    Raises
+    ------
+    ShapeError
+        If `a` and `b` cannot be multiplied, or `c` does not broadcast to their product.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        Also if `alpha` or `beta` is not a number that the dtype can hold.
+    UsageError
+        If `beta` is not 0 and there is no `c`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> daskblas.gemm(np.eye(2), np.eye(2), np.ones((2, 2)), alpha=2, beta=-1).compute()
     array([[ 1., -1.],
            [-1.,  1.]])
     """
@@ -75,9 +146,41 @@ def gemm(
 
 @with_budget_advice
 def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
-    """AᴴA for a matrix `a` (m, n): an (n, n) array, of which one triangle is computed and mirrored.
+    """The Gram matrix AᴴA, where ᴴ is the conjugate transpose.
 
-    >>> gram(np.array([[1, 2], [3, 4]])).compute()
+    Only one triangle is computed, and it is mirrored.
+
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
+
+    Returns
+    -------
+    dask.array.Array, shape (n, n)
+        The lazy result, which is symmetric or Hermitian.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a matrix.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> daskblas.gram(np.array([[1, 2], [3, 4]])).compute()
     array([[10, 14],
            [14, 20]])
     """
@@ -89,9 +192,41 @@ def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
 
 @with_budget_advice
 def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
-    """As `numpy.dot`: the sum over the last axis of `a` and the second-to-last (or only) axis of `b`.
+    """The dot product of two arrays, by the rules of `numpy.dot`.
 
-    >>> int(dot([1, 2], [3, 4]))
+    Parameters
+    ----------
+    a : array_like, shape (..., k) or ()
+        It is summed over its last axis.
+    b : array_like, shape (..., k, n), (k,) or ()
+        It is summed over its second-to-last or only axis. If either is a scalar, nothing is summed.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
+
+    Returns
+    -------
+    dask.array.Array
+        The lazy product, with the other axes of `a` and then those of `b`.
+
+    Raises
+    ------
+    ShapeError
+        If the summed axes differ in length.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> int(daskblas.dot(np.array([1, 2]), np.array([3, 4])))
     11
     """
     machine, (x, y) = _arguments(a=a, b=b)
@@ -101,9 +236,42 @@ def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Arr
 
 @with_budget_advice
 def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike | None = None) -> da.Array:
-    """As `numpy.tensordot`: `axes` is a count (the last of `lhs`, the first of `rhs`) or a pair of lists.
+    """The sum of products over some axes of two arrays, by the rules of `numpy.tensordot`.
 
-    >>> tensordot(np.ones((2, 3, 4)), np.ones((4, 3)), axes=([1, 2], [1, 0])).compute()
+    Parameters
+    ----------
+    lhs, rhs : array_like
+        Arrays of any shapes, whose summed axes have equal lengths.
+    axes : int or pair of sequences of int, default 2
+        A count sums over that many of the last axes of `lhs` and of the first of `rhs`. A pair lists the
+        axes of each.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
+
+    Returns
+    -------
+    dask.array.Array
+        The lazy product, with the other axes of `lhs` and then those of `rhs`.
+
+    Raises
+    ------
+    ShapeError
+        If `axes` does not name distinct axes in pairs of equal length.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> daskblas.tensordot(np.ones((2, 3, 4)), np.ones((4, 3)), axes=([1, 2], [1, 0])).compute()
     array([12., 12.])
     """
     machine, (x, y) = _arguments(lhs=lhs, rhs=rhs)
@@ -112,9 +280,39 @@ def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike
 
 @with_budget_advice
 def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
-    """As `numpy.vdot`: the sum of conj(a) · b over all elements, in C order.
+    """The sum of ``conj(a) * b`` over all elements, by the rules of `numpy.vdot`.
 
-    >>> complex(vdot([1j, 2], [1j, 3]))
+    Parameters
+    ----------
+    a, b : array_like
+        Arrays of equal size. If their shapes differ, they are flattened in C order.
+    dtype : dtype, optional
+        That of the sums and of the result; by default NumPy's.
+
+    Returns
+    -------
+    dask.array.Array, shape ()
+        The lazy sum.
+
+    Raises
+    ------
+    ShapeError
+        If the sizes differ, or an array that must be flattened has unknown chunk sizes.
+    DtypeError
+        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Warns
+    -----
+    OverflowWarning
+        If the sums are 8- or 16-bit integers, which wrap around as NumPy's do.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> complex(daskblas.vdot(np.array([1j, 2]), np.array([1j, 3])))
     (7+0j)
     """
     machine, (x, y) = _arguments(a=a, b=b)
@@ -232,13 +430,10 @@ def _product(
 ) -> da.Array:
     by_label = labels.chunks(a.chunks, b.chunks)
     chunks = tuple(by_label[label] for label in labels.out)
-    if c is not None:
-        shape = tuple(map(sum, chunks))
-        pairs = zip(c.array.shape[::-1], shape[::-1], strict=False)
-        if c.array.ndim > len(shape) or any(m != 1 and _differ(m, n) for m, n in pairs):
-            raise ShapeError(
-                f"c has shape {c.array.shape}, which does not broadcast to the product's {shape}"
-            )
+    shape, c_shape = tuple(map(sum, chunks)), c.array.shape if c else ()
+    pairs = zip(c_shape[::-1], shape[::-1], strict=False)
+    if len(c_shape) > len(shape) or any(m != 1 and _differ(m, n) for m, n in pairs):
+        raise ShapeError(f"c has shape {c_shape}, which does not broadcast to the product's {shape}")
     c, beta = (None, 1) if beta == 0 else (c, beta)
     parts = {x.name: x.array.dtype for x in (a, b, c) if x is not None}
     parts |= {name: x for name, x in (("alpha", alpha), ("beta", beta)) if not (type(x) is int and x == 1)}
@@ -248,16 +443,14 @@ def _product(
 
     if not all(x.is_sized for x in (a, b, c) if x is not None):
         product = unsized_product(label, a.array, b.array, labels, kernel, machine)
-        return (
-            product
-            if c is None
-            else (product + beta * c.array.astype(kernel.tile_dtype)).astype(kernel.dtype)
-        )
+        if c is None:
+            return product
+        return (product + beta * c.array.astype(kernel.tile_dtype)).astype(kernel.dtype)
     left, right = a.operand().transpose(labels.a_axes), b.operand().transpose(labels.b_axes)
     inner = len(labels.inner)
     if 0 in left.shape[len(left.shape) - inner :]:  # an empty sum is one term of zero
         left, right = (Operand.full(x.shape[:-inner] + (1,) * inner, 0, x.dtype) for x in (left, right))
-    addend = c.operand().broadcast_to(tuple(map(sum, chunks))).transpose(labels.c_axes) if c else None
+    addend = c.operand().broadcast_to(shape).transpose(labels.c_axes) if c else None
     recipe = Product(left, right, addend, len(labels.batch), inner, labels.result_axes, kernel, beta)
     return lazy_result(recipe, label, chunks, machine)
 

@@ -13,6 +13,7 @@ Edges = tuple[int, ...]
 """Where an axis is cut, from its start to its end: (0, 4, 8, 10) is three parts."""
 Grid = tuple[Edges, ...]
 Box = tuple[range, ...]
+"""A rectangular part of an array."""
 Shape = tuple[int, ...]
 
 
@@ -38,7 +39,7 @@ def boxes(grid: Grid) -> Iterator[Box]:
 
 
 def indices(grid: Grid) -> Iterator[Shape]:
-    """Those of `boxes`."""
+    """The index of each of `boxes`, in the same order."""
     return itertools.product(*(range(len(edges) - 1) for edges in grid))
 
 
@@ -178,4 +179,5 @@ def pieces(grid: Grid, box: Box) -> Iterator[tuple[Box, tuple[slice, ...]]]:
 
 
 def reduced(shape: Shape, axes: Sequence[int]) -> Shape:
+    """The shape after a reduction over `axes` with `keepdims`."""
     return tuple(1 if axis in axes else n for axis, n in enumerate(shape))

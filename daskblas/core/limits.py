@@ -12,7 +12,7 @@ _TASKS_WORTH_A_RUN = 50_000
 
 
 def with_graph(seconds: float, tasks: float) -> float:
-    """The price of a plan. One process builds and schedules its tasks, so many must earn their keep."""
+    """`seconds` with a penalty for a large graph, which a single process has to build and to schedule."""
     return seconds * (1 + tasks / _TASKS_WORTH_A_RUN)
 
 

@@ -88,6 +88,8 @@ class OperandPlan:
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class _Figures:
+    """What a `Plan` and a `Report` have in common."""
+
     algorithm: str
     tasks: int
     flops: int
@@ -137,22 +139,46 @@ class _Figures:
 class Plan(_Figures):
     """What writing some arrays will cost, as `explain` returns it.
 
+    It prints as a table, and `to_dict` gives its fields as plain values.
+
     Attributes
     ----------
-    algorithm : the routines and their tiling, in words
-    tasks : the number of daskblas tasks
-    flops : real floating-point operations; a complex multiply-add counts as 8
-    bytes_read, bytes_written : traffic with stores, scratch included, before any compression
-    requests : requests to stores, or files opened
-    lower_bound_bytes : the least that any algorithm with this much memory reads
-    task_memory_bytes : the most array memory that one task takes
-    seconds : the predicted wall-clock time, if the setting `daskblas.rates` names measured rates that cover
-        the run, and else None. The outputs are taken to be on the kind of store that was measured.
-    caveat : what that prediction leaves out, or why the rates allow none
-    operands : for each operand its `name`, `tier`, `why`, `passes` and `scratch_bytes`
-    scratch_bytes : what is written to scratch in all
-    resumes : how a rerun knows its inputs again: "by recipe", or "by content", for which it computes them
-    advice : small changes that would save a pass
+    algorithm : str
+        The routines and their tiling, in words.
+    tasks : int
+        The number of daskblas's tasks.
+    flops : int
+        Real floating-point operations. A complex multiply-add counts as 8.
+    bytes_read, bytes_written : int
+        The traffic with stores, scratch included, before any compression.
+    requests : int
+        Requests to stores, or files opened.
+    lower_bound_bytes : int
+        The least that any algorithm with this much memory reads.
+    task_memory_bytes : int
+        The most array memory that one task takes.
+    operands : tuple
+        For each operand its `name`, its `tier` (1 if tasks read or compute it themselves, 2 if a part is
+        held in memory, 3 if Dask computes it) and `why`, its `passes`, and its `scratch_bytes`.
+    scratch_bytes : int
+        What is written to scratch in all.
+    resumes : str
+        How a rerun recognises its inputs: "by recipe", or "by content", for which it computes them again.
+    advice : tuple of str
+        Small changes that would save a pass.
+    seconds : float or None
+        The predicted wall-clock time, if the setting `daskblas.rates` names measured rates that cover the
+        run. The outputs are taken to be on the kind of store that was measured.
+    caveat : str
+        What that prediction leaves out, or why the rates allow none.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> plan = daskblas.explain(daskblas.matmul(np.ones((20, 30)), np.ones((30, 40))))
+    >>> plan.flops
+    48000
     """
 
     seconds: float | None = None
@@ -178,17 +204,38 @@ class Plan(_Figures):
 
 @dataclass(frozen=True, repr=False, kw_only=True)
 class Report(_Figures):
-    """What a run did cost, as `to_zarr` returns it. It has the fields of `Plan`, and more.
+    """What a run did cost, as `to_zarr` returns it.
 
-    The counts of tasks, flops, bytes read and written, requests and memory are measured.
+    It prints as a table, `to_dict` gives its fields as plain values, and `to_chrome_trace` writes a trace.
 
     Attributes
     ----------
-    seconds : wall-clock time of the call
-    seconds_by_phase : time in `read` (waiting for input), `kernel` and `write`, summed over tasks;
-        and in `device` (copying between host and GPU), if there was any
-    retries : requests that were repeated, and tasks that were started again
-    tiles_skipped : tiles that an earlier run had already stored
+    tasks, flops, bytes_read, bytes_written, requests : int
+        As in `Plan`, but counted during the run. On a cluster, what Dask's own tasks read is left out.
+    task_memory_bytes : int
+        The most array memory that one task has declared, as it ran.
+    algorithm, lower_bound_bytes, operands, scratch_bytes, resumes, advice
+        Those of the run's `Plan`.
+    seconds : float
+        The wall-clock time of the call.
+    seconds_by_phase : dict of str to float
+        The time in "read" (waiting for input), "kernel" and "write", summed over tasks; and in "device"
+        (copying between host and GPU), if there was any.
+    retries : int
+        Requests that were repeated, and tasks that were started again.
+    tiles_skipped : int
+        Tiles that an earlier run had already stored.
+
+    Examples
+    --------
+    >>> import tempfile
+    >>> import numpy as np
+    >>> import daskblas
+    >>> product = daskblas.matmul(np.ones((20, 30)), np.ones((30, 40)))
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     report = daskblas.to_zarr(product, f"{folder}/product.zarr")
+    >>> report.flops, report.retries
+    (48000, 0)
     """
 
     seconds: float

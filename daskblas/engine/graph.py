@@ -1,4 +1,14 @@
-"""A graph under construction, and how operands get to its tasks."""
+"""`Graph`: the tasks of a computation while they are being added.
+
+A recipe's `build` needs only three of its methods:
+
+1. `planned` calls the planner, and decides whether tasks read each operand themselves, get it from Dask, or
+   find it in scratch.
+2. `inputs` gives the argument with which a task can read some boxes of those operands.
+3. `add` adds a task. The one that finishes a tile of the result goes to the `Sink` instead.
+
+A long computation may also pass partial results through `kept`, so that a killed run resumes from them.
+"""
 
 from __future__ import annotations
 
@@ -41,10 +51,12 @@ _WORTH_KEEPING = 4  # how many times the work of storing a partial result it mus
 
 
 def token_of(*description: Any) -> str:
+    """A name for keys and files that is the same in every process. It takes what JSON can hold."""
     return digest(description)[:32]
 
 
 def by_token(source: Source) -> Any:
+    """For `describe`: names each input by its identity, which takes no request to a store."""
     return source.identity
 
 
@@ -54,10 +66,16 @@ def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
 
 
 class Graph:
-    """`salt` sets this graph's keys apart from those of the same plan with another scratch or output.
+    """Tasks for one Dask layer, with what `explain` says about them.
 
-    In a run that can resume, `partials` names the partial results that earlier attempts left in `scratch`.
-    `replanned` may give the graph of an array that this one depends on another form.
+    Parameters
+    ----------
+    machine : what to plan for
+    scratch : where tasks may leave arrays
+    salt : sets this graph's keys apart from those of the same plan with another scratch or output
+    partials : the names of the partial results that earlier attempts left in `scratch`; None if the run
+        cannot resume
+    replanned : given the name and the Dask graph of an array that this one depends on, the graph to use
     """
 
     def __init__(
@@ -71,15 +89,16 @@ class Graph:
         self.machine, self.scratch, self.salt = machine, scratch, salt
         self.tasks: dict[Any, Any] = {}
         self.algorithms: list[str] = []
+        """Each builder adds a few words here, for `Plan.algorithm`."""
         self.lower_bounds: dict[Any, int] = {}
-        """The least that each piece of work reads, by a key that results which share it have in common."""
+        """The least bytes that each piece of work must read. Results that share the work use one key."""
         self.witnesses: list[Any] = []
-        """Keys of digests. Tiles of two runs fit together only if the runs agree on these."""
+        """Keys of tasks that give a digest of a factorisation. A rerun that gets others must start again."""
         self.witnesses_below: list[Any] = []
         """Those of the arrays that it depends on."""
         self.uses_scratch = False
         self.may_sketch = self.is_sketch = False
-        """Whether a builder may leave out the steps of a large plan, and whether one has."""
+        """Whether a builder may leave out the tasks of a large plan until they are needed, and has."""
         self.resumes = False
         """Whether its tasks leave anything in scratch from which a rerun goes on."""
         self._partials, self._replanned, self._device = partials, replanned, machine.device
@@ -94,6 +113,7 @@ class Graph:
         self._advice: list[str] = []
 
     def add(self, key: Any, tag: Tag, function: Callable[..., Any], *args: Any) -> TaskRef:
+        """Add the task function(*args). Another task takes its value by having the result as an argument."""
         check_tasks(len(self.tasks))
         if not (tag.device and tag.scratch == self.scratch.name):
             tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
@@ -104,12 +124,13 @@ class Graph:
         return TaskRef(key)
 
     def rename(self, old: Any, new: Any) -> None:
-        """Nothing may refer to the task yet."""
+        """Give a task another key. Nothing may refer to it yet."""
         task = self.tasks.pop(old)
         assert isinstance(task, TaggedTask)
         self.add(new, task.tag, task.func, *task.args)
 
     def with_device(self, tag: Tag) -> Tag:
+        """`tag` with the device that `add` would give it now."""
         return tag if tag.device else replace(tag, device=self._device)
 
     @contextmanager
@@ -122,12 +143,13 @@ class Graph:
             self._device = before
 
     def depend_on(self, name: str, graph: Any) -> None:
+        """Let tasks refer to the blocks of the dask array with this name and graph."""
         self._below[name] = graph = self._replanned(name, graph)
         layers = result_layers([graph.cull_layers([name])] if name in graph.layers else [])
         self.witnesses_below += [key for layer in layers for key in layer.witnesses]
 
     def use(self, operand: Operand) -> None:
-        """Let tasks read `operand` as it is."""
+        """Let tasks read `operand` as it is. `planned` does this for the operands that it returns."""
         unread = _sliced_away(operand)
         for source in operand.sources:
             if source.attachment is not None:
@@ -145,10 +167,13 @@ class Graph:
         reads: Callable[[P], Sequence[Reads]],
         streams: bool = False,
     ) -> tuple[list[Operand], P]:
-        """Choose the form in which tasks get the operands, and call `plan` with it. See `Chooser`."""
-        choice: Choice[P] = Chooser(
-            self.machine, plan, reads, streams, self._staged, self._is_uploaded
-        ).choose(operands)
+        """The operands in the form in which tasks get them, and `plan(*operands)` for that form.
+
+        `plan` may be tried on several forms, and raises `BudgetError` for those that do not fit. `reads`
+        says how a plan reads each operand, and `streams` that it uses blocks in the order in which they come.
+        """
+        chooser = Chooser(self.machine, plan, reads, streams, self._staged, self._is_uploaded)
+        choice: Choice[P] = chooser.choose(operands)
         self._streamed |= {source.token for source in choice.streamed}
         if streams:  # the blocks of a large NumPy array would otherwise all go to the workers at once
             self._streamed |= {x.token for x in choice.form.blocks if self._is_large_literal(x)}
@@ -164,11 +189,11 @@ class Graph:
         return is_large and literal_values(source) is not None
 
     def _is_uploaded(self, source: Source) -> bool:
-        """In a graph, a NumPy array would stay in the scheduler's memory, and pile up in the workers'."""
+        """Whether the client writes it to scratch: in a graph, it would fill the scheduler's memory."""
         return self._may_upload and self._is_large_literal(source)
 
     def _staged(self, source: Blocks, operands: Sequence[Operand]) -> Blocks:
-        """Only the blocks that lie under `operands` go to scratch."""
+        """`source` as tasks find it in scratch. Only the blocks that lie under `operands` go there."""
         indices = sorted({i for x in operands if source in x.sources for i in x.blocks_used[source.token]})
         key = f"staged-{token_of(source.token, indices, self.salt)}"
         self._to_stage[key] = source, indices
@@ -179,6 +204,7 @@ class Graph:
         return self.by_keys(key for operand, box in reads if operand.has_keys for key in operand.keys(box))
 
     def by_keys(self, keys: Iterable[Any]) -> Task:
+        """An argument that becomes a dict of the values of these keys."""
         keys = tuple(dict.fromkeys(keys))
         for key in keys:
             if key in self._to_stage and key not in self.tasks:
@@ -188,29 +214,28 @@ class Graph:
         return Task(None, _by_key, keys, *map(TaskRef, keys))
 
     def _stage(self, key: str, source: Blocks, indices: Sequence[Shape]) -> None:
+        """Add the tasks that write these blocks to scratch, and under `key` one that says where they are."""
         self.uses_scratch, saved = True, {}
         if self._is_uploaded(source):
             self._uploads[key] = upload = Upload(source, indices, self.scratch)
             self.add(key, Tag(EAGER, 0), dict, DataNode(None, upload.saved))
             return
+        name = f"stage-{token_of(source.token, self.salt)}"
         for index in indices:
             shape, block = source.block_shape(index), (source.token, *index)
             nbytes = math.prod(shape) * source.dtype.itemsize
             tag, values = (
-                Tag(EAGER, 2 * nbytes, Cost()),
+                Tag(EAGER, 2 * nbytes),
                 Task(None, _cast, block, shape, source.dtype, TaskRef(block)),
             )
             if self._partials is None:
-                tag, task = (
-                    _costing(tag, Cost(bytes_written=nbytes, requests=2)),
-                    Task(None, _save, self.scratch, values),
-                )
+                tag = _costing(tag, Cost(bytes_written=nbytes, requests=2))
+                task = Task(None, _save, self.scratch, values)
             else:
-                name = token_of("block", block)
-                tag, task = self._kept(name, tag, nbytes, values, _save_block, _check_block)
-            saved[index] = self.add(
-                (f"stage-{token_of(source.token, self.salt)}", *index), tag, task.func, *task.args
-            )
+                tag, task = self._kept(
+                    token_of("block", block), tag, nbytes, values, _save_block, _check_block
+                )
+            saved[index] = self.add((name, *index), tag, task.func, *task.args)
         self.add(key, Tag(EAGER, 0), _by_key, tuple(saved), *saved.values())
 
     def is_worth_keeping(self, cost: Cost, nbytes: int) -> bool:
@@ -221,7 +246,7 @@ class Graph:
     def kept(
         self, name: str, tag: Tag, nbytes: int, task: Task, replaces: Sequence[str] = ()
     ) -> tuple[Tag, Task]:
-        """A task for the same array, which leaves it in scratch under `name`, or finds it there.
+        """A tag and a task to use instead, which leave the array in scratch under `name`, or find it there.
 
         `name` must tell the array from any other of the run. Those that it `replaces` are then deleted.
         """
@@ -248,10 +273,8 @@ class Graph:
         layer = ResultLayer(self.tasks)
         layer.recipe, layer.lower_bounds = recipe, self.lower_bounds
         layer.witnesses, layer.uses_scratch = tuple(self.witnesses), self.uses_scratch
-        layer.scratch, layer.resumes = (
-            self.scratch if self.uses_scratch or self.resumes else None,
-            self.resumes,
-        )
+        layer.scratch = self.scratch if self.uses_scratch or self.resumes else None
+        layer.resumes = self.resumes
         layer.operands, layer.advice, layer.uploads = self._accounts, tuple(self._advice), self._uploads
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
@@ -265,6 +288,7 @@ def _sliced_away(operand: Operand) -> list[Blocks]:
 
 
 def held_bytes(inputs: Inputs) -> int:
+    """The memory of the blocks that Dask has brought to a task."""
     return sum(getattr(value, "nbytes", 0) for value in inputs.values())
 
 

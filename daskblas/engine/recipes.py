@@ -1,4 +1,9 @@
-"""Recipes: computations that can be planned anew for any machine and any destination."""
+"""Recipes: computations that can be planned anew for any machine and any destination.
+
+A routine checks its arguments, makes a `Recipe`, and returns `lazy_result` of it. That is an ordinary dask
+array, but it carries the recipe. `to_zarr` and `explain` take the recipe out again and build it for a store,
+so that each task writes its own tile. `Copy` is the simplest recipe, and a model for others.
+"""
 
 from __future__ import annotations
 
@@ -30,12 +35,16 @@ from daskblas.operands.reading import read
 from daskblas.operands.results import Described, any_on_device, lazy_array, recipe_in
 from daskblas.operands.source import Inputs, Namer
 from daskblas.operands.tracing.surface import trace
-from daskblas.storage.scratch import Scratch
 
 _MOST_CHUNKS_AT_ONCE = 10_000
 
 
 class Recipe(Described, Protocol):
+    """What to compute: a frozen dataclass, with `operands` and `describe` beside what follows here.
+
+    `describe` must list all that decides the values, since a rerun knows the computation by it.
+    """
+
     @property
     def shape(self) -> g.Shape: ...
 
@@ -55,26 +64,25 @@ def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -
     root, inputs = scratch_root(), frozenset(x.token for operand in recipe.operands for x in operand.sources)
     # to_zarr and explain plan anew, so the tasks of a large graph are made only if Dask asks for them.
     is_many = math.prod(map(len, chunks)) > _MOST_CHUNKS_AT_ONCE
-    graph = Graph(machine, lazy_scratch(root, inputs), salt=f"{root} {machine.device}")
+    scratch, salt = lazy_scratch(root, inputs), f"{root} {machine.device}"
+    graph = Graph(machine, scratch, salt)
     graph.may_sketch = True
-    name, tasks = in_chunks(
-        recipe, chunks, graph, lambda tiles: f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}", is_many
-    )
+
+    def name_for(tiles: str) -> str:
+        return f"{label}-{token_of(tiles, chunks, recipe.dtype.str)}"
+
+    name, tasks = in_chunks(recipe, chunks, graph, name_for, one_tile=is_many)
     if is_many or graph.is_sketch:
-        tasks.layers[name].defer(
-            partial(_all_tasks, recipe, name, chunks, machine, graph.scratch, graph.salt)
-        )
+        tasks.layers[name].defer(lambda: _all_tasks(recipe, name, chunks, Graph(machine, scratch, salt)))
     if graph.uses_scratch:
         graph.scratch.create()
     return lazy_array(tasks, name, chunks, recipe.dtype, any_on_device(recipe.operands))
 
 
-def _all_tasks(
-    recipe: Recipe, name: str, chunks: Chunks, machine: Machine, scratch: Scratch, salt: str
-) -> Any:
-    in_chunks(recipe, chunks, graph := Graph(machine, scratch, salt), lambda _: name)
+def _all_tasks(recipe: Recipe, name: str, chunks: Chunks, graph: Graph) -> Any:
+    in_chunks(recipe, chunks, graph, lambda _: name)
     if graph.uses_scratch:
-        scratch.create()
+        graph.scratch.create()
     return graph.tasks
 
 
@@ -90,7 +98,7 @@ def in_chunks(
 
 
 def in_place_of(part: Recipe, box: g.Box, grid: g.Grid, machine: Machine) -> Operand:
-    """An operand in the place of a result that `grid` cuts. It is valid only in `box`, which is `part`."""
+    """An operand to stand for a result of which only `box` is read. `part` computes just that box."""
     chunks = tuple(tuple(map(len, g.spans(tuple(dict.fromkeys(edges))))) for edges in g.clip(grid, box))
     picks = [Pick(axis, -span.start) for axis, span in enumerate(box)]
     return trace(lazy_result(part, "part", chunks, machine)).view(picks, g.lengths(grid))
@@ -103,6 +111,8 @@ def recipe_of(x: Argument) -> Recipe:
 
 @dataclass(frozen=True)
 class Copy:
+    """The recipe whose result is its operand."""
+
     operand: Operand
 
     @property
@@ -122,9 +132,8 @@ class Copy:
 
     def build(self, graph: Graph, sink: Sink) -> None:
         def plan_for(operand: Operand) -> CopyPlan:
-            return plan_copy(
-                layout_of(operand, "x", self.dtype), self.dtype.itemsize, sink.target, graph.machine
-            )
+            layout = layout_of(operand, "x", self.dtype)
+            return plan_copy(layout, self.dtype.itemsize, sink.target, graph.machine)
 
         # Blocks stream through the tasks that write them, however many there are.
         [operand], plan = graph.planned(

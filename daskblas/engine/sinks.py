@@ -1,4 +1,8 @@
-"""Where finished tiles go: into a store, or into the chunks of a lazy array."""
+"""Where finished tiles go: into a store, or into the chunks of a lazy array.
+
+A builder need not know which. It cuts its result along `sink.target.grid`, asks `still_needed` about each
+tile, and hands the task that makes the tile to `add`.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +42,13 @@ class Mirror(Enum):
 
 
 class Tile(NamedTuple):
+    """A box of the result that one task makes. Its key is a tuple that starts with a name."""
+
     key: Any
     box: Box
     mirror: Mirror = Mirror.NONE
     write_lanes: int = 1
+    """How many of its writes may be in flight."""
     early_lanes: int = 0
     """If there are any, the tile comes as a generator of (box, values), and is stored while it is made."""
     may_be_chunk: bool = False
@@ -53,13 +60,14 @@ class Tile(NamedTuple):
 class Sink(ABC):
     target: Target
     token: str
+    """Builders hash it into their keys, so that tasks for different sinks differ."""
     takes_parts = False
     """Whether a tile may have `early_lanes`."""
     copies_chunks = False
     """Whether a tile that spans several chunks costs a copy and a task for each."""
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
-        """The part of a tile that has to be computed."""
+        """The part of a tile that has to be computed; None if an earlier run has stored all of it."""
         return box
 
     @abstractmethod
@@ -81,25 +89,23 @@ class StoreSink(Sink):
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         unit = self._writer.encoding.object.shape
-        index = tuple(slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box, unit, strict=True))
-        missing = self._missing[g.as_view(index)]
+
+        def missing_under(box: Box) -> NDArray[np.bool_]:
+            index = (slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box, unit, strict=True))
+            return self._missing[g.as_view(index)]
+
+        missing = missing_under(box)
         if mirror is not Mirror.NONE:
-            if unit[0] != unit[1]:  # the images of the objects are no objects, so the tile stays whole
-                across = tuple(
-                    slice(s.start // n, g.ceil_div(s.stop, n)) for s, n in zip(box[::-1], unit, strict=True)
-                )
-                missing = np.broadcast_to(missing.any() or self._missing[across].any(), missing.shape)
-            else:
-                missing = missing | self._missing[index[::-1]].T
+            # The images of objects that are not square are no objects, so such a tile stays whole.
+            image = missing_under(box[::-1])
+            missing = missing | (image.T if unit[0] == unit[1] else missing.any() or image.any())
         if not missing.any():
             self.skipped += 1
             return None
         if missing.all():
             return box
-        places = missing.nonzero()
-        return tuple(
-            span[p.min() * n : (p.max() + 1) * n] for span, p, n in zip(box, places, unit, strict=True)
-        )
+        axes = zip(box, missing.nonzero(), unit, strict=True)
+        return tuple(span[places.min() * n : (places.max() + 1) * n] for span, places, n in axes)
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         cost = self._writer.cost(tile.box)
@@ -110,7 +116,7 @@ class StoreSink(Sink):
         self._tiles.append((tile, replace(graph.with_device(tag), cost=cost), Task(None, function, *args)))
 
     def add_witness(self, graph: Graph, digests: Sequence[Any]) -> list[TaskRef]:
-        """Add the task that notes these in the output's record, or finds others there."""
+        """Add the task that notes `Graph.witnesses` in the output's record, and fails if others are there."""
         if not digests:
             return []
         key, tag = f"write-witness-{self.token}", Tag(EAGER, 0, self._writer.witness_cost)
@@ -144,8 +150,9 @@ def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> Any:
 
 
 class _Piece(NamedTuple):
-    tile: Any
-    tile_bytes: int
+    """The part of a tile that lies in one chunk."""
+
+    tile: Tile
     mirror: Mirror
     in_tile: tuple[slice, ...]
     in_chunk: tuple[slice, ...]
@@ -159,15 +166,15 @@ class ChunkSink(Sink):
     def __init__(self, chunks: Grid, dtype: np.dtype[Any], machine: Machine) -> None:
         self._chunks, self._dtype = chunks, dtype
         check_chunks("the result", g.count(chunks))
-        check_tasks(math.prod(g.lengths(chunks)) * dtype.itemsize * 8 // machine.memory)
+        nbytes = math.prod(g.lengths(chunks)) * dtype.itemsize
+        check_tasks(nbytes * 8 // machine.memory)
         # A worker holds a tile and its chunks while it makes the next tile.
         self.target = Target(g.refine(chunks, machine.memory // 8 // dtype.itemsize), tile_copies=3)
         self.token = "chunks"
         self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
-        self._whole: set[Any] = set()
         self.tile_name = ""
-        # A larger result is streamed into a task that keeps its own, or is staged.
-        self._keeps = math.prod(g.lengths(chunks)) * dtype.itemsize <= machine.holdable_bytes
+        # Only a result that is held keeps its tiles for a rerun: a larger one is staged or streamed.
+        self._keeps = nbytes <= machine.holdable_bytes
 
     def add(self, graph: Graph, tile: Tile, tag: Tag, function: Callable[..., Any], *args: Any) -> None:
         nbytes, task = g.size_of(tile.box) * self._dtype.itemsize, Task(None, function, *args)
@@ -175,51 +182,35 @@ class ChunkSink(Sink):
             tag, task = graph.kept(token_of(tile.key), tag, nbytes, task)
         graph.add(tile.key, tag, task.func, *task.args)
         self.tile_name = tile.key[0]
-        if tile.may_be_chunk:
-            self._whole.add(tile.key)
-        images = {Mirror.NONE: tile.box} | (
-            {} if tile.mirror is Mirror.NONE else {tile.mirror: tile.box[::-1]}
-        )
-        for mirror, box in images.items():
+        for mirror in dict.fromkeys([Mirror.NONE, tile.mirror]):
+            box = tile.box if mirror is Mirror.NONE else tile.box[::-1]
             for index, in_chunk, in_tile in g.overlaps(self._chunks, box):
-                self._pieces[index].append(_Piece(tile.key, nbytes, mirror, in_tile, in_chunk))
+                self._pieces[index].append(_Piece(tile, mirror, in_tile, in_chunk))
 
     def add_chunks(self, graph: Graph, name: str, cupy: bool = False) -> None:
         """Add the tasks (name, *index), once all tiles are there. With `cupy` they give CuPy arrays."""
-        dtype, cut = self._dtype, f"cut-{name}"
-        sizes = [list(map(len, g.spans(edges))) for edges in self._chunks]
-        for index in np.ndindex(*map(len, sizes)):
-            shape = tuple(along[i] for along, i in zip(sizes, index, strict=True))
-            nbytes, pieces = math.prod(shape) * dtype.itemsize, self._pieces.get(index, [])
-            if (
-                len(pieces) == 1
-                and pieces[0].tile in self._whole
-                and pieces[0].tile_bytes == nbytes
-                and not cupy
-            ):
-                graph.rename(pieces[0].tile, (name, *index))
-                continue
-            keys = [(name, *index)] if len(pieces) == 1 else [(cut, *index, i) for i in range(len(pieces))]
-            parts = [
-                graph.add(
-                    key,
-                    Tag(EAGER, p.tile_bytes + min(nbytes, p.tile_bytes)),
-                    partial(_moved, _cut) if cupy and len(pieces) == 1 else _cut,
-                    TaskRef(p.tile),
-                    p.mirror,
-                    p.in_tile,
-                    dtype,
-                )
-                for key, p in zip(keys, pieces, strict=True)
-            ]
+        dtype = self._dtype
+        cut, join = (partial(_moved, _cut), partial(_moved, _join)) if cupy else (_cut, _join)
+
+        def add_piece(key: Any, function: Any, piece: _Piece, size: int) -> TaskRef:
+            tile_size = g.size_of(piece.tile.box)
+            tag = Tag(EAGER, (tile_size + min(size, tile_size)) * dtype.itemsize)
+            return graph.add(key, tag, function, TaskRef(piece.tile.key), piece.mirror, piece.in_tile, dtype)
+
+        for index, box in zip(g.indices(self._chunks), g.boxes(self._chunks), strict=True):
+            key, size, pieces = (name, *index), g.size_of(box), self._pieces.get(index, [])
             if len(pieces) != 1:
-                places = tuple(piece.in_chunk for piece in pieces)
-                join = partial(_moved, _join) if cupy else _join
-                graph.add((name, *index), Tag(EAGER, 2 * nbytes), join, shape, dtype, places, *parts)
+                parts = [add_piece((f"cut-{name}", *index, i), _cut, x, size) for i, x in enumerate(pieces)]
+                tag, places = Tag(EAGER, 2 * size * dtype.itemsize), tuple(x.in_chunk for x in pieces)
+                graph.add(key, tag, join, g.shape_of(box), dtype, places, *parts)
+            elif (tile := pieces[0].tile).may_be_chunk and tile.box == box and not cupy:
+                graph.rename(tile.key, key)
+            else:
+                add_piece(key, cut, pieces[0], size)
 
 
 class FirstTileSink(ChunkSink):
-    """It shows that there is a plan, and gives the tiles' name."""
+    """Takes one tile and adds no task. That shows that a plan exists, and gives the name of its tiles."""
 
     def still_needed(self, box: Box, mirror: Mirror = Mirror.NONE) -> Box | None:
         return None if self.tile_name else box

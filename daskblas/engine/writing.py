@@ -1,4 +1,4 @@
-"""The graph that writes several recipes to their outputs, and what it will cost."""
+"""`WriteGraph`: the graph that writes recipes to their outputs, and the `Plan` of what it will cost."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from graphlib import TopologicalSorter
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,7 @@ from daskblas.storage.writer import Writer
 
 _SCRATCH_REQUESTS = 5  # to mark a folder, and to remove it
 Job = tuple[Recipe, Writer, NDArray[np.bool_]]
+"""What to compute, where it goes, and which objects of that output are still missing."""
 
 
 def journal_of(runs: Iterable[str]) -> Journal:
@@ -49,9 +51,21 @@ def journal_of(runs: Iterable[str]) -> Journal:
 
 
 class WriteGraph:
-    """Building it touches no store. `partials` are those that earlier attempts at the run have left.
+    """What `to_zarr` runs and `explain` describes. Building it touches no store.
 
-    `share` gives recipes that read an operand once, by the `id` of those that would each read it.
+    `partials` names the partial results that earlier attempts at the run have left. `share` may give other
+    recipes, which read an operand once, by the `id` of those that would each read it.
+
+    Attributes
+    ----------
+    graph, keys : the Dask graph, and the tasks to compute
+    needed, tags : the part of the graph that those keys need, and the tags of its tasks
+    plan : what that will cost
+    uploads : what the client must write to scratch before the run
+    scratch : the run's scratch, if any task uses it
+    needs_scratch : whether the run fails without it
+    keeps_scratch : whether it should stay after a failure, for a rerun
+    tiles_skipped : the tiles that were stored already
     """
 
     def __init__(
@@ -80,33 +94,30 @@ class WriteGraph:
         if name not in graph.layers:
             return graph
         graph = graph.cull_layers([name])
-        for below in graph._toposort_layers() if result_layers([graph]) else ():
+        for below in TopologicalSorter(graph.dependencies).static_order() if result_layers([graph]) else ():
             layer = graph.layers[below]
             if below not in self._results and getattr(layer, "recipe", None) is not None:
-                self._results[below] = None
-                build = partial(self._result, below, self._shared.get(id(layer.recipe), layer.recipe), layer)
+                self._results[below], machine = None, machine_for(layer.recipe.operands, self._machine)
                 with suppress(BudgetError):  # the plan that it has may still fit some worker
-                    self._results[below] = machine_for(layer.recipe.operands, self._machine).first_fit(build)
+                    self._results[below] = machine.first_fit(partial(self._result, below, layer))
         layers, dependencies = dict(graph.layers), dict(graph.dependencies)
         for found in filter(None, map(self._results.get, graph.layers)):
             layers |= found.layers
             dependencies |= found.dependencies
         return HighLevelGraph(layers, dependencies).cull_layers([name])
 
-    def _result(self, name: str, recipe: Recipe, old: Any, machine: Machine) -> Any:
-        graph = in_chunks(
-            recipe, old.collection_annotations["chunks"], self._new_graph(machine), lambda _: name
-        )[1]
+    def _result(self, name: str, old: Any, machine: Machine) -> Any:
+        """A new graph for the array `name`, whose layer is `old`, with the same keys."""
+        recipe, chunks = self._shared.get(id(old.recipe), old.recipe), old.collection_annotations["chunks"]
+        _, graph = in_chunks(recipe, chunks, self._new_graph(machine), lambda _: name)
         graph.layers[name].collection_annotations = old.collection_annotations
         return graph
 
     def _build(self, jobs: Sequence[Job], machine: Machine) -> None:
         self._machine = machine.for_stores({array.folder.kind for array in self._inputs})
         self._results: dict[str, Any] = {}
-        below = (
-            recipe_behind(s) for recipe in self._recipes for x in operands_under(recipe) for s in x.blocks
-        )
-        self._shared = self._share([*self._recipes, *below], self._machine)
+        blocks = (source for recipe in self._recipes for x in operands_under(recipe) for source in x.blocks)
+        self._shared = self._share([*self._recipes, *map(recipe_behind, blocks)], self._machine)
         builder = self._new_graph(self._machine)
         sinks = [StoreSink(writer, missing) for _, writer, missing in jobs]
         witnesses: list[tuple[set[Any], list[TaskRef]]] = []
@@ -128,25 +139,27 @@ class WriteGraph:
         self.scratch: Scratch | None = self._journal if ours else None
         self.needs_scratch = any(layer.uses_scratch for layer in ours)
         self.keeps_scratch = any(layer.resumes for layer in ours)
-
-        self.needed = needed = self.graph.cull(set(self.keys)) if self.keys else HighLevelGraph({}, {})
-        self.tags = tags_in(needed)
-        costs = [tag.cost for tag in self.tags.values() if tag.cost is not None]
-        by_dask = reads_by_dask(self.graph, needed)
+        self.needed = self.graph.cull(set(self.keys)) if self.keys else HighLevelGraph({}, {})
+        self.tags = tags_in(self.needed)
         uploads = {key: x for layer in layers for key, x in layer.uploads.items()}
         self.uploads = [upload for key, upload in uploads.items() if key in self.tags]
+        self.plan = self._plan(output_bytes=sum(sink.bytes_written for sink in sinks))
+
+    def _plan(self, output_bytes: int) -> Plan:
+        layers, costs = self._layers, [tag.cost for tag in self.tags.values() if tag.cost is not None]
+        by_dask = reads_by_dask(self.graph, self.needed)
         tasks = sum([*costs, *(upload.cost for upload in self.uploads)], by_dask)
         total = tasks + self._bookkeeping(tasks.requests)
         by_content = unstamped_in(self._recipes) or any(map(watched_in, self._recipes))
-        advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_knowing()]
+        advice = [*(text for layer in layers for text in layer.advice), *self._advice_on_resuming()]
         bounds = {key: nbytes for layer in layers for key, nbytes in layer.lower_bounds.items()}
         algorithms = (part for layer in layers if layer.algorithm for part in layer.algorithm.split("; "))
-        self.plan = Plan(
+        return Plan(
             algorithm="; ".join(dict.fromkeys(algorithms)) or "nothing to compute",
             tasks=len(costs),
             lower_bound_bytes=max(sum(bounds.values()), by_dask.bytes_read),
             task_memory_bytes=max((tag.memory for tag in self.tags.values()), default=0),
-            scratch_bytes=max(0, tasks.bytes_written - sum(sink.bytes_written for sink in sinks)),
+            scratch_bytes=max(0, tasks.bytes_written - output_bytes),
             operands=summed(pair for layer in layers for pair in layer.operands.items()),
             resumes="by content" if by_content else "by recipe",
             advice=tuple(dict.fromkeys(advice)),
@@ -165,7 +178,7 @@ class WriteGraph:
             total += Cost(bytes_read=size, bytes_written=2 * size, requests=requests)
         return total + Cost(requests=_SCRATCH_REQUESTS * (self.scratch is not None))
 
-    def _advice_on_knowing(self) -> Iterator[str]:
+    def _advice_on_resuming(self) -> Iterator[str]:
         for source in unstamped_in(self._recipes):
             if isinstance(source, Formula):
                 yield "a formula is evaluated once more, for a rerun to know it: give from_function a token"

@@ -35,19 +35,61 @@ def jacobi_solve(
     block_size: int = 1,
     omega: float = 1.0,
 ) -> tuple[Vector, int]:
-    """Solve `a @ x = b` now, by the iteration x += omega · D⁻¹(b − a·x); called as SciPy's `cg` is.
+    """Solve ``a @ x = b`` at once, by point or block Jacobi iteration. It is called as SciPy's `cg` is.
 
-    D holds the diagonal blocks of `a` (n, n), each of `block_size` rows. The iteration converges if `a` is
-    strictly diagonally dominant. Each step reads `a` once, or not at all if it fits in the workers' memory.
-    `a` may be a result of `aslinearoperator`. `b` and the first guess `x0` have shape (n,) or (n, 1).
-    `callback(x)` is called after each of at most `maxiter` steps, by default max(10·n, 1000).
+    Each step is x += omega · D⁻¹(b − a·x), where D holds the diagonal blocks of `a`. It reads `a` once, or
+    not at all if that fits in the workers' memory. The method converges if `a` is strictly diagonally
+    dominant; for other matrices, SciPy's `cg` or `gmres` on `aslinearoperator` is usually better.
 
-    Returns a NumPy array x (n,), and `info`. That is 0 only if ‖b − a·x‖ ≤ max(rtol·‖b‖, atol). It is -1 if
-    the iteration diverged, and the number of steps if they ran out or rounding stopped their progress;
-    both come with a `RuntimeWarning`.
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, or its `aslinearoperator`, which keeps it in memory between solves.
+    b : array_like, shape (n,) or (n, 1)
+        The right-hand side.
+    x0 : array_like, shape (n,) or (n, 1), optional
+        The first guess; by default zero.
+    rtol, atol : float, default 1e-5 and 0
+        The iteration stops when ‖b − a·x‖ ≤ max(rtol·‖b‖, atol).
+    maxiter : int, optional
+        The most steps; by default max(10·n, 1000).
+    callback : callable, optional
+        It is called with a copy of x after each step.
+    block_size : int, default 1
+        The rows of a diagonal block. All blocks, n × `block_size` entries, are inverted on the client.
+    omega : float, default 1
+        The damping, between 0 and 2.
 
-    Raises `LinAlgError` for a zero on the diagonal, a singular diagonal block, or NaN or infinity.
+    Returns
+    -------
+    x : numpy.ndarray, shape (n,)
+        The last finite iterate.
+    info : int
+        0 if `x` meets the tolerance, and -1 if the iteration diverged. Otherwise the number of steps, which
+        ran out, or shrank to rounding error and brought no more progress.
 
+    Raises
+    ------
+    LinAlgError
+        For a zero on the diagonal, a singular diagonal block, or NaN or infinity in `a`, `b` or `x0`.
+    ShapeError
+        If `a` is not square, or a vector does not fit it.
+    DtypeError
+        If an array is not dense or has a dtype that BLAS cannot work in, or `a` is some other operator.
+    UsageError
+        If an option is out of its range.
+    BudgetError
+        If the diagonal blocks, or the smallest task, do not fit `daskblas.memory`.
+
+    Warns
+    -----
+    RuntimeWarning
+        With the residual, whenever `info` is not 0.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from daskblas.linalg import jacobi_solve
     >>> x, info = jacobi_solve(np.array([[4, 1], [1, 3]]), [6, 7], rtol=1e-10)
     >>> x.round(6), info
     (array([1., 2.]), 0)

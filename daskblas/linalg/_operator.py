@@ -15,15 +15,43 @@ from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
 
 
 def aslinearoperator(a: ArrayLike) -> LinearOperator:
-    """The matrix `a` (m, n) as a `scipy.sparse.linalg.LinearOperator`, for `cg`, `gmres`, `eigsh` or `svds`.
+    """A matrix of any size as a linear operator, for SciPy's `cg`, `gmres`, `eigsh` or `svds`.
 
-    Its products take and give NumPy arrays, and run at once. Each reads `a` once; if `a` fits in the workers'
-    memory, the first product leaves it there until the operator is deleted. A lazy `a` is computed once.
-    Integers become float64. A `LinearOperator` is returned as it is.
+    Nothing is read before the first product. If `a` fits in three quarters of the workers' budgets, that
+    product leaves it in their memory until the operator is deleted; otherwise each product reads it once. A
+    lazy `a` is computed only once.
 
-    Raises `ShapeError`, `DtypeError` or `BudgetError` at once, and reads nothing before the first product.
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        A matrix with known chunk sizes, which must not change while the operator is in use. Integers count
+        as float64. A `LinearOperator` is returned as it is.
 
+    Returns
+    -------
+    scipy.sparse.linalg.LinearOperator, shape (m, n)
+        Its products (`matvec`, `rmatvec`, `matmat`, `rmatmat`, ``@``) run at once, and take and give NumPy
+        arrays. It stays with the client that was active at its first product.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a matrix, or has unknown chunk sizes.
+    DtypeError
+        If `a` is not dense, or has a dtype that BLAS cannot work in.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+
+    Notes
+    -----
+    Each operator counts on the whole budget, so delete one before you use the next large one. What a lost
+    worker held is read or computed again; if it then has other values, the product raises `StoreError`.
+
+    Examples
+    --------
+    >>> import numpy as np
     >>> from scipy.sparse.linalg import cg
+    >>> from daskblas.linalg import aslinearoperator
     >>> x, info = cg(aslinearoperator(np.array([[4, 1], [1, 3]])), np.array([6.0, 7.0]))
     >>> x.round(4), info
     (array([1., 2.]), 0)
