@@ -25,7 +25,10 @@ _TASKS_IN_A_TRIAL = 2000
 
 
 def with_budget_advice(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function that only plans. A planner knows no more than what its own leanest task would take."""
+    """Decorates a function that only plans, so that its `BudgetError` names a budget that works.
+
+    A planner knows only what its own smallest task would take, so the function is tried with larger budgets.
+    """
 
     @wraps(function)
     def advising(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -57,8 +60,6 @@ def advise(error: BudgetError, plan: Callable[[], Any], operand_bytes: int) -> N
             budget = 2 * max(budget, refusal.needed)
         else:
             message = str(error).partition("; a budget of ")[0]
-            error.needed, error.args = (
-                budget,
-                (f"{message}; a budget of {format_bytes(budget, up=True)} works",),
-            )
+            error.needed = budget
+            error.args = (f"{message}; a budget of {format_bytes(budget, up=True)} works",)
             return

@@ -53,7 +53,7 @@ def reporting(key: Any, worker: Any) -> Iterator[None]:
         start=time.time() + (0 if worker is None else worker.scheduler_delay),
         seconds=0.0,
         counts={},
-        stretches={},
+        stretches=b"",
         ended=False,
         done=False,
     )

@@ -12,9 +12,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import FrameType
 
-_original = sys._current_frames
 _lock = threading.RLock()
 _holders, _was_enabled = 0, True
 
@@ -35,11 +33,9 @@ def without_collecting() -> Iterator[None]:
                 gc.enable()
 
 
-def _frames() -> dict[int, FrameType]:
-    with without_collecting():
-        return _original()
+_guarded_frames = without_collecting()(sys._current_frames)
 
 
 def guard_profiler() -> None:
     if sys.version_info < (3, 12):
-        sys._current_frames = _frames
+        sys._current_frames = _guarded_frames

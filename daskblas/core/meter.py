@@ -24,7 +24,7 @@ Stretch = tuple[float, float, str]
 class Meter:
     """Sums by name (`flops`, `bytes_read`, `requests`, ...), and the peak of the bytes held.
 
-    It also follows the thread that made it from phase to phase.
+    It also times the phases of the thread that made it, and keeps the longest stretches for a trace.
     """
 
     def __init__(self, on_change: Callable[[Meter], None] | None = None) -> None:
@@ -36,8 +36,7 @@ class Meter:
         self._origin = time.perf_counter()
         self._phase: str | None = None
         self._since = 0.0
-        self._latest: Stretch | None = None
-        self._longest: list[Stretch] = []
+        self._stretches: list[Stretch] = []
 
     def seconds(self) -> float:
         return time.perf_counter() - self._origin
@@ -65,20 +64,17 @@ class Meter:
         return ended
 
     def _note(self, name: str, start: float, stop: float) -> None:
-        if self._latest is not None:
-            seconds, began, before = self._latest
-            if before == name and start - (began + seconds) < _NEGLIGIBLE_SECONDS:
-                start = began
-            elif len(self._longest) < MOST_STRETCHES - 1:
-                heapq.heappush(self._longest, self._latest)
-            else:
-                heapq.heappushpop(self._longest, self._latest)
-        self._latest = stop - start, start, name
+        seconds, began, before = self._stretches[-1] if self._stretches else (0.0, 0.0, "")
+        if before == name and start - (began + seconds) < _NEGLIGIBLE_SECONDS:
+            start = self._stretches.pop()[1]
+        elif len(self._stretches) >= 2 * MOST_STRETCHES:
+            self._stretches = heapq.nlargest(MOST_STRETCHES, self._stretches)
+        self._stretches.append((stop - start, start, name))
 
     def stretches(self) -> list[Stretch]:
         """The longest of the finished stretches."""
         with self._lock:
-            return [] if self._latest is None else [*self._longest, self._latest]
+            return heapq.nlargest(MOST_STRETCHES, self._stretches)
 
     def snapshot(self) -> dict[str, float]:
         with self._lock:
@@ -94,6 +90,7 @@ _UNREAD = Meter()
 
 
 def current_meter() -> Meter:
+    """That of the calling task. Outside a task, one that nobody reads."""
     return _active.get(_UNREAD)
 
 
@@ -126,6 +123,7 @@ def phase(name: str) -> Iterator[None]:
 
 @contextmanager
 def holding(nbytes: int) -> Iterator[None]:
+    """Count `nbytes` of buffers as alive during the block."""
     meter = current_meter()
     meter.hold(nbytes)
     try:

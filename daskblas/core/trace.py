@@ -6,9 +6,9 @@ import struct
 from collections.abc import Iterable, Sequence
 from typing import Any, TypedDict
 
-from daskblas.core.meter import Stretch
+from daskblas.core.meter import PHASES, Stretch
 
-_STRETCH = struct.Struct("<dd")
+_STRETCH = struct.Struct("<ddB")
 
 
 class Event(TypedDict):
@@ -16,6 +16,7 @@ class Event(TypedDict):
 
     key: str
     scheduled_as: str
+    """The key under which the scheduler knows the task, which Dask may have renamed."""
     name: str
     """The key without its hash and indices, as the task stream shows it."""
     attempt: str
@@ -25,18 +26,16 @@ class Event(TypedDict):
     """On the scheduler's clock."""
     seconds: float
     counts: dict[str, float]
-    stretches: dict[str, bytes]
+    stretches: bytes
     """Packed, because a report keeps those of every task. Empty until the attempt has ended."""
     ended: bool
     done: bool
     """Whether it ended with a result."""
 
 
-def packed(stretches: Iterable[Stretch]) -> dict[str, bytes]:
-    by_phase: dict[str, list[bytes]] = {}
-    for seconds, start, name in stretches:
-        by_phase.setdefault(name, []).append(_STRETCH.pack(start, seconds))
-    return {name: b"".join(parts) for name, parts in by_phase.items()}
+def packed(stretches: Iterable[Stretch]) -> bytes:
+    known = (stretch for stretch in stretches if stretch[2] in PHASES)
+    return b"".join(_STRETCH.pack(seconds, start, PHASES.index(name)) for seconds, start, name in known)
 
 
 def chrome_trace(attempts: Sequence[Event]) -> list[dict[str, Any]]:
@@ -59,11 +58,10 @@ def chrome_trace(attempts: Sequence[Event]) -> list[dict[str, Any]]:
         free_from[thread] = start + length
         details = {"key": attempt["key"], "finished": attempt["done"], **attempt["counts"]}
         events.append(_slice(attempt["name"], "task", start, length) | track | {"args": details})
-        for name, stretches in attempt["stretches"].items():
-            for offset, seconds in _STRETCH.iter_unpack(stretches):
-                first, last = _micro(offset), _micro(offset + seconds)
-                if last > first:
-                    events.append(_slice(name, "phase", start + first, last - first) | track)
+        for seconds, offset, phase in _STRETCH.iter_unpack(attempt["stretches"]):
+            first, last = _micro(offset), _micro(offset + seconds)
+            if last > first:
+                events.append(_slice(PHASES[phase], "phase", start + first, last - first) | track)
     return events
 
 
