@@ -20,7 +20,11 @@ from daskblas.bench.clusters import Workers, counting
 from daskblas.bench.inputs import gaussian
 from daskblas.bench.rounds import Rounds
 from daskblas.bench.samples import Results
-from daskblas.bench.testbed import Testbed
+
+try:
+    from daskblas.bench.testbed import Testbed
+except ImportError:  # asv also runs these files against older commits
+    from daskblas.bench.venue import Venue as Testbed
 
 SHRINK = int(os.environ.get("DASKBLAS_BENCH_SHRINK", "1"))
 """Every length is divided by this, for a quick check that the benchmarks run."""

@@ -12,10 +12,9 @@ import numpy as np
 import zarr
 
 import daskblas
-from daskblas.bench.testbed import Testbed
 from daskblas.bench.trial import Trial
 
-from ._harness import CASES, SHRINK, Sample, Workload
+from ._harness import CASES, SHRINK, Sample, Testbed, Workload
 
 
 class Building:
@@ -25,7 +24,7 @@ class Building:
     params = (["W1", "W3", "W4", "W5", "W6", "W7", "W8"],)
 
     def setup(self, name: str) -> None:
-        case = replace(CASES[name], scenario=CASES["noclient-matmul"].scenario)
+        case = replace(CASES["noclient-matmul"], name=name, problem=CASES[name].problem)
         with ExitStack() as stack:
             self.trial = stack.enter_context(Trial(case, stack.enter_context(Testbed()), empty=True))
             stack.enter_context(dask.config.set({"daskblas.memory": "600MB", "daskblas.workers": 2}))
