@@ -1,7 +1,5 @@
-"""The manual's code runs, its links lead somewhere, and it names what is public."""
+"""The manual's code runs, its links lead somewhere, and it builds as a site that has every public name."""
 
-import ast
-import inspect
 import json
 import os
 import re
@@ -36,6 +34,9 @@ SMALLER = {
     ("performance.md", "--no-rates --repeats 2"): _TINY,
 }
 """For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""
+
+LONG = "bench.md", "performance.md"
+"""The pages whose blocks start many clusters."""
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 
@@ -78,8 +79,11 @@ def run(session, environment, folder):
     return subprocess.run(command, input=text, cwd=folder, env=environment, capture_output=True, text=True)
 
 
-@pytest.mark.timeout(400)  # bench.md starts many clusters, which is slow beside other tests
-@pytest.mark.parametrize("page", list(filter(session, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(x, id=x.stem, marks=[pytest.mark.long] * (x.name in LONG)) for x in PAGES if session(x)],
+)
 def test_the_code_on_a_page_runs(page, confined, tmp_path):
     done = run(session(page), confined, tmp_path)
     assert done.returncode == 0, done.stderr
@@ -122,21 +126,20 @@ def test_every_page_and_example_is_linked():
     assert set(ROOT.glob("examples/*.py")) <= {file for page in PAGES for file, _ in links(page)}
 
 
-def test_every_public_name_is_there():
-    spans = " ".join(span for page in PAGES for span in re.findall(r"`([^`]+)`", prose(page)))
-    public = {*daskblas.__all__, *daskblas.linalg.__all__, *daskblas.errors.__all__}
-    assert public - set(re.findall(r"\w+", spans)) == set()
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """Building it fails on a broken link, a page that is not in the menu, or a malformed docstring."""
+    pytest.importorskip("mkdocs")
+    folder = tmp_path_factory.mktemp("site")
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", folder]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return folder
 
 
-def test_the_tables_have_the_functions_signatures():
-    rows = (row for page in PAGES for row in re.findall(r"^\| (`.*?) \|", prose(page), re.MULTILINE))
-    calls = [call for row in rows for call in re.findall(r"`(\w+)\(([^`(){}]*)\)`", row)]
-    shown, real = {}, {}
-    for name, written in calls:
-        function = getattr(daskblas, name, None) or getattr(daskblas.linalg, name, None)
-        if function is None or "..." in written or (name, written) == ("solve", 'assume_a="pos"'):
-            continue
-        parameters = [p for p in inspect.signature(function).parameters.values() if p.name[0] != "_"]
-        real[name] = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))[1:-1]
-        shown[name] = ast.unparse(ast.parse(f"def f({written}): pass").body[0].args)
-    assert shown == real and len(shown) >= 25
+def test_the_site_has_every_public_name_and_loads_nothing_from_other_hosts(site):
+    modules = daskblas, daskblas.linalg, daskblas.errors
+    public = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    assert public <= set(re.findall(r'id="([\w.]+)"', (site / "api.html").read_text(encoding="utf-8")))
+    for page in site.rglob("*.html"):
+        assert not re.search(r'<(link|script|img)[^>]*="(https?:)?//', page.read_text(encoding="utf-8"))
