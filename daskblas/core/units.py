@@ -1,4 +1,8 @@
-"""How the units in which a source is fetched (stored chunks, or Dask's blocks) lie along one axis."""
+"""Where the chunks of a source lie along one axis of an operand, after slices, reshapes, lists and joins.
+
+A *unit* is whatever is fetched at once: a stored chunk, or a block of Dask's. Planners count the bytes and
+requests of reading an operand from these, one axis at a time.
+"""
 
 from __future__ import annotations
 
@@ -21,9 +25,9 @@ _MOST_TOGETHER = 32  # units between two cuts
 class Units:
     """The axis is cut at `bounds` into runs, each of which lies in one unit.
 
-    A unit is `lengths` long at its source, and takes `counts` requests. Without `ids` each run is a unit of
-    its own. A unit is fetched whole, unless the axis is `exact`. Bounds are fractions where an index stands
-    for a row that lies in several units.
+    Unit i is `lengths[i]` long at its source, and takes `counts[i]` requests. `ids` gives the unit of each
+    run; without it, run i is unit i. A unit is fetched whole, unless the axis is `exact`. Bounds are
+    fractions where a reshape has put the elements of one index into several units.
     """
 
     bounds: Numbers
@@ -48,7 +52,7 @@ class Units:
 
     @cached_property
     def edges(self) -> Edges:
-        """Cuts that part no unit. If shuffled units leave too few of those, even ones."""
+        """Cuts that split no unit; or even cuts, if the units are so shuffled that those are too few."""
         if self.ids is None:
             return _whole_numbers(self.bounds)
         runs, length = np.arange(len(self.ids)), int(self.bounds[-1])
@@ -112,6 +116,7 @@ class Units:
         return Units(bounds, self.lengths[kept] * share, self.counts[kept], exact=self.exact)
 
     def in_whole_rows(self) -> Units:
+        """With whole numbers as bounds."""
         return self.cut(self.edges) if self.bounds.dtype.kind == "f" else self
 
     def at(self, indices: Numbers) -> Numbers:

@@ -44,35 +44,32 @@ class Reduction:
 
     @property
     def state_bytes(self) -> int:
-        """For each element of the result."""
-        return {"mean": 2, "var": 3}.get(self.kind, 1) * max(
-            8, 2 * self.dtype.itemsize * (self.dtype.kind == "c")
-        )
+        """The size of a state, for each element of the result."""
+        item = max(8, 2 * self.dtype.itemsize) if self.dtype.kind == "c" else 8
+        return {"mean": 2, "var": 3}.get(self.kind, 1) * item
 
     def __call__(self, values: NDArray[Any]) -> NDArray[Any]:
         return self.finished(self.partial(values))
 
     def partial(self, values: NDArray[Any]) -> State:
+        """The state of one piece. States are combined by `merged`, and `finished` gives the result."""
         with np.errstate(all="ignore"):
             if self.kind in _SKIPPING or self.dtype.kind == "b":
                 return (self._folded(self._ufunc, values, self.dtype),)
             count: Any = math.prod(values.shape[axis] for axis in self.axes)
-            missing = np.isnan(values) if self.skips_nan and values.dtype.kind in "fc" else None
-            if missing is not None and missing.any():
-                count = count - self._folded(
-                    np.add, missing.view(np.uint8), np.min_scalar_type(count)
-                ).astype(np.int64)
-                values = np.where(missing, self.kind == "prod", values)
-            else:
-                missing = None
+            missing: Any = np.isnan(values) if self.skips_nan and values.dtype.kind in "fc" else np.False_
+            if missing.any():
+                skipped = self._folded(np.add, missing.view(np.uint8), np.min_scalar_type(count))
+                count, values = (
+                    count - skipped.astype(np.int64),
+                    np.where(missing, self.kind == "prod", values),
+                )
             if self.kind in _UFUNCS:
                 return (self._folded(self._ufunc, values, _wide(self.dtype)),)
             total = self._folded(np.add, values, _wide(np.result_type(values.dtype, self.dtype)))
-            return (
-                (total, count)
-                if self.kind == "mean"
-                else (total, count, self._squares(values, missing, total, count))
-            )
+            if self.kind == "mean":
+                return total, count
+            return total, count, self._squares(values, missing, total, count)
 
     def _squares(self, values: NDArray[Any], missing: Any, total: NDArray[Any], count: Any) -> NDArray[Any]:
         """The summed squares of the distances from the mean."""
@@ -81,12 +78,11 @@ class Reduction:
         order = np.argsort(np.abs(values.strides), kind="stable")[::-1]
         away = recycled(tuple(values.shape[i] for i in order), rounded.dtype).transpose(np.argsort(order))
         np.subtract(values, rounded, out=away)
-        if missing is not None:
+        if missing.any():
             np.copyto(away, 0, where=missing)
         squares = np.square(away, out=away) if away.dtype.kind != "c" else away.real**2 + away.imag**2
-        return np.maximum(
-            self._folded(np.add, squares, np.dtype(float)) - count * np.abs(mean - rounded) ** 2, 0
-        )
+        summed = self._folded(np.add, squares, np.dtype(float))
+        return np.maximum(summed - count * np.abs(mean - rounded) ** 2, 0)
 
     @property
     def _ufunc(self) -> Any:

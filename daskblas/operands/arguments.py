@@ -11,7 +11,6 @@ import dask
 import dask.array as da
 import numpy as np
 import zarr
-from dask.array.core import normalize_chunks
 
 from daskblas.core.grid import halve
 from daskblas.core.limits import check_chunks
@@ -36,6 +35,8 @@ _LARGEST_COPIED = 2**28  # bytes of a map that is open for writing, and so may c
 
 @dataclass(frozen=True)
 class Argument:
+    """An array that the user passed as the parameter `name`."""
+
     name: str
     array: da.Array
     chunks: Chunks
@@ -124,7 +125,7 @@ def _from_file(value: Any, name: str, memory: int) -> Argument | None:
     source: File | None
     transposed, source = False, Hdf5.of(value) if is_dataset(value) else None
     if isinstance(value, np.memmap) and (value.mode == "r" or value.nbytes > _LARGEST_COPIED):
-        transposed = _is_turned(value)
+        transposed = _is_transposed(value)
         source = Mapped.of(value.T if transposed else value)
     if source is None:
         return None
@@ -165,10 +166,10 @@ def _small_chunks(values: Any, memory: int) -> Any:
 
 
 def _default_chunks(values: Any) -> Chunks:
-    return normalize_chunks("auto" if values.size else -1, values.shape, dtype=values.dtype)
+    return da.empty(values.shape, dtype=values.dtype, chunks="auto" if values.size else -1).chunks
 
 
-def _is_turned(values: np.ndarray[Any, Any]) -> bool:
+def _is_transposed(values: np.ndarray[Any, Any]) -> bool:
     """Going by memory order gives x and x.T one source, so that their product is seen to be symmetric."""
     return values.flags.f_contiguous and not values.flags.c_contiguous
 
@@ -176,7 +177,7 @@ def _is_turned(values: np.ndarray[Any, Any]) -> bool:
 def _from_numpy(values: np.ndarray[Any, Any], name: str, memory: int) -> Argument:
     if values.dtype.hasobject or not values.itemsize:
         raise DtypeError(f"{name} has dtype {values.dtype}, which daskblas does not support")
-    transposed = _is_turned(values)
+    transposed = _is_transposed(values)
     base = values.T if transposed else values
     array = da.from_array(base, _small_chunks(base, memory))
     return Argument(name, array.T if transposed else array, _default_chunks(values))

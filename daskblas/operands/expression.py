@@ -10,8 +10,8 @@ import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -21,14 +21,21 @@ from daskblas.core.units import Units
 from daskblas.operands.source import Namer, Source
 from daskblas.operands.sources.blocks import Blocks
 
+T = TypeVar("T")
+
 CONJUGATE = "numpy.conjugate"
+CAST = "astype astype_dtype="
+"""How the label of a cast begins."""
 _COMPUTED_AT_ONCE = 2**20  # elements
 _READ_AT_ONCE = 2**22
 _CHUNKS_AT_ONCE = 6
 
 
 class Pick(NamedTuple):
-    """One axis below a view: its index is start + step · (index on `axis` of the view), or just start."""
+    """How a view indexes one axis below it: start + step · i, where i is the index on the view's `axis`.
+
+    With `axis` None the index is just `start`.
+    """
 
     axis: int | None
     start: int = 0
@@ -36,7 +43,9 @@ class Pick(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Leaf:
+class SourceView:
+    """A source, sliced, transposed or broadcast, with one pick for each of its axes. A leaf of an operand."""
+
     source: Source
     picks: tuple[Pick, ...]
 
@@ -78,6 +87,8 @@ class Leaf:
 
 @dataclass(frozen=True)
 class Scalar:
+    """A constant. It is compared and described by `text`, which tells its type too."""
+
     text: str
     value: Any = field(compare=False)
 
@@ -93,19 +104,21 @@ class Apply:
     """A pure element-wise function. `label` names it and its keywords, the same in every process."""
 
     label: str
-    args: tuple[Node, ...]
+    args: tuple[Expression, ...]
     dtype: np.dtype[Any]
     function: Callable[..., Any] = field(compare=False, repr=False)
     axes: tuple[int, ...] = ()
-    """Those that it reduces instead. Only the operand of a `Spanned` source has such a node."""
+    """If there are any, the function is a reduction along these axes. Only `Spanned` has such nodes."""
 
 
-Node = Leaf | Scalar | Apply
+Expression = SourceView | Scalar | Apply
 
 
 @dataclass(frozen=True)
 class Operand:
-    root: Node
+    """An array as a tree of element-wise functions, whose leaves are views of sources, and scalars."""
+
+    root: Expression
     shape: Shape
     dtype: np.dtype[Any]
 
@@ -113,7 +126,7 @@ class Operand:
     def of(cls, source: Source) -> Operand:
         shape = source.shape
         picks = tuple(Pick(None if n == 1 else axis) for axis, n in enumerate(shape))
-        return cls(Leaf(source, picks), shape, source.dtype)
+        return cls(SourceView(source, picks), shape, source.dtype)
 
     @classmethod
     def full(cls, shape: Shape, value: int, dtype: np.dtype[Any]) -> Operand:
@@ -130,13 +143,13 @@ class Operand:
         return math.prod(self.shape)
 
     @cached_property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[Expression]:
         """The distinct nodes, each after its arguments."""
         return list(dict.fromkeys(walk(self.root)))
 
     @property
-    def leaves(self) -> list[Leaf]:
-        return [node for node in self.nodes if isinstance(node, Leaf)]
+    def leaves(self) -> list[SourceView]:
+        return [node for node in self.nodes if isinstance(node, SourceView)]
 
     @cached_property
     def sources(self) -> list[Source]:
@@ -156,40 +169,38 @@ class Operand:
         return tuple(leaf.footprint(f, self.shape) for leaf in self.leaves for f in leaf.source.footprints)
 
     @cached_property
-    def main(self) -> Leaf | None:
-        """The heaviest leaf that is not broadcast."""
+    def main(self) -> SourceView | None:
+        """The leaf that decides how the operand is cut: the heaviest one that is not broadcast."""
         whole = [leaf for leaf in self.leaves if not self.is_broadcast(leaf)]
         return max(whole, key=lambda leaf: leaf.source.weight, default=None)
 
     @cached_property
     def units(self) -> tuple[Units, ...]:
-        """The parts that are best read at once."""
+        """For each axis, the parts that are best read at once: as a rule, the chunks of `main`."""
         if self.main is not None:
             return self.main.units(self.main.source.units, self.shape)
         options = [leaf.units(leaf.source.units, self.shape) for leaf in self.leaves]
-        grid = tuple(
-            max([(0, n), *(x[axis].edges for x in options)], key=len) for axis, n in enumerate(self.shape)
-        )
-        return tuple(map(Units.of, refine(grid, _COMPUTED_AT_ONCE)))
+        finest = (max([(0, n), *(x[i].edges for x in options)], key=len) for i, n in enumerate(self.shape))
+        return tuple(map(Units.of, refine(tuple(finest), _COMPUTED_AT_ONCE)))
 
     @cached_property
     def pieces(self) -> Grid:
-        """`units`, cut smaller where that costs nothing, or where they hold too many chunks."""
+        """The boxes to read it in: `units`, cut smaller where that is free or they hold many chunks."""
         fetched = self.main.source.fetched_size if self.main else 0
         return refine(tuple(x.edges for x in self.units), max(_READ_AT_ONCE, _CHUNKS_AT_ONCE * fetched))
 
-    def is_broadcast(self, leaf: Leaf) -> bool:
+    def is_broadcast(self, leaf: SourceView) -> bool:
         return len(leaf.axes) < sum(n > 1 for n in self.shape)
 
     @property
     def is_view(self) -> bool:
         """Whether a source can be read straight into the destination."""
-        return isinstance(self.root, Leaf) and not self.is_broadcast(self.root)
+        return isinstance(self.root, SourceView) and not self.is_broadcast(self.root)
 
     @property
     def is_view_on_device(self) -> bool:
-        """Whether that destination may be a CuPy array, with nothing passing through the host."""
-        source = self.root.source if isinstance(self.root, Leaf) and self.is_view else None
+        """Whether it can be read straight into a CuPy array, with nothing passing through the host."""
+        source = self.root.source if isinstance(self.root, SourceView) and self.is_view else None
         return isinstance(source, Blocks) and source.on_device and not source.staged_as
 
     def view(self, picks: Sequence[Pick], shape: Shape) -> Operand:
@@ -200,13 +211,10 @@ class Operand:
                 return inner
             axis, start, step = picks[inner.axis]
             start = inner.start + inner.step * start
-            return (
-                Pick(None, start)
-                if axis is None or shape[axis] == 1
-                else Pick(axis, start, inner.step * step)
-            )
+            is_fixed = axis is None or shape[axis] == 1
+            return Pick(None, start) if is_fixed else Pick(axis, start, inner.step * step)
 
-        root = _map_leaves(self.root, lambda leaf: Leaf(leaf.source, tuple(map(compose, leaf.picks))))
+        root = _map_leaves(self.root, lambda leaf: SourceView(leaf.source, tuple(map(compose, leaf.picks))))
         return Operand(root, shape, self.dtype)
 
     def part(self, box: Box) -> Operand:
@@ -219,9 +227,8 @@ class Operand:
 
     def broadcast_to(self, shape: Shape) -> Operand:
         offset = len(shape) - len(self.shape)
-        return self.view(
-            [Pick(None if n == 1 else offset + axis) for axis, n in enumerate(self.shape)], shape
-        )
+        picks = [Pick(None if n == 1 else offset + axis) for axis, n in enumerate(self.shape)]
+        return self.view(picks, shape)
 
     def conjugate(self) -> Operand:
         if self.dtype.kind != "c":
@@ -230,11 +237,12 @@ class Operand:
             return replace(self, root=self.root.args[0])
         return replace(self, root=Apply(CONJUGATE, (self.root,), self.dtype, np.conjugate))
 
-    def with_leaves(self, change: Callable[[Leaf], Node]) -> Operand:
+    def with_leaves(self, change: Callable[[SourceView], Expression]) -> Operand:
         return replace(self, root=_map_leaves(self.root, change))
 
     @cached_property
     def has_keys(self) -> bool:
+        """Whether a task that reads it may depend on other tasks."""
         return any(leaf.source.fixed_keys != () for leaf in self.leaves)
 
     def keys(self, box: Box) -> list[Any]:
@@ -261,8 +269,8 @@ class Operand:
     def describe(self, name_of: Namer) -> list[Any]:
         """As JSON. Stored fingerprints hash this, so its form must not change (docs/formats.md)."""
 
-        def described(node: Node) -> Any:
-            if isinstance(node, Leaf):
+        def described(node: Expression) -> Any:
+            if isinstance(node, SourceView):
                 return [name_of(node.source), node.picks]
             if isinstance(node, Scalar):
                 return node.text
@@ -271,7 +279,13 @@ class Operand:
         return [self.shape, self.dtype.str, described(self.root)]
 
 
-def walk(node: Node) -> Iterator[Node]:
+def with_item(items: Sequence[T], index: int, item: T) -> tuple[T, ...]:
+    """`items` with `item` at `index`."""
+    return (*items[:index], item, *items[index + 1 :])
+
+
+def walk(node: Expression) -> Iterator[Expression]:
+    """Every node after its arguments, as often as it is used."""
     if isinstance(node, Apply):
         for arg in node.args:
             yield from walk(arg)
@@ -281,24 +295,21 @@ def walk(node: Node) -> Iterator[Node]:
 def substituted(
     operands: Sequence[Operand], change: Callable[[Source], Source | Operand | None]
 ) -> list[Operand]:
-    """With each source replaced by what `change` gives. Where that is None, it goes on below the source."""
-    done: dict[Source, Source | Operand] = {}
+    """With each source replaced by what `change` gives. Where that is None, its own operands are changed."""
 
+    @cache
     def new_source(source: Source) -> Source | Operand:
-        if source not in done:
-            if (found := change(source)) is None:
-                below = list(map(new_operand, source.operands))
-                same = all(map(operator.is_, below, source.operands))
-                found = source if same else source.with_operands(below)
-            done[source] = found
-        return done[source]
+        if (found := change(source)) is not None:
+            return found
+        below = list(map(new_operand, source.operands))
+        return source if all(map(operator.is_, below, source.operands)) else source.with_operands(below)
 
     def new_operand(operand: Operand) -> Operand:
-        def new_leaf(leaf: Leaf) -> Node:
+        def new_leaf(leaf: SourceView) -> Expression:
             found = new_source(leaf.source)
             if isinstance(found, Operand):
                 return found.view(leaf.picks, operand.shape).root
-            return Leaf(found, leaf.picks)
+            return SourceView(found, leaf.picks)
 
         same = all(new_source(x.source) == x.source for x in operand.leaves)
         return operand if same else operand.with_leaves(new_leaf)
@@ -306,7 +317,7 @@ def substituted(
     return list(map(new_operand, operands))
 
 
-def _map_leaves(node: Node, change: Callable[[Leaf], Node]) -> Node:
+def _map_leaves(node: Expression, change: Callable[[SourceView], Expression]) -> Expression:
     if isinstance(node, Apply):
         return replace(node, args=tuple(_map_leaves(arg, change) for arg in node.args))
-    return change(node) if isinstance(node, Leaf) else node
+    return change(node) if isinstance(node, SourceView) else node

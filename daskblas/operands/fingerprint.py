@@ -11,33 +11,27 @@ import numpy as np
 
 from daskblas.core.grid import boxes, halve, regular_grid, shape_of
 from daskblas.operands.expression import Operand
-from daskblas.operands.results import Described, recipe_in
+from daskblas.operands.results import Described
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.operands.sources.derived import Derived
 from daskblas.operands.tracing.deep import expansion_of
-from daskblas.operands.tracing.surface import literal_blocks, original
+from daskblas.operands.tracing.tracer import is_literal
 
 _HASHED_AT_ONCE = 2**20  # elements; part of the stored format
 
 
-def _graph_of(source: Source) -> Any:
-    return source.graph if isinstance(source, Blocks) else None
-
-
 def recipe_behind(source: Source) -> Described | None:
-    """That of a daskblas result."""
-    return recipe_in(graph, source.token) if (graph := _graph_of(source)) is not None else None
+    """Its recipe, if it is the blocks of a daskblas result."""
+    return getattr(source.layer, "recipe", None) if isinstance(source, Blocks) else None
 
 
 def literal_values(source: Source) -> Inputs | None:
-    """The blocks of an array that lies in its own graph."""
-    layer = original(graph.layers.get(source.token)) if (graph := _graph_of(source)) is not None else None
-    return layer if layer is not None and literal_blocks(layer) else None
+    """Its blocks by key, if they are NumPy arrays that its graph holds."""
+    return source.layer if isinstance(source, Blocks) and is_literal(source.layer) else None
 
 
 def behind(source: Source) -> Described | Operand | None:
-    """What a fingerprint describes in the place of `source`, if that is not an input itself."""
+    """The recipe or expression that gives the blocks of `source`, if one is known."""
     return recipe_behind(source) or (expansion_of(source) if isinstance(source, Blocks) else None)
 
 
@@ -60,20 +54,18 @@ def inputs_of(recipe: Described) -> list[Source]:
 
 
 def fingerprint_of(recipe: Described, names: Mapping[Source, str | None]) -> str | None:
-    """With these names for the sources that they hold, and for all others what lies behind them.
+    """The digest of its description, in which sources go by `names`, or else by their own description.
 
-    None if a name is.
+    None if a name that it needs is None.
     """
     found: dict[Source, str | None] = {}
 
     def name_of(source: Source) -> str | None:
-        if source not in found:
-            if source in names:
-                found[source] = names[source]
-            else:
-                described = source if isinstance(source, Derived) else behind(source)
-                assert described is not None
-                found[source] = digest(described.describe(name_of))
+        if source in names:
+            found[source] = names[source]
+        elif source not in found:
+            described: Any = source if source.is_derived else behind(source)
+            found[source] = digest(described.describe(name_of))
         return found[source]
 
     fingerprint = digest(recipe.describe(name_of))
@@ -81,7 +73,7 @@ def fingerprint_of(recipe: Described, names: Mapping[Source, str | None]) -> str
 
 
 def digest_of_values(source: Source, inputs: Inputs) -> str:
-    """The same for any chunking."""
+    """A digest of all its values that is the same for any chunking."""
     hasher = hashlib.sha256(json.dumps([source.shape, source.dtype.str]).encode())
     for box in boxes(regular_grid(source.shape, halve(source.shape, _HASHED_AT_ONCE))):
         piece = np.empty(shape_of(box), source.dtype)

@@ -1,4 +1,4 @@
-"""An operand in the planner's terms."""
+"""The `Layout` of an operand: what planners need to know of the cost and memory of reading it."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import numpy as np
 
 from daskblas.core.grid import outline, whole
 from daskblas.core.layout import Layout
-from daskblas.operands.expression import Apply, Leaf, Operand
+from daskblas.operands.expression import Apply, Operand, SourceView
 
 
 def layout_of(operand: Operand, name: str, into: np.dtype[Any] | None = None) -> Layout:
     """`into` is the dtype of the buffers that it will be read into, if that is known."""
     leaves, direct = operand.leaves, in_place(operand, into)
     if direct is not None and not direct.source.is_derived:
-        direct = None  # the memory that is planned for these has a say in stored fingerprints
+        direct = None  # counted as a copy all the same, since stored fingerprints depend on the plans
     copies = tuple(
         (leaf.dtype.itemsize, leaf.dtype.itemsize * math.prod(operand.shape[axis] for axis in leaf.axes))
         for leaf in leaves
@@ -35,27 +35,19 @@ def layout_of(operand: Operand, name: str, into: np.dtype[Any] | None = None) ->
     )
 
 
-def in_place(operand: Operand, dtype: np.dtype[Any] | None) -> Leaf | None:
+def in_place(operand: Operand, dtype: np.dtype[Any] | None) -> SourceView | None:
     """A leaf that can be read into a destination of `dtype`, and be worked on there."""
     fitting = (x for x in operand.leaves if dtype is not None and x.dtype == dtype)
-    return max((x for x in fitting if not operand.is_broadcast(x)), key=_is_derived, default=None)
-
-
-def _is_derived(leaf: Leaf) -> bool:
-    return leaf.source.is_derived
+    direct = (x for x in fitting if not operand.is_broadcast(x))
+    return max(direct, key=lambda leaf: leaf.source.is_derived, default=None)
 
 
 def _is_computed(operand: Operand) -> bool:
     """Whether it has far more elements than any array that it reads."""
     if any(
-        f
-        for x in operand.leaves
-        if not (x.source.is_derived or operand.is_broadcast(x))
-        for f in x.source.footprints
+        not (x.source.is_derived or operand.is_broadcast(x)) and x.source.footprints for x in operand.leaves
     ):
         return False
     once, axes = outline(whole(operand.shape)), range(len(operand.shape))
-    return (
-        all(2 * f.reach(axes, once)[1] * f.item_bytes < operand.size for f in operand.footprints)
-        and operand.size > 0
-    )
+    stored = (f.reach(axes, once)[1] * f.item_bytes for f in operand.footprints)
+    return all(2 * nbytes < operand.size for nbytes in stored) and operand.size > 0

@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
-import dask.array.chunk
 import numpy as np
 import zarr
 
@@ -20,7 +19,7 @@ from daskblas.operands.sliceable import Sliceable
 from daskblas.operands.sources.hdf5 import Hdf5
 from daskblas.operands.sources.netcdf import WRAPPERS, NetCdf
 from daskblas.operands.sources.stored import Stored
-from daskblas.operands.tracing.functions import applied, labelled
+from daskblas.operands.tracing.functions import applied, astype, labelled
 from daskblas.storage.encoding import document_of, is_regular
 from daskblas.storage.reader import StoredArray
 
@@ -71,21 +70,18 @@ def opened_operand(source: Any, files: bool = False) -> Operand | None:
     if kind == "LazilyIndexedArray":
         return _indexed(inner, source.key.tuple)
     if kind in _CASTS:
-        return _decoded(inner, "astype", partial(dask.array.chunk.astype, astype_dtype=source.dtype))
+        return astype(inner, np.dtype(source.dtype))
     function = getattr(source, "func", None)
     if kind == "_ElementwiseFunctionArray" and isinstance(function, partial) and not function.args:
         name, module = function.func.__name__, function.func.__module__
-        if name in _DECODERS and module.split(".")[0] in ("xarray", "numpy"):
-            return _decoded(inner, f"xarray.{name}", function)
+        is_decoder = name in _DECODERS and module.split(".")[0] in ("xarray", "numpy")
+        if is_decoder and (label := labelled(f"xarray.{name}", function.keywords)):
+            return applied(label, function, {}, [inner], inner.shape)
     return None
 
 
-def _decoded(inner: Operand, name: str, function: partial[Any]) -> Operand | None:
-    label = labelled(name, function.keywords)
-    return None if label is None else applied(label, function, {}, [inner], inner.shape)
-
-
 def _indexed(inner: Operand, index: tuple[Any, ...]) -> Operand | None:
+    """inner[index], if that has only slices and integers."""
     picks: list[Pick] = []
     shape: Shape = ()
     for item, length in zip(index, inner.shape, strict=True):

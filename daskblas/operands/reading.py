@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.array.chunk import astype
 from numpy.typing import NDArray
 
 from daskblas.core import grid as g
@@ -17,12 +16,12 @@ from daskblas.core.grid import Box, Shape, as_view
 from daskblas.core.layout import SLAB
 from daskblas.core.meter import holding
 from daskblas.kernels.buffers import recycled
-from daskblas.operands.expression import Apply, Leaf, Operand, Scalar
+from daskblas.operands.expression import CAST, Apply, Operand, Scalar, SourceView
 from daskblas.operands.layouts import in_place
 from daskblas.operands.source import Inputs, Source
 
-CHUNKS = "chunks"
-"""Under this key a task may put a dict into its `Inputs`. Every chunk that it fetches is then kept there."""
+CHUNK_CACHE = "chunks"
+"""If a task puts a dict into its `Inputs` under this key, every chunk that it fetches is cached there."""
 _SHORTEST_ROW = 256  # of a slab; NumPy's loops are slow on shorter ones
 _UFUNCS: dict[Any, np.ufunc] = {
     operator.add: np.add,
@@ -36,15 +35,18 @@ _UFUNCS: dict[Any, np.ufunc] = {
 def read(operand: Operand, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int = 1) -> None:
     """out[...] = operand[box]."""
     root = operand.root
-    if isinstance(root, Leaf) and operand.is_view and (out.dtype == root.dtype or not root.source.is_derived):
+    if (
+        isinstance(root, SourceView)
+        and operand.is_view
+        and (out.dtype == root.dtype or not root.source.is_derived)
+    ):
         _read_leaf(root, box, out, inputs, lanes)
         return
     direct, buffers = in_place(operand, out.dtype), {}
     for leaf in operand.leaves:
         shape = tuple(len(span) if axis in leaf.axes else 1 for axis, span in enumerate(box))
-        buffers[leaf] = (
-            out if leaf is direct else empty_in_order(shape, leaf.dtype, _leaf_order(leaf, len(box)))
-        )
+        order = _leaf_order(leaf, len(box))
+        buffers[leaf] = out if leaf is direct else empty_in_order(shape, leaf.dtype, order)
     with holding(sum(buffer.nbytes for buffer in buffers.values() if buffer is not out)):
         for leaf, buffer in buffers.items():
             _read_leaf(leaf, box, buffer, inputs, lanes)
@@ -58,15 +60,15 @@ def values_of(operand: Operand, box: Box, inputs: Inputs, lanes: int = 1) -> NDA
 
 
 def read_whole(operand: Operand, inputs: Inputs) -> NDArray[Any]:
-    """In C order, and in memory of its own."""
+    """All of the operand, in C order, in a buffer that is not recycled."""
     read(operand, g.whole(operand.shape), values := np.empty(operand.shape, operand.dtype), inputs)
     return values
 
 
 def borrow(operand: Operand, box: Box, inputs: Inputs) -> NDArray[Any] | None:
-    """operand[box], for reading only, if its source has it at hand."""
+    """operand[box] without a copy, which must not be written to; None if that cannot be had."""
     leaf = operand.root
-    if not (isinstance(leaf, Leaf) and len(leaf.axes) == len(box)):
+    if not (isinstance(leaf, SourceView) and len(leaf.axes) == len(box)):
         return None
     if any(pick.axis is None or pick.step != 1 for pick in leaf.picks):
         return None
@@ -81,7 +83,7 @@ def memory_order(operand: Operand) -> list[int]:
 
 
 def empty_for(operand: Operand, shape: Shape, dtype: np.dtype[Any] | None = None) -> NDArray[Any]:
-    """A buffer in that order."""
+    """A recycled buffer in the operand's `memory_order`."""
     return empty_in_order(shape, dtype or operand.dtype, memory_order(operand))
 
 
@@ -89,43 +91,41 @@ def empty_in_order(shape: Shape, dtype: np.dtype[Any], order: Sequence[int]) -> 
     return recycled(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order))
 
 
-def _leaf_order(leaf: Leaf, ndim: int) -> list[int]:
+def _leaf_order(leaf: SourceView, ndim: int) -> list[int]:
     varying = [axis for i in leaf.source.order if (axis := leaf.picks[i].axis) is not None]
     return [axis for axis in range(ndim) if axis not in varying] + varying
 
 
-def _read_leaf(leaf: Leaf, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+def _read_leaf(leaf: SourceView, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
     others = [axis for axis in range(out.ndim) if axis not in leaf.axes]
     view = out.transpose([*others, *leaf.axes])[as_view([0] * len(others))]
-    turns = [None if axis is None else slice(None, None, np.sign(step)) for axis, _, step in leaf.picks]
+    directions = [None if axis is None else slice(None, None, np.sign(step)) for axis, _, step in leaf.picks]
     source = leaf.source
-    reader = partial(_read_kept, source) if CHUNKS in inputs and is_kept(source) else source.read
-    reader(leaf.source_box(box), view[as_view(turns)], inputs, lanes)
+    reader = partial(_read_cached, source) if CHUNK_CACHE in inputs and is_cached(source) else source.read
+    reader(leaf.source_box(box), view[as_view(directions)], inputs, lanes)
 
 
-def is_kept(source: Source) -> bool:
-    """Whether its chunks go into `CHUNKS`."""
+def is_cached(source: Source) -> bool:
+    """Whether its chunks go into `CHUNK_CACHE`."""
     return not source.is_derived and any(not (f.held or f.computed) for f in source.footprints)
 
 
-def _read_kept(source: Source, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
+def _read_cached(source: Source, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
     for index, inside, place in g.overlaps(source.grid, box):
-        if (source.token, index) not in inputs[CHUNKS]:
+        if (source.token, index) not in inputs[CHUNK_CACHE]:
             whole = g.part(source.grid, index)
             chunk = empty_in_order(g.shape_of(whole), source.dtype, source.order)
             source.read(whole, chunk, inputs, lanes)
-            inputs[CHUNKS][source.token, index] = chunk
-        out[as_view(place)] = inputs[CHUNKS][source.token, index][as_view(inside)]
+            inputs[CHUNK_CACHE][source.token, index] = chunk
+        out[as_view(place)] = inputs[CHUNK_CACHE][source.token, index][as_view(inside)]
 
 
 def _into(node: Apply) -> Callable[..., Any] | None:
     """The function in a form that takes `out`, if it has one."""
-    function = node.function
-    if isinstance(function, partial):
-        [*_, arg] = node.args
-        is_cast = function.func is astype and not isinstance(arg, Scalar) and arg.dtype != node.dtype
-        return _cast if is_cast else None
-    return function if isinstance(function, np.ufunc) else _UFUNCS.get(function)
+    if node.label.startswith(CAST):
+        [arg] = node.args
+        return None if isinstance(arg, Scalar) or arg.dtype == node.dtype else _cast
+    return node.function if isinstance(node.function, np.ufunc) else _UFUNCS.get(node.function)
 
 
 def _cast(values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
@@ -133,8 +133,11 @@ def _cast(values: NDArray[Any], out: NDArray[Any]) -> NDArray[Any]:
     return out
 
 
-def _evaluate(operand: Operand, buffers: dict[Leaf, NDArray[Any]], out: NDArray[Any]) -> None:
-    """Slab by slab. Steps write over their last results, since fresh memory is slower than they are."""
+def _evaluate(operand: Operand, buffers: dict[SourceView, NDArray[Any]], out: NDArray[Any]) -> None:
+    """out[...] = the expression of its leaves' `buffers`, a slab at a time so that it works in the cache.
+
+    Each step writes over its result for the slab before, since allocating takes longer than most steps.
+    """
     nodes, last_shape = operand.nodes, None
     values = [node.value if isinstance(node, Scalar) else None for node in nodes]
     leaves = [(nodes.index(leaf), buffer, leaf.axes) for leaf, buffer in buffers.items()]
@@ -144,7 +147,7 @@ def _evaluate(operand: Operand, buffers: dict[Leaf, NDArray[Any]], out: NDArray[
         if isinstance(node, Apply)
     ]
     direct = len(nodes) - 1 if operand.dtype == out.dtype else None
-    for slab in _slabs(out.shape, slab_shape(operand, out.shape)):
+    for _, slab in g.pieces(g.regular_grid(out.shape, slab_shape(operand, out.shape)), g.whole(out.shape)):
         target = out[as_view(slab)]
         for i, buffer, axes in leaves:
             values[i] = buffer[as_view(x if axis in axes else slice(None) for axis, x in enumerate(slab))]
@@ -170,7 +173,3 @@ def slab_shape(operand: Operand, shape: Shape) -> Shape:
             least = _SHORTEST_ROW if axis == order[-1] else 1
             unit[axis] = max(1, min(shape[axis], max(least, SLAB // math.prod(unit))))
     return tuple(unit)
-
-
-def _slabs(shape: Shape, unit: Shape) -> Iterator[tuple[slice, ...]]:
-    return (g.within(box, g.whole(shape)) for box in g.boxes(g.regular_grid(shape, unit)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
 from numpy.typing import NDArray
 
 from daskblas.core.grid import ceil_div
@@ -16,7 +17,7 @@ from daskblas.storage.reader import LANES_OF_A_DASK_CHUNK, read_index
 
 
 class Sliceable:
-    """What Dask's own tasks slice. The source must not be derived."""
+    """A source that is not derived, with the NumPy-like face that `dask.array.from_array` needs."""
 
     def __init__(self, source: Source) -> None:
         self.source, self.shape, self.dtype, self.ndim = source, source.shape, source.dtype, len(source.shape)
@@ -31,5 +32,5 @@ def as_dask(source: Source, label: str, chunks: Any) -> da.Array:
     if isinstance(chunks, tuple):
         check_chunks(source.label, max(map(ceil_div, source.shape, chunks), default=1), " along one axis")
     meta, name = np.empty((0,) * len(source.shape), source.dtype), f"{label}-{source.token}"
-    name += f"-{da.core.tokenize(chunks)[:8]}"
+    name += f"-{tokenize(chunks)[:8]}"
     return da.from_array(Sliceable(source), chunks, name=name, fancy=False, asarray=True, meta=meta)

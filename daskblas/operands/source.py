@@ -1,4 +1,4 @@
-"""What every kind of source offers. A new kind is one subclass, in a file of its own under `sources/`."""
+"""`Source`: an array that a task can read by region. Each kind is a subclass, in a file under `sources/`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 Inputs = Mapping[Any, Any]
 """The values of a task's dependencies, by key."""
 Namer = Callable[["Source"], Any]
+"""Gives the name by which a description refers to a source."""
+ON_CLIENT = {"client": True}
+"""The metadata of a dataclass field that is not sent with tasks. On a worker it is None."""
 
 
 def digest(description: Any) -> str:
@@ -31,12 +34,23 @@ def digest(description: Any) -> str:
 
 
 class Source(ABC):
-    """An array that a task can read by region. Subclasses are frozen dataclasses with `eq=False`.
+    """An array that any task may read any box of, any number of times, with the same result.
 
-    `token` tells it from any other source, `dtype` is native, and `grid` cuts it into the parts that are
-    best read at once. Reading must be repeatable: any task may read any box, any number of times.
+    A subclass is a frozen dataclass with `eq=False`, and needs five members, as fields or as properties:
+
+    - `token`, a string that tells it from every other source;
+    - `dtype`, in native byte order;
+    - `grid`, which cuts it into the parts that are best read at once, such as stored chunks;
+    - `label`, which names it in `explain` and in errors;
+    - `read`.
+
+    `counting.py` is the shortest example. The other members have defaults. Give `footprints` for plans to
+    count what reading costs, and `has_stamp` with `stamp` for a rerun to know it without reading it.
+    A source that is computed from other operands subclasses `Derived`.
     """
 
+    operands: tuple[Operand, ...] = ()
+    """What it is computed from, if it `is_derived`."""
     is_derived: ClassVar[bool] = False
 
     if TYPE_CHECKING:
@@ -50,18 +64,31 @@ class Source(ABC):
         @property
         def dtype(self) -> np.dtype[Any]: ...
 
+        @property
+        def label(self) -> str: ...
+
     @abstractmethod
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         """out[...] = self[box], for ascending ranges, with up to `lanes` requests in flight."""
 
-    @property
-    @abstractmethod
-    def label(self) -> str:
-        """What it is, for `explain` and for errors."""
-
     def lend(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
-        """self[box], for reading only, if that needs no copy."""
+        """self[box] without a copy, which must not be written to; None if that cannot be had."""
         return None
+
+    def stamp(self, boxes: Sequence[Box]) -> str | None:
+        """A version of the values in `boxes`, like an ETag: it changes with them, and is found unread.
+
+        Stored fingerprints hash it. With None, a run reads the source once more and hashes its values.
+        """
+        return None
+
+    def check_unchanged(self) -> None:  # noqa: B027
+        """Raise `StoreError` if it is no longer what was opened."""
+
+    @property
+    def has_stamp(self) -> bool:
+        """Whether `stamp` can be expected to give one."""
+        return False
 
     @property
     def footprints(self) -> Sequence[Footprint]:
@@ -70,50 +97,44 @@ class Source(ABC):
 
     @property
     def piece_bytes(self) -> int:
-        """The memory that one lane of `read` takes beside what it fetches."""
+        """The memory that `read` takes for each request in flight, beside what it fetches."""
         return 0
 
     @property
     def fetched_size(self) -> int:
-        """The elements of the largest part that can only be had whole."""
+        """The elements of the largest part that can only be fetched whole."""
         return 0
 
     @property
+    def is_local(self) -> bool:
+        """Whether reading it never waits on a network."""
+        return True
+
+    @property
     def weight(self) -> float:
-        """About the bytes behind it. An expression is cut as its heaviest source is."""
+        """About the bytes that reading it takes. An expression is cut as its heaviest source is."""
         return self.nbytes
 
     @property
     def order(self) -> Shape:
-        """The axes from slowest to fastest in which a buffer takes it without transposing."""
+        """Its axes in memory, from slowest to fastest. A buffer in this order is filled fastest."""
         return tuple(range(len(self.shape)))
 
-    @property
-    def is_local(self) -> bool:
-        """Whether no request for it waits on a network."""
-        return True
+    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
+        """The boxes of `operands` that reading `box` reads."""
+        return ()
 
-    @property
-    def has_stamp(self) -> bool:
-        """Whether `stamp` can be expected to give one."""
-        return False
-
-    def stamp(self, boxes: Sequence[Box]) -> str | None:
-        """What changes whenever the values in `boxes` do, found without reading them.
-
-        Stored fingerprints hash it. With None the source is known by its content.
-        """
-        return None
-
-    def check_unchanged(self) -> None:  # noqa: B027
-        """Raise `StoreError` if it is no longer what was opened."""
+    def with_operands(self, operands: Iterable[Operand]) -> Self:
+        """A derived source, computed from these instead."""
+        return replace(self, operands=tuple(operands))  # type: ignore[type-var]
 
     @property
     def attachment(self) -> Any:
-        """What is too large to travel with every task. It goes once to each worker."""
+        """Data that is too large to send with every task. It goes once to each worker."""
         return None
 
     def attached(self, inputs: Inputs) -> Any:
+        """`attachment`, inside a task."""
         return inputs.get(self.attachment_key, self.attachment)
 
     @property
@@ -121,7 +142,7 @@ class Source(ABC):
         return f"source-{self.token}"
 
     def keys(self, box: Box) -> Iterable[Any]:
-        """The Dask keys that reading `box` needs."""
+        """The Dask keys whose values `read` needs in its `inputs` for `box`."""
         if self.fixed_keys is not None:
             return self.fixed_keys
         own = [self.attachment_key] * (self.attachment is not None)
@@ -137,18 +158,6 @@ class Source(ABC):
             keys += leaf.source.fixed_keys
         return tuple(dict.fromkeys(keys))
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        """What it is computed from: see `Derived`."""
-        return ()
-
-    def with_operands(self, operands: Sequence[Operand]) -> Source:
-        return self
-
-    def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
-        """The boxes of `operands` that reading `box` reads."""
-        return ()
-
     @cached_property
     def shape(self) -> Shape:
         return lengths(self.grid)
@@ -159,7 +168,7 @@ class Source(ABC):
 
     @cached_property
     def units(self) -> tuple[Units, ...]:
-        """`grid`, in the form that follows an index."""
+        """`grid`, in a form that can be followed through slices, reshapes and lists of indices."""
         return tuple(map(Units.of, self.grid))
 
     @property
@@ -174,12 +183,6 @@ class Source(ABC):
         return hash(self.identity)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A task gets the fields, but for those that are marked as the client's."""
-        return {
-            f.name: None if f.metadata.get("client") else getattr(self, f.name)
-            for f in fields(self)  # type: ignore[arg-type]
-        }
-
-
-ON_CLIENT = {"client": True}
-"""The metadata of a field that does not travel with tasks."""
+        """A task gets the fields but those marked `ON_CLIENT`, and no cached property."""
+        own = fields(self)  # type: ignore[arg-type]
+        return {f.name: None if f.metadata.get("client") else getattr(self, f.name) for f in own}

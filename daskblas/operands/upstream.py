@@ -12,8 +12,8 @@ from typing import Any
 import cloudpickle
 import numpy as np
 import zarr
-from dask.blockwise import Blockwise
 
+from daskblas._compat.dask import BLOCKWISE, is_instance
 from daskblas.core import grid as g
 from daskblas.core.summary import Cost
 from daskblas.operands.expression import Operand
@@ -22,25 +22,27 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.opened import opened_operand
 from daskblas.operands.results import Described, result_layers
 from daskblas.operands.source import Source
-from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.sources.blocks import Blocks, layer_of
 from daskblas.operands.sources.stored import Stored
-from daskblas.operands.tracing.surface import original, sliced_source
+from daskblas.operands.tracing.blockwise import from_array_target
 from daskblas.storage.folder import Folder
 from daskblas.storage.locate import locate
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.scratch import Scratch
 
 Boxes = tuple[g.Box, ...]
+_NOT_ENTERED = "Future", "lock", "RLock"  # types that the search for stored arrays passes by
 
 
 def opened_layers(graph: Any, files: bool = False) -> Iterator[tuple[str, Any, Operand]]:
-    """For each layer that slices a zarr array, or with `files` any stored one: its name, what it slices, and
-    that as an operand.
+    """The layers that read a zarr array or, with `files`, any stored array.
+
+    For each: its name, the object that Dask slices, and that object as an operand.
     """
     for name in graph.layers:
-        source = sliced_source(graph, name)
-        if source is not None and (operand := opened_operand(source, files)) is not None:
-            yield name, source, operand
+        target = from_array_target(graph, name)
+        if target is not None and (operand := opened_operand(target, files)) is not None:
+            yield name, target, operand
 
 
 def opened_arrays(graphs: Sequence[Any]) -> list[StoredArray]:
@@ -68,38 +70,34 @@ def boxes_read(recipe: Described) -> dict[Source, Boxes]:
         graph = source.graph.cull_layers([source.token])
         opened = list(opened_layers(graph, files=True))
         keys = {key for box in found[source] for key in source.keys(box)} if opened else set()
-        kept = _kept_layers(graph.cull(keys)) if keys else {}
-        for name, _, operand in (x for x in opened if x[0] in kept):
-            grid = _slices_of(graph, name)
-            for _, *index in kept[name].get_output_keys():
+        for operand, grid, layer in _stored_reads(graph, graph.cull(keys), opened) if keys else ():
+            for _, *index in layer.get_output_keys():
                 note(operand, g.part(grid, tuple(index)))
     return {source: tuple(boxes) for source, boxes in found.items()}
 
 
-def _kept_layers(culled: Any) -> dict[str, Any]:
-    """By the name of its array, since culling renames a layer."""
-    return {
-        x.output: layer for layer in culled.layers.values() if isinstance(x := original(layer), Blockwise)
-    }
-
-
-def _slices_of(graph: Any, name: str) -> g.Grid:
-    [slices] = original(graph.layers[name]).io_deps.values()
-    return g.grid_of(slices.chunks)
-
-
 def reads_by_dask(graph: Any, culled: Any) -> Cost:
     """What Dask's own tasks in `culled`, a part of `graph`, fetch from stored arrays."""
-    kept, total = _kept_layers(culled), Cost()
-    for name, _, operand in opened_layers(graph, files=True) if kept else ():
-        if name in kept and operand.size:
-            whole = layout_of(operand, name).cost(grid := _slices_of(graph, name))
-            total += Cost(*(n * len(kept[name]) // g.count(grid) for n in whole))
+    total = Cost()
+    for operand, grid, layer in _stored_reads(graph, culled, opened_layers(graph, files=True)):
+        if operand.size:
+            total += Cost(*(n * len(layer) // g.count(grid) for n in layout_of(operand, "").cost(grid)))
     return total
 
 
+def _stored_reads(graph: Any, culled: Any, opened: Iterable[Any]) -> Iterator[tuple[Operand, g.Grid, Any]]:
+    """For the `opened_layers` of `graph` that `culled` keeps: the array, Dask's chunks, and what is kept."""
+    # Culling renames a layer, but not its output.
+    layers = {name: layer_of(culled, name) for name in culled.layers}
+    kept = {x.output: culled.layers[name] for name, x in layers.items() if is_instance(x, BLOCKWISE)}
+    for name, _, operand in opened if kept else ():
+        if name in kept:
+            [slices] = layer_of(graph, name).io_deps.values()
+            yield operand, g.grid_of(slices.chunks), kept[name]
+
+
 class _Finder(cloudpickle.Pickler):
-    """Pickling visits everything that a task could use, closures included. Nothing is kept."""
+    """Finds zarr arrays and paths by pickling, which visits all that a task could use, closures included."""
 
     def __init__(self, hints: set[str]) -> None:
         super().__init__(io.BytesIO())
@@ -117,11 +115,7 @@ class _Finder(cloudpickle.Pickler):
         elif _may_be_path(item) and any(hint in str(item) for hint in self._hints):
             with suppress(Exception):
                 self.folders.append(locate(item))
-        elif not isinstance(item, np.ndarray | Scratch) and type(item).__name__ not in (
-            "Future",
-            "lock",
-            "RLock",
-        ):
+        elif not isinstance(item, np.ndarray | Scratch) and type(item).__name__ not in _NOT_ENTERED:
             return None
         return 0
 
@@ -134,9 +128,8 @@ def _may_be_path(item: Any) -> bool:
 def everything_read(graphs: Iterable[Any], hints: set[str]) -> tuple[list[StoredArray], list[Folder]]:
     """The zarr arrays anywhere in `graphs`, and the folders of those and of any path that holds a hint."""
     finder = _Finder(hints)
-    for layer in {name: layer for graph in graphs for name, layer in graph.layers.items()}.values():
-        layer = original(layer)
-        for part in [layer.task, *layer.indices] if isinstance(layer, Blockwise) else layer.values():
+    for layer in {name: layer_of(graph, name) for graph in graphs for name in graph.layers}.values():
+        for part in [layer.task, *layer.indices] if is_instance(layer, BLOCKWISE) else layer.values():
             with suppress(Exception):  # a task for threads need not be picklable
                 finder.dump(part)
     return finder.arrays, finder.folders

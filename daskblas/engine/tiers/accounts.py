@@ -16,21 +16,24 @@ from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.operands.sources.gathered import Gathered
+from daskblas.operands.sources.gathered import is_shuffled
 
 _MOST_NAMED = 4
 _WASTEFUL = 1.5  # times over that chunks are read in one pass
 
 
 def account_of(given: Sequence[Operand], names: Sequence[str], choice: Choice[Any]) -> dict[Any, OperandPlan]:
-    """By (the operands of the plan, this operand), whichever way round it is used."""
+    """What `explain` says of each operand, by (all operands of the plan, this one).
+
+    An operand goes by the tokens of its sources, so that x and x.T share one entry.
+    """
     tokens = [tuple(sorted(leaf.source.token for leaf in x.leaves)) for x in given]
     found: dict[Any, OperandPlan] = {}
     for token, name, operand, reads in zip(tokens, names, choice.operands, choice.reads, strict=True):
         key = tuple(tokens), token
         if key in found:
             found[key] = replace(found[key], passes=found[key].passes + _passes(operand, reads))
-        elif operand.leaves or token:
+        elif token or operand.leaves:
             found[key] = _account(name, operand, reads, choice)
     return found
 
@@ -43,9 +46,8 @@ def summed(accounts: Iterable[tuple[Any, OperandPlan]]) -> tuple[OperandPlan, ..
     found: dict[Any, OperandPlan] = {}
     for (_, token), account in by_plan.items():
         before = found.get(token, replace(account, passes=0))
-        found[token] = replace(
-            max(before, account, key=lambda x: x.tier), passes=before.passes + account.passes
-        )
+        highest = max(before, account, key=lambda x: x.tier)
+        found[token] = replace(highest, passes=before.passes + account.passes)
     return tuple(replace(account, passes=round(account.passes, 2)) for account in found.values())
 
 
@@ -62,10 +64,7 @@ def _account(name: str, operand: Operand, reads: Reads, choice: Choice[Any]) -> 
     streamed, ways = {x.token for x in choice.streamed}, dict[tuple[int, str], list[Source]]()
     for source in operand.sources:
         if not isinstance(source, Blocks):
-            way = (
-                1,
-                "computed in the task" if source.is_derived or not source.footprints else "read in the task",
-            )
+            way = 1, f"{'computed' if source.is_derived or not source.footprints else 'read'} in the task"
         elif source.staged_as:
             way = 3, f"written to scratch, being too large {'to hold' if source.lazy else 'to send to tasks'}"
         elif source.token in streamed:
@@ -90,6 +89,7 @@ def _listed(sources: Sequence[Source]) -> str:
 
 
 def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
+    """What the user could change to save a pass."""
     depths = levels(choice.form.passes)
     for name, operand, reads in zip(names, choice.operands, choice.reads, strict=True):
         if (depth := max((n for x, n in depths.items() if x in operand.blocks), default=0)) > 1:
@@ -97,23 +97,15 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
                 f"{name} takes {depth} passes for reductions that wait for each other: take them from the "
                 "same array, such as x.std(0) for (x - x.mean(0)).std(0), and they share one"
             )
-        for source in operand.blocks:
-            if (
-                source.staged_as
-                and source.lazy
-                and source.graph is not None
-                and not (choice.form.refusal or recipe_behind(source))
-            ):
+        for source in (x for x in operand.blocks if x.staged_as and x.lazy and x.graph is not None):
+            if not (choice.form.refusal or recipe_behind(source)):
                 yield (
                     f"{name} goes through scratch because {source.label} is not known to be pure: "
                     "dask.array's own operations or from_function would save the pass that stores it"
                 )
-        layout = layout_of(operand, name)
-        again = (
-            layout.cost(reads.cuts).bytes_read
-            > _WASTEFUL * layout.cost(g.outline(g.whole(operand.shape))).bytes_read
-        )
-        if again and any(isinstance(x, Gathered) and x.is_shuffled for x in operand.sources):
+        layout, whole = layout_of(operand, name), g.outline(g.whole(operand.shape))
+        is_wasteful = layout.cost(reads.cuts).bytes_read > _WASTEFUL * layout.cost(whole).bytes_read
+        if is_wasteful and is_shuffled(operand):
             yield f"{name} is taken by a list out of order, so its chunks are read often: sort the list"
     if choice.form.refusal == SHUFFLED:
         yield "an operand is shuffled so that Dask has to compute it: sort its lists of indices, or store it"

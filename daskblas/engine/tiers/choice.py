@@ -15,14 +15,14 @@ from typing import Generic, NamedTuple, TypeVar
 from daskblas.core import grid as g
 from daskblas.core.layout import bytes_once
 from daskblas.core.machine import Machine
-from daskblas.engine.tiers.forms import Form, expanded, with_passes
+from daskblas.engine.tiers.forms import Rewritten, expanded, with_passes
 from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, substituted
 from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
-from daskblas.operands.sources.gathered import Gathered
+from daskblas.operands.sources.gathered import is_shuffled
 from daskblas.operands.sources.reduced import Reduced, Spanned, with_spans
 
 P = TypeVar("P")
@@ -30,6 +30,7 @@ P = TypeVar("P")
 _STREAMED_COPIES = 4  # a task's own blocks, those of the next, what they are made of, and those in transit
 _ABOUT_ONCE = 1.5
 SHUFFLED = "its order would have tasks read its chunks too often"
+_NO_ROOM = "a task has too little room to compute it"
 
 
 class Reads(NamedTuple):
@@ -42,27 +43,28 @@ class Reads(NamedTuple):
 
 @dataclass(frozen=True)
 class Choice(Generic[P]):
-    form: Form
+    """One way to get the operands to the tasks, with the plan that goes with it."""
+
+    form: Rewritten
     operands: list[Operand]
-    """Those of the form, with their blocks staged or streamed."""
+    """Those of `form`, with their blocks marked as streamed or as staged (written to scratch)."""
     plan: P
     reads: Sequence[Reads]
     streamed: Collection[Blocks] = ()
-
-    @property
-    def staged(self) -> list[Blocks]:
-        return list(dict.fromkeys(b for x in self.operands for b in x.blocks if b.staged_as))
 
     @property
     def moved_bytes(self) -> float:
         pairs = zip(self.operands, self.reads, strict=True)
         reading = sum(layout_of(x, "").priced_bytes(reads.cuts) * reads.times for x, reads in pairs)
         passes = bytes_once(*(layout_of(x.operand, "") for x in self.form.passes.values()))
-        return reading + passes + sum(source.nbytes for source in self.staged)
+        staged = {source for x in self.operands for source in x.blocks if source.staged_as}
+        return reading + passes + sum(source.nbytes for source in staged)
 
 
 @dataclass
 class Chooser(Generic[P]):
+    """Plans for the ways in which the operands can reach the tasks, and takes the one that moves least."""
+
     machine: Machine
     plan: Callable[..., P]
     """Plans for some operands, or raises `BudgetError`."""
@@ -81,8 +83,7 @@ class Chooser(Generic[P]):
         choices = list(filter(None, [self._spanned(deep), self._placed(deep)]))
         best = min(choices, key=lambda x: x.moved_bytes) if len(choices) > 1 else next(iter(choices), None)
         if deep != list(operands):
-            is_shuffled = any(isinstance(s, Gathered) and s.is_shuffled for x in deep for s in x.sources)
-            refusal = SHUFFLED if best and is_shuffled else "a task has too little room to compute it"
+            refusal = SHUFFLED if best and any(map(is_shuffled, deep)) else _NO_ROOM
             once = sum(layout_of(x, "").priced_bytes(g.outline(g.whole(x.shape))) for x in set(deep))
             if best is None or best.moved_bytes > 2 * (once + _staged_traffic(operands, best.reads)):
                 by_dask = self._placed(operands, refusal)
@@ -93,7 +94,7 @@ class Chooser(Generic[P]):
         return best
 
     def _spanned(self, operands: Sequence[Operand]) -> Choice[P] | None:
-        """With reductions taken from the regions that tasks read anyway, if those span their axes."""
+        """Let tasks compute reductions from what they read anyway, if it spans the reduced axes."""
         if not any(isinstance(source, Reduced) for x in operands for source in x.sources):
             return None
         if (spanned := with_spans(operands)) == list(operands) or (choice := self._placed(spanned)) is None:
@@ -105,10 +106,11 @@ class Chooser(Generic[P]):
         """The first way to hold, stream or stage the blocks for which there is a plan."""
         mains = {x.main.source for x in operands if x.main}
         beside = [s for x in operands for s in x.blocks if s not in mains and self.is_uploaded(s)]
-        changes: dict[Source, Source] = {source: self.stage(source, operands) for source in beside}
-        operands = substituted(operands, changes.get)
+        operands = self._marked(operands, [], beside, 1)
         try:
-            form = Form(list(operands), refusal=refusal) if refusal else with_passes(operands, self.machine)
+            form = (
+                Rewritten(list(operands), refusal=refusal) if refusal else with_passes(operands, self.machine)
+            )
         except BudgetError as error:
             self._refusals.append(error)
             return None
@@ -116,25 +118,24 @@ class Chooser(Generic[P]):
         coming = [x for x in blocks if x.lazy or self.is_uploaded(x)]
         held = itertools.accumulate(source.nbytes for source in coming)
         large = [x for x, total in zip(coming, held, strict=True) if total > self.machine.holdable_bytes]
-        flowing = [x for x in large if self.streams and not self._is_needed_first(x, blocks)]
-        for streamed, staged, copies in _placements(blocks, large, flowing):
-            chosen = self._changed(form, streamed, staged, copies)
+        streamable = [x for x in large if self.streams and not self._is_needed_first(x, blocks)]
+        for streamed, staged, copies in _placements(blocks, large, streamable):
+            chosen = self._marked(form.operands, streamed, staged, copies)
             try:
                 plan = self.plan(*chosen)
             except BudgetError as error:
                 self._refusals.append(error)
                 continue
-            if not streamed or _is_read_once(
-                self._changed(form, streamed, staged, _STREAMED_COPIES), self.reads(plan)
-            ):
-                return Choice(form, chosen, plan, self.reads(plan), streamed)
+            reads, args = self.reads(plan), (form.operands, streamed, staged)
+            if not streamed or _is_read_once(self._marked(*args, _STREAMED_COPIES), reads):
+                return Choice(form, chosen, plan, reads, streamed)
         return None
 
-    def _changed(
-        self, form: Form, streamed: list[Blocks], staged: list[Blocks], copies: int
+    def _marked(
+        self, operands: Sequence[Operand], streamed: list[Blocks], staged: list[Blocks], copies: int
     ) -> list[Operand]:
         changes: dict[Source, Source] = {x: replace(x, copies=copies) for x in streamed}
-        return substituted(form.operands, (changes | {x: self.stage(x, form.operands) for x in staged}).get)
+        return substituted(operands, (changes | {x: self.stage(x, operands) for x in staged}).get)
 
     def _is_needed_first(self, source: Blocks, blocks: Sequence[Blocks]) -> bool:
         """Whether a block of another operand, such as a mean, waits for more of `source` than fits."""
@@ -153,13 +154,13 @@ class Chooser(Generic[P]):
 
 
 def _placements(
-    blocks: list[Blocks], large: list[Blocks], flowing: list[Blocks]
+    blocks: list[Blocks], large: list[Blocks], streamable: list[Blocks]
 ) -> Iterator[tuple[list[Blocks], list[Blocks], int]]:
     """What to stream, what to stage, and for how many copies of the streamed blocks to leave room."""
-    # The tasks that make a result fill a budget themselves, so its tiles cannot also fill one as they wait.
-    least = [1] * (not any(map(recipe_behind, flowing)))
-    for copies in [_STREAMED_COPIES, *least] if flowing else ():
-        yield flowing, [source for source in large if source not in flowing], copies
+    # The tasks of a daskblas result use a whole budget, so its waiting tiles must not take another.
+    least = [1] * (not any(map(recipe_behind, streamable)))
+    for copies in [_STREAMED_COPIES, *least] if streamable else ():
+        yield streamable, [source for source in large if source not in streamable], copies
     yield [], large, 1
     if len(large) < len(blocks):
         yield [], blocks, 1
@@ -184,11 +185,12 @@ def _follows(blocks: g.Grid, cuts: g.Grid) -> bool:
 
 
 def _staged_traffic(operands: Sequence[Operand], reads: Sequence[Reads]) -> float:
+    """The bytes of writing the operands to scratch, and reading them as often as the plan does."""
     return sum(x.size * x.dtype.itemsize * (1 + r.times) for x, r in zip(operands, reads, strict=True))
 
 
 def _cuts_no_span(operand: Operand, cuts: g.Grid) -> bool:
-    """Whether reading the first and the last box of `cuts` reads only whole spans."""
+    """Whether the first and the last box of `cuts` take every `Spanned` source whole along its axes."""
     corners = (g.part(cuts, tuple(max(0, len(edges) - 2) * last for edges in cuts)) for last in (0, 1))
     return all(_spans(operand, box) for box in corners)
 

@@ -1,4 +1,8 @@
-"""An operand with what lies behind its blocks, and with its small reductions set apart for a pass."""
+"""Rewriting operands before they are planned for.
+
+`expanded` replaces Dask's blocks by expressions that tasks evaluate themselves (tier 1). `with_passes` takes
+small reductions out of those, to be computed once beforehand (tier 2).
+"""
 
 from __future__ import annotations
 
@@ -20,7 +24,8 @@ from daskblas.operands.reading import read_whole
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, with_repeats_marked, working_bytes
-from daskblas.operands.tracing.deep import expansion_of, may_belie
+from daskblas.operands.tracing.deep import expansion_of
+from daskblas.operands.tracing.pure import may_misreport
 
 _FEW_BLOCKS = 16
 SHARE_OF_A_TASK = 8  # that an array may take if every task is to hold all of it
@@ -28,12 +33,12 @@ _WORTH_SLICING = 0.75  # of a result
 
 
 @dataclass(frozen=True)
-class Form:
-    """Some operands, with what has to be computed beforehand."""
+class Rewritten:
+    """The operands of a plan after rewriting, with what has to be computed before it runs."""
 
     operands: list[Operand]
     passes: dict[Blocks, Reduced] = field(default_factory=dict)
-    """Reductions that a pass of daskblas's own computes as these blocks."""
+    """Blocks that the operands read, each with the reduction that a pass computes to give them."""
     refusal: str = ""
     """Why Dask computes what tasks could, if it does."""
 
@@ -43,7 +48,7 @@ class Form:
 
 
 def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> list[Operand]:
-    """With what lies behind their blocks, unless Dask would then have to deliver more.
+    """Replace blocks by the expressions behind them, unless Dask would then have to deliver more bytes.
 
     With a `machine`, results are planned again for the part of them that is used.
     """
@@ -79,24 +84,23 @@ def _in_one_block(source: Source, machine: Machine | None) -> Source | None:
 
 def _delivered_bytes(operand: Operand) -> int:
     """Of the blocks that Dask computes for it."""
-    [operand] = substituted(
-        [operand], lambda x: x.by_dask if isinstance(x, Reduced) and _is_dasks(x) else None
-    )
+    [operand] = substituted([operand], _left_to_dask)
     used = ((x, index) for x in operand.blocks if x.lazy for index in operand.blocks_used[x.token])
     return sum(math.prod(x.block_shape(index)) * x.dtype.itemsize for x, index in used)
 
 
-def _is_dasks(source: Reduced) -> bool:
-    """Dask reduces blocks where they are, and also those that are not what their array claims."""
-    operand = source.operand
-    is_held = (
-        operand.main is not None and isinstance(main := operand.main.source, Blocks) and not main.staged_as
-    )
-    return may_belie(operand) or (source.is_small and (is_held or any(x.lazy for x in operand.blocks)))
+def _left_to_dask(source: Source) -> Operand | None:
+    """Dask's blocks of a reduction, if Dask holds its input anyway, or if that may misreport its shape."""
+    if not isinstance(source, Reduced):
+        return None
+    operand, main = source.operand, source.operand.main
+    is_held = main is not None and isinstance(main.source, Blocks) and not main.source.staged_as
+    is_dasks = source.is_small and (is_held or any(x.lazy for x in operand.blocks))
+    return source.by_dask if is_dasks or may_misreport(operand) else None
 
 
 def _sliced_results(operands: Sequence[Operand], machine: Machine) -> dict[Source, Operand]:
-    """For results of which only a box is used: an operand that computes, and is valid in, just that box."""
+    """For each daskblas result of which only a box is used, an operand that is computed only in that box."""
     used: dict[Source, g.Box] = {}
     for operand in [*operands, *(x for top in operands for source in top.sources for x in source.operands)]:
         for leaf in operand.leaves if operand.size else ():
@@ -113,17 +117,15 @@ def _sliced_results(operands: Sequence[Operand], machine: Machine) -> dict[Sourc
     return {source: part for source, part in found.items() if part is not None}
 
 
-def with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
-    """With the small reductions as blocks."""
+def with_passes(operands: Sequence[Operand], machine: Machine) -> Rewritten:
+    """Replace small reductions by blocks, which Dask or a pass of daskblas computes once."""
     passes: dict[Blocks, Reduced] = {}
     small = {s for x in operands for s in x.sources if isinstance(s, Reduced) and s.is_small}
     fit_whole = sum(source.nbytes for source in small) * SHARE_OF_A_TASK <= machine.memory
 
     def change(source: Source) -> Source | Operand | None:
-        if isinstance(source, Reduced) and _is_dasks(source):
-            return source.by_dask
-        if not isinstance(source, Reduced) or not source.is_small:
-            return None
+        if (by_dask := _left_to_dask(source)) or not (isinstance(source, Reduced) and source.is_small):
+            return by_dask
         reduced = source.with_operands(substituted(source.operands, change))
         blocks = in_pieces(reduced, pieces_for(reduced, machine))
         if fit_whole and g.count(blocks.grid) > 1:  # a task then waits for one block, not for hundreds
@@ -131,7 +133,7 @@ def with_passes(operands: Sequence[Operand], machine: Machine) -> Form:
         passes[blocks] = reduced
         return blocks
 
-    return Form(substituted(operands, change), passes)
+    return Rewritten(substituted(operands, change), passes)
 
 
 def in_pieces(source: Reduced, pieces: g.Grid) -> Blocks:

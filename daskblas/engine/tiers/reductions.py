@@ -1,14 +1,18 @@
-"""The pass that computes small reductions, such as means. All those of one stored array share it."""
+"""The pass that computes small reductions, such as means. All those of one stored array share it.
+
+A *scan* is one operand, cut into pieces, with its reductions. A *run* is some pieces that read the same
+stored chunks. A *batch* of runs is one task, which gives partial results; a tree of tasks merges those.
+"""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.cluster.tags import EAGER, Tag, in_turn
@@ -20,7 +24,7 @@ from daskblas.engine.tiers.forms import in_pieces, pieces_for
 from daskblas.kernels.reductions import Reduction, State
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.reading import CHUNKS, is_kept, read_whole, values_of
+from daskblas.operands.reading import CHUNK_CACHE, is_cached, read_whole, values_of
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, working_bytes
@@ -37,7 +41,7 @@ States = dict[Any, State]
 """By the key of the block that they go into."""
 
 
-class _Share(NamedTuple):
+class _Scan(NamedTuple):
     """The reductions of one operand that is cut in one way, with the names of their results."""
 
     operand: Operand
@@ -46,8 +50,10 @@ class _Share(NamedTuple):
     layout: Layout
 
 
-class _Piece(NamedTuple):
-    share: int
+class _ScanPiece(NamedTuple):
+    """The piece with index `place` of the scan with this number, and the stored chunks that it reads."""
+
+    scan: int
     place: g.Shape
     chunks: frozenset[Chunk] = frozenset()
 
@@ -65,7 +71,7 @@ def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
     groups: dict[Any, dict[Any, dict[str, Reduction]]] = defaultdict(lambda: defaultdict(dict))
     for blocks, level in levels(passes).items():
         source = passes[blocks]
-        stored = max(filter(is_kept, source.operand.sources), key=lambda x: x.weight, default=None)
+        stored = max(filter(is_cached, source.operand.sources), key=lambda x: x.weight, default=None)
         pieces = in_pieces(source, cuts := pieces_for(source, graph.machine))
         groups[level, stored][source.operand, cuts][pieces.token] = source.reduction
         if pieces != blocks:
@@ -73,31 +79,28 @@ def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
             inputs = graph.by_keys(pieces.keys(g.whole(source.shape)))
             graph.add(key, tag, read_whole, Operand.of(pieces), inputs)
     for group in groups.values():
-        shares = [
-            _Share(x, pieces, tuple(own.items()), layout_of(x, "", x.dtype))
-            for (x, pieces), own in group.items()
+        scans = [
+            _Scan(x, cuts, tuple(own.items()), layout_of(x, "", x.dtype)) for (x, cuts), own in group.items()
         ]
-        if not _add_pass(graph, shares):
-            for share in shares:
-                for one in share.reductions:
-                    _add_pass(graph, [share._replace(reductions=(one,))])
+        if not _add_pass(graph, scans):
+            for scan in scans:
+                for one in scan.reductions:
+                    _add_pass(graph, [scan._replace(reductions=(one,))])
 
 
-def _add_pass(graph: Graph, shares: list[_Share]) -> bool:
+def _add_pass(graph: Graph, scans: list[_Scan]) -> bool:
     """False if several reductions do not fit a task together."""
-    reductions = dict(pair for share in shares for pair in share.reductions)
-    working = max(working_bytes(x.operand, [r for _, r in x.reductions], x.pieces) for x in shares)
+    reductions = dict(pair for scan in scans for pair in scan.reductions)
+    working = max(working_bytes(x.operand, [r for _, r in x.reductions], x.pieces) for x in scans)
     room = graph.machine.memory - working
-    batches = list(_batches(shares, _runs(shares, room // 2), room // 4))
+    batches = list(_batches(scans, _runs(scans, room // 2), room // 4))
     if len(reductions) > 1 and max(batch.nbytes for batch in batches) > room:
         return False
     name = digest([list(reductions), len(batches)])[:32]
-    jobs, parts = [share[:3] for share in shares], defaultdict(list)
+    jobs, parts = [scan[:3] for scan in scans], defaultdict(list)
     for number, batch in enumerate(batches):
-        pieces = [piece for run in batch.runs for piece in run if shares[piece.share].operand.has_keys]
-        inputs = graph.inputs(
-            (shares[x.share].operand, g.part(shares[x.share].pieces, x.place)) for x in pieces
-        )
+        pieces = [(scans[i], place) for run in batch.runs for i, place, _ in run if scans[i].operand.has_keys]
+        inputs = graph.inputs((x.operand, g.part(x.pieces, place)) for x, place in pieces)
         memory = min(graph.machine.memory, working + batch.nbytes)
         tag = Tag(in_turn(number, len(batches)), memory, batch.cost, device="cpu", recycles=True)
         runs = [[piece[:2] for piece in run] for run in batch.runs]
@@ -107,15 +110,13 @@ def _add_pass(graph: Graph, shares: list[_Share]) -> bool:
     largest = max(sum(batch.states.values()) for batch in batches)
     fan_in = max(2, min(_FAN_IN, graph.machine.memory // largest - 3))
     for key, refs in parts.items():
+        reduction = reductions[key[0]]
         tag = Tag(EAGER, min(graph.machine.memory, (min(len(refs), fan_in) + 3) * largest), device="cpu")
         while len(refs) > fan_in:
             label = (f"reduce-{key[0]}-{name}", *key[1:], len(refs))
             groups = [refs[i : i + fan_in] for i in range(0, len(refs), fan_in)]
-            refs = [
-                graph.add((*label, i), tag, _merged, reductions[key[0]], key, *x)
-                for i, x in enumerate(groups)
-            ]
-        graph.add(key, tag, _finished, reductions[key[0]], key, *refs)
+            refs = [graph.add((*label, i), tag, _merged, reduction, key, *x) for i, x in enumerate(groups)]
+        graph.add(key, tag, _finished, reduction, key, *refs)
     return True
 
 
@@ -124,32 +125,31 @@ def _block_of(name: str, reduction: Reduction, index: g.Shape) -> tuple[Any, ...
     return name, *(0 if axis in reduction.axes else i for axis, i in enumerate(index))
 
 
-def _first_block(shares: list[_Share], run: list[_Piece]) -> tuple[Any, ...]:
-    name, reduction = shares[run[0].share].reductions[0]
+def _first_block(scans: list[_Scan], run: list[_ScanPiece]) -> tuple[Any, ...]:
+    name, reduction = scans[run[0].scan].reductions[0]
     return _block_of(name, reduction, run[0].place)
 
 
-def _runs(shares: list[_Share], room: int) -> list[list[_Piece]]:
+def _runs(scans: list[_Scan], room: int) -> list[list[_ScanPiece]]:
     """The pieces, in runs that share stored chunks. Runs for the same blocks follow each other."""
-    indices = [(i, index) for i, x in enumerate(shares) for index in g.indices(x.pieces)]
-    runs: list[list[_Piece]] = []
-    if len(shares) == 1:
-        runs = [[_Piece(*pair)] for pair in indices]
-    else:
-        pieces = [_Piece(i, index, frozenset(_chunks(shares[i], index))) for i, index in indices]
-        kept: frozenset[Chunk] = frozenset()
-        for piece in sorted(pieces, key=lambda x: min(((s.token, i) for s, i in x.chunks), default=())):
-            if kept.isdisjoint(piece.chunks) or _bytes_of(kept | piece.chunks) > room:
-                runs.append([])
-                kept = frozenset()
-            runs[-1].append(piece)
-            kept |= piece.chunks
-    return sorted(runs, key=lambda run: _first_block(shares, run))
+    pieces = [_ScanPiece(i, index) for i, x in enumerate(scans) for index in g.indices(x.pieces)]
+    if len(scans) > 1:  # only then is a chunk read twice, and worth caching
+        pieces = [x._replace(chunks=frozenset(_chunks(scans[x.scan], x.place))) for x in pieces]
+        pieces.sort(key=lambda x: min(((source.token, i) for source, i in x.chunks), default=()))
+    runs: list[list[_ScanPiece]] = []
+    cached: frozenset[Chunk] = frozenset()
+    for piece in pieces:
+        if cached.isdisjoint(piece.chunks) or _bytes_of(cached | piece.chunks) > room:
+            runs.append([])
+            cached = frozenset()
+        runs[-1].append(piece)
+        cached |= piece.chunks
+    return sorted(runs, key=lambda run: _first_block(scans, run))
 
 
-def _chunks(share: _Share, index: g.Shape) -> Iterator[Chunk]:
-    for source, box in share.operand.under(g.part(share.pieces, index)):
-        if is_kept(source):
+def _chunks(scan: _Scan, index: g.Shape) -> Iterator[Chunk]:
+    for source, box in scan.operand.under(g.part(scan.pieces, index)):
+        if is_cached(source):
             yield from ((source, chunk) for chunk, _, _ in g.overlaps(source.grid, box))
 
 
@@ -157,66 +157,56 @@ def _bytes_of(chunks: Iterable[Chunk]) -> int:
     return sum((x.fetched_size or g.size_of(g.part(x.grid, index))) * x.dtype.itemsize for x, index in chunks)
 
 
-@dataclass
-class _Batch:
+class _Batch(NamedTuple):
     """The work of one task."""
 
-    runs: list[list[_Piece]] = field(default_factory=list)
-    states: dict[Any, int] = field(default_factory=dict)
-    """The bytes of each, by its block."""
-    cost: Cost = field(default_factory=Cost)
-    nbytes: int = 0
+    runs: list[list[_ScanPiece]]
+    states: dict[Any, int]
+    """The bytes of each partial result, by its block."""
+    cost: Cost
+    nbytes: int
     """Its memory, beside that for the piece in hand."""
 
 
-def _batches(shares: list[_Share], runs: list[list[_Piece]], room: int) -> Iterator[_Batch]:
-    """A batch ends where a block does, if it can. Their size decides the rounding, so no budget has a say."""
-    costs = [share.layout.cost(share.pieces) for share in shares]
-    held = [share.layout.held_bytes(share.pieces) for share in shares]
-    most_held = sum(x.layout.held_bytes(g.outline(g.whole(x.operand.shape))) for x in shares)
-    least = max(_TASK_BYTES, max(x.operand.size * x.operand.dtype.itemsize for x in shares) // _MOST_TASKS)
-    batch, done, parts = _Batch(), 0, [0.0] * len(shares)
-    states = blocks = 0.0
-    chunks: list[set[Chunk]] = []
+def _batches(scans: list[_Scan], runs: list[list[_ScanPiece]], room: int) -> Iterator[_Batch]:
+    """A batch ends where a block of the result does, if it can.
 
-    def finished() -> _Batch:
-        batch.cost = Cost(
-            *(
-                round(sum(x * part for x, part in zip(column, parts, strict=True)))
-                for column in zip(*costs, strict=True)
-            )
-        )
-        if len(shares) > 1:
-            batch.cost = batch.cost._replace(
-                bytes_read=sum(map(_bytes_of, chunks)), requests=sum(map(len, chunks))
-            )
-        batch.nbytes = round(states + min(blocks, most_held) + max(map(_bytes_of, chunks)))
-        return batch
-
-    for run in runs:
-        is_new = _first_block(shares, run) not in batch.states
-        if batch.runs and (done >= least * (1 if is_new else 4) or states + min(blocks, most_held) > room):
-            yield finished()
-            batch, done, parts, states, blocks, chunks = _Batch(), 0, [0.0] * len(shares), 0.0, 0.0, []
-        batch.runs.append(run)
-        chunks.append({chunk for piece in run for chunk in piece.chunks})
-        for number, index, _ in run:
-            share = shares[number]
-            shape = g.shape_of(g.part(share.pieces, index))
-            done += math.prod(shape) * share.operand.dtype.itemsize
-            parts[number] += math.prod(shape) / share.operand.size
-            blocks += held[number]
-            for name, reduction in share.reductions:
-                if (key := _block_of(name, reduction, index)) not in batch.states:
-                    batch.states[key] = math.prod(g.reduced(shape, reduction.axes)) * reduction.state_bytes
-                    states += batch.states[key]
-    yield finished()
+    The batches decide how sums are rounded, so their size depends on the budget only where it has to.
+    """
+    costs = np.array([x.layout.cost(x.pieces) for x in scans], float)
+    held = [x.layout.held_bytes(x.pieces) for x in scans]
+    most_held = sum(x.layout.held_bytes(g.outline(g.whole(x.operand.shape))) for x in scans)
+    least = max(_TASK_BYTES, max(x.operand.size * x.operand.dtype.itemsize for x in scans) // _MOST_TASKS)
+    waiting = deque(runs)
+    while waiting:
+        taken, states, fractions = list[list[_ScanPiece]](), dict[Any, int](), [0.0] * len(scans)
+        done = state_bytes = block_bytes = 0.0
+        while waiting:
+            enough = least * (4 if _first_block(scans, waiting[0]) in states else 1)
+            if taken and (done >= enough or state_bytes + min(block_bytes, most_held) > room):
+                break
+            taken.append(waiting.popleft())
+            for number, index, _ in taken[-1]:
+                operand, pieces, reductions, _ = scans[number]
+                shape = g.shape_of(g.part(pieces, index))
+                done += math.prod(shape) * operand.dtype.itemsize
+                fractions[number] += math.prod(shape) / operand.size
+                block_bytes += held[number]
+                for name, reduction in reductions:
+                    if (key := _block_of(name, reduction, index)) not in states:
+                        states[key] = math.prod(g.reduced(shape, reduction.axes)) * reduction.state_bytes
+                        state_bytes += states[key]
+        chunks = [{chunk for piece in run for chunk in piece.chunks} for run in taken]
+        cost, cached = Cost(*map(round, (fractions @ costs).tolist())), list(map(_bytes_of, chunks))
+        if len(scans) > 1:
+            cost = cost._replace(bytes_read=sum(cached), requests=sum(map(len, chunks)))
+        yield _Batch(taken, states, cost, round(state_bytes + min(block_bytes, most_held) + max(cached)))
 
 
 def _reduce(jobs: Sequence[Any], runs: Sequence[Sequence[tuple[int, g.Shape]]], inputs: Inputs) -> States:
     states: States = {}
     for run in runs:
-        given = {**inputs, CHUNKS: {}} if len(jobs) > 1 else inputs
+        given = {**inputs, CHUNK_CACHE: {}} if len(jobs) > 1 else inputs
         for number, index in run:
             operand, cuts, reductions = jobs[number]
             with phase("read"):

@@ -14,13 +14,14 @@ from daskblas.core.grid import Shape
 from daskblas.core.machine import MOST_LANES
 from daskblas.core.summary import Cost
 from daskblas.operands.sources.blocks import Blocks, checked_block
-from daskblas.operands.tracing.surface import original
 from daskblas.storage.lanes import for_each
 from daskblas.storage.scratch import Saved, Scratch, digest_of
 
 
 @dataclass(frozen=True)
 class Upload:
+    """Calling it writes the blocks of `source` with these `indices` to `scratch`."""
+
     source: Blocks
     indices: Sequence[Shape]
     scratch: Scratch
@@ -42,7 +43,5 @@ class Upload:
 
     def _block(self, index: Shape) -> NDArray[Any]:
         source, key = self.source, (self.source.token, *index)
-        block = original(source.graph.layers[source.token])[key]
-        return checked_block(block, key, source.dtype, source.block_shape(index)).astype(
-            source.dtype, copy=False
-        )
+        block = checked_block(source.layer[key], key, source.dtype, source.block_shape(index))
+        return block.astype(source.dtype, copy=False)

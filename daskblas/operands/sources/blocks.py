@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any
 
 import numpy as np
-from dask.utils import key_split
 from numpy.typing import NDArray
 
+from daskblas._compat.dask import short_name
 from daskblas.core.grid import Box, Grid, Shape, as_view, count, largest, overlaps, part, shape_of
 from daskblas.core.layout import Footprint
 from daskblas.errors import DtypeError, ShapeError
@@ -23,7 +23,7 @@ from daskblas.storage.lanes import for_each
 
 @dataclass(frozen=True, eq=False)
 class Blocks(Source):
-    """They are computed once, by Dask. `token` is the array's name."""
+    """An array that Dask computes, once. `token` is its name in `graph`."""
 
     token: str
     grid: Grid = field(repr=False)
@@ -44,8 +44,13 @@ class Blocks(Source):
 
     @property
     def label(self) -> str:
-        name = key_split(self.token)
+        name = short_name(self.token)
         return f"a {name}" if self.graph is None else f"the dask array {name!r}"
+
+    @property
+    def layer(self) -> Any:
+        """The layer of `graph` that makes the blocks, if there is one."""
+        return None if self.graph is None else layer_of(self.graph, self.token)
 
     @property
     def block_bytes(self) -> int:
@@ -72,21 +77,23 @@ class Blocks(Source):
     def keys(self, box: Box) -> Iterable[Any]:
         return self.fixed_keys or [(self.token, *index) for index, _, _ in overlaps(self.grid, box)]
 
+    def _held(self, index: Shape, inputs: Inputs) -> Any:
+        return _checked(inputs[key := (self.token, *index)], key, self.dtype, self.block_shape(index))
+
     def lend(self, box: Box, inputs: Inputs) -> NDArray[Any] | None:
         """A view of the box, if it lies within one plain block that the task holds."""
         parts = list(islice(overlaps(self.grid, box), 2))
         if self.staged_as is not None or len(parts) != 1:
             return None
         [(index, inside, _)] = parts
-        block = _checked(inputs[key := (self.token, *index)], key, self.dtype, self.block_shape(index))
+        block = self._held(index, inputs)
         is_plain = isinstance(block, np.ndarray) and block.dtype == self.dtype and block.flags.forc
         return block[as_view(inside)] if is_plain else None
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         if self.staged_as is None:
             for index, inside, place in overlaps(self.grid, box):
-                key = (self.token, *index)
-                values = _checked(inputs[key], key, self.dtype, self.block_shape(index))[as_view(inside)]
+                values = self._held(index, inputs)[as_view(inside)]
                 if is_device_array(values) != is_device_array(out):
                     values = on_host(values) if is_device_array(values) else on_device(values)
                 out[as_view(place)] = values
@@ -100,8 +107,14 @@ class Blocks(Source):
         for_each(load, parts, 1 if parts and saved[parts[0][0]].scratch.folder.is_local else lanes)
 
 
+def layer_of(graph: Any, name: Any) -> Any:
+    """The layer as Dask made it, also where daskblas has wrapped it to keep its annotations; or None."""
+    layer = graph.layers.get(name)
+    return getattr(layer, "original", layer)
+
+
 def checked_block(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None = None) -> NDArray[Any]:
-    """The block as a NumPy array."""
+    """The block as a NumPy array, or an error if it is not what its array claims."""
     return on_host(_checked(block, key, dtype, shape))
 
 
@@ -111,9 +124,8 @@ def _checked(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None) ->
     if plain and not isinstance(block, np.ma.MaskedArray):
         block = np.asarray(block)
     elif not is_device_array(block):
-        raise DtypeError(
-            f"block {key} is a {type(block).__name__}, but daskblas needs plain NumPy or CuPy blocks"
-        )
+        kind = type(block).__name__
+        raise DtypeError(f"block {key} is a {kind}, but daskblas needs plain NumPy or CuPy blocks")
     # Functions in map_blocks often give double precision under the name of single: that is only rounding.
     if not np.can_cast(block.dtype, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
         raise DtypeError(f"block {key} has dtype {block.dtype}, but its array claims {dtype}")

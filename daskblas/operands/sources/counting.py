@@ -1,4 +1,4 @@
-"""The numbers 0, 1, 2, ..., from which identity matrices follow by comparing."""
+"""The numbers 0, 1, 2, ... An identity matrix is made by comparing them along its two axes."""
 
 from __future__ import annotations
 

@@ -1,12 +1,15 @@
-"""What the sources that are computed from operands share."""
+"""The base class of the sources that are computed from other operands, such as a concatenation."""
 
 from __future__ import annotations
 
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
 
 from daskblas.core.grid import Grid, largest
 from daskblas.core.layout import Footprint
@@ -18,15 +21,19 @@ from daskblas.storage.lanes import for_each
 T = TypeVar("T")
 
 
+@dataclass(frozen=True, eq=False)
 class Derived(Source):
     """It reads its `operands` piece by piece, so that its memory does not grow with the box.
 
-    A subclass gives `units`, and is read only into buffers of its own dtype.
+    A subclass gives `grid`, `label` and `read` like any source, and also `describe`, `below`, `footprints`
+    and `piece_bytes`. It is read only into buffers of its own dtype.
     """
 
+    operands: tuple[Operand, ...] = field()
+
     is_derived = True
-    _SENT: tuple[str, ...] = ("token", "grid", "is_local", "order", "piece_bytes")
-    """What a task would otherwise work out again."""
+    _SENT: ClassVar[tuple[str, ...]] = ("token", "grid", "dtype", "is_local", "order", "piece_bytes")
+    """Cached properties that are sent with tasks, which would otherwise work them out again."""
 
     @abstractmethod
     def describe(self, name_of: Namer) -> list[Any]:
@@ -36,9 +43,14 @@ class Derived(Source):
     def token(self) -> str:
         return digest(self.describe(lambda source: source.identity))[:32]
 
+    @property
+    def operand(self) -> Operand:
+        """The first, which for most subclasses is the only one."""
+        return self.operands[0]
+
     @cached_property
-    def grid(self) -> Grid:
-        return tuple(axis.edges for axis in self.units)
+    def dtype(self) -> np.dtype[Any]:
+        return self.operand.dtype
 
     @cached_property
     def is_local(self) -> bool:
@@ -53,6 +65,7 @@ class Derived(Source):
         return sum(x.main.source.weight for x in self.operands if x.main)
 
     def each(self, action: Callable[[T], object], pieces: Iterable[T], lanes: int) -> None:
+        """Call `action` on every piece: several at a time if that hides the wait for a network."""
         for_each(action, pieces, 1 if self.is_local else lanes)
 
     def __getstate__(self) -> dict[str, Any]:

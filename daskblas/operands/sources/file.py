@@ -1,4 +1,4 @@
-"""What the arrays in NetCDF, HDF5 and `.npy` files share."""
+"""The base class of arrays in NetCDF, HDF5 and `.npy` files. Each has its own library, and a subclass."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ import math
 import os
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,19 +26,6 @@ _SHORTEST_RUN = 4096  # bytes; anything shorter is read along with its neighbour
 _PIECE = 2**20  # elements
 
 
-@dataclass(frozen=True)
-class Place:
-    """Where an array lies: in the file at `path`, as it was in `state`, under `name`."""
-
-    path: str
-    state: tuple[int, int] | None
-    name: str
-
-    @classmethod
-    def of(cls, path: str | os.PathLike[str], name: str) -> Place:
-        return cls(real := os.path.realpath(path), _state(real), name)
-
-
 def _state(path: str) -> tuple[int, int] | None:
     try:
         status = os.stat(path)
@@ -49,29 +36,38 @@ def _state(path: str) -> tuple[int, int] | None:
 
 @dataclass(frozen=True, eq=False)
 class File(Source):
-    """An array that is stored in chunks of shape `chunk`, or with None in one run."""
+    """The array `name` in the file at `path`. A subclass gives `fetch`."""
 
-    place: Place
-    lengths: Shape
+    path: str
+    state: tuple[int, int]
+    """The file's size and modification time when it was opened."""
+    name: str
+    shape: Shape = field()
     stored: np.dtype[Any]
+    """The dtype in the file, in either byte order."""
     chunk: Shape | None
+    """The shape of its stored chunks; None if it is contiguous."""
 
     has_stamp = True
+
+    @classmethod
+    def at(cls, path: Any, name: str, like: Any, chunk: Shape | None, *more: Any) -> Self | None:
+        """With the shape and dtype of `like`; None unless the file exists and the array holds numbers."""
+        state = _state(path := os.path.realpath(path))
+        if state is None or 0 in like.shape or like.dtype.kind not in "biufc":
+            return None
+        return cls(path, state, name, tuple(map(int, like.shape)), np.dtype(like.dtype.str), chunk, *more)
 
     @abstractmethod
     def fetch(self, box: Box, out: NDArray[Any]) -> None:
         """out[...] = self[box], for a box within one part of `grid`."""
 
-    @property
-    def shape(self) -> Shape:
-        return self.lengths
-
     @cached_property
     def token(self) -> str:
-        return self._digest(self.place.state)[:32]
+        return self._digest(self.state)[:32]
 
     def _digest(self, state: Any) -> str:
-        return digest([self.place.path, state, self.place.name, self.lengths, self.stored.str])
+        return digest([self.path, state, self.name, self.shape, self.stored.str])
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -79,14 +75,14 @@ class File(Source):
 
     @property
     def label(self) -> str:
-        return self.place.path
+        return self.path
 
     @cached_property
     def _whole_axes(self) -> list[int]:
-        """The fastest axes of an array in one run, which are too short to be read in part."""
+        """The fastest axes of a contiguous array, which are too short to be read in part."""
         run, found = self.stored.itemsize, []
         for axis in reversed(self.order if self.chunk is None else ()):
-            if (run := run * self.lengths[axis]) > _SHORTEST_RUN:
+            if (run := run * self.shape[axis]) > _SHORTEST_RUN:
                 break
             found.append(axis)
         return found
@@ -94,13 +90,11 @@ class File(Source):
     @cached_property
     def grid(self) -> Grid:
         if self.chunk is not None:
-            return g.regular_grid(self.lengths, self.chunk)
-        unit = g.halve(
-            g.reduced(self.lengths, self._whole_axes),
-            _PIECE // math.prod(self.lengths[i] for i in self._whole_axes),
-        )
+            return g.regular_grid(self.shape, self.chunk)
+        whole = self._whole_axes
+        unit = g.halve(g.reduced(self.shape, whole), _PIECE // math.prod(self.shape[i] for i in whole))
         return g.regular_grid(
-            self.lengths, tuple(self.lengths[i] if i in self._whole_axes else n for i, n in enumerate(unit))
+            self.shape, tuple(self.shape[i] if i in whole else n for i, n in enumerate(unit))
         )
 
     @property
@@ -109,22 +103,20 @@ class File(Source):
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
-        axes = tuple(
-            Units.of(edges, exact=self.chunk is None and axis not in self._whole_axes)
-            for axis, edges in enumerate(self.grid)
-        )
+        exact = [self.chunk is None and axis not in self._whole_axes for axis in range(len(self.shape))]
+        axes = tuple(Units.of(edges, exact=x) for edges, x in zip(self.grid, exact, strict=True))
         buffer = 2 * math.prod(g.largest(self.grid)) * self.stored.itemsize
         return [Footprint(self.token, axes, self.stored.itemsize, 0, buffer)]
 
     def stamp(self, boxes: Sequence[Box]) -> str:
-        return self._digest(_state(self.place.path))
+        return self._digest(_state(self.path))
 
     def check_unchanged(self) -> None:
-        if (state := _state(self.place.path)) is None:
+        if (state := _state(self.path)) is None:
             raise NotFoundError(
                 f"the input {self.label} is gone, or is not on storage that every worker sees"
             )
-        if state != self.place.state:
+        if state != self.state:
             raise StoreError(f"the input {self.label} has changed since it was opened: open it again")
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:

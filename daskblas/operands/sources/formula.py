@@ -33,8 +33,8 @@ class Formula(Source):
     lengths: Shape
     dtype: np.dtype[Any]
     block: Shape
-    vouched: str | None
-    """The name by which the user says that a rerun may know it."""
+    user_stamp: str | None
+    """Made from the `token` that was given to `from_function`, if one was."""
 
     label = "a formula"
 
@@ -64,10 +64,10 @@ class Formula(Source):
 
     @property
     def has_stamp(self) -> bool:
-        return self.vouched is not None
+        return self.user_stamp is not None
 
     def stamp(self, boxes: Sequence[Box]) -> str | None:
-        return self.vouched
+        return self.user_stamp
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         function = self.attached(inputs)

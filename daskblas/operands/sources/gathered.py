@@ -22,7 +22,7 @@ from daskblas.core.layout import SLAB, Footprint
 from daskblas.core.meter import holding
 from daskblas.core.units import Units
 from daskblas.kernels.buffers import recycled
-from daskblas.operands.expression import Leaf, Operand, Pick
+from daskblas.operands.expression import Expression, Operand, Pick, SourceView, with_item
 from daskblas.operands.reading import empty_in_order, memory_order, read
 from daskblas.operands.source import Inputs, Namer
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
@@ -33,8 +33,8 @@ _SEGMENT = 2**14  # indices
 _INDEX_BYTES = 64  # that sorting one index into its piece takes
 
 
-class Indices:
-    """A list of indices. It travels as its compressed differences, which for a mask are a bit or so each.
+class PackedIndices:
+    """A list of indices that is pickled as its compressed differences: for a mask, about a bit each.
 
     A worker has a copy for each of its tasks, so it unpacks only the segments in use, and keeps none.
     """
@@ -64,7 +64,7 @@ class Indices:
         return np.concatenate([_unpacked(self.packed[number])[run] for number, run in runs])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Indices, (None, self.packed)
+        return PackedIndices, (None, self.packed)
 
 
 def _packed(values: NDArray[np.int64]) -> bytes:
@@ -76,8 +76,8 @@ def _unpacked(data: bytes) -> NDArray[np.int64]:
     return np.cumsum(np.ascontiguousarray(steps.T).view("<i8")[:, 0])
 
 
-class _Part(NamedTuple):
-    """What one piece gives along a group of axes: `box`, flattened, at `taken` goes to `place`."""
+class _Transfer(NamedTuple):
+    """What one piece gives along a group of axes: out[place] = operand[box].ravel()[taken]."""
 
     box: Box
     taken: Index
@@ -86,12 +86,12 @@ class _Part(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
-    """Neighbouring axes of the operand, flattened in C order, taken at `indices` and shaped as `outer`."""
+class AxisGroup:
+    """Neighbouring axes, of shape `inner`, that are flattened, taken at `indices` and shaped as `outer`."""
 
     inner: Shape
     outer: Shape
-    indices: Indices | None = None
+    indices: PackedIndices | None = None
 
     @property
     def is_plain(self) -> bool:
@@ -102,13 +102,13 @@ class Group:
             return [u.taken(axes, self.indices.values)]
         return list(axes) if self.is_plain else u.unflattened(u.flattened(axes), self.outer)
 
-    def parts(self, box: Box, pieces: Grid) -> list[_Part]:
+    def parts(self, box: Box, pieces: Grid) -> list[_Transfer]:
+        """Where `box` of the outer axes comes from, for each of the inner axes' `pieces` that it meets."""
         if self.is_plain:
             cuts = [place for _, _, place in g.axis_overlaps(pieces[0], box[0])]
-            return [_Part((box[0][cut],), slice(None), cut, cut.stop - cut.start) for cut in cuts]
-        flat = np.ravel_multi_index(
-            np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box)), self.outer
-        ).ravel()
+            return [_Transfer((box[0][cut],), slice(None), cut, cut.stop - cut.start) for cut in cuts]
+        spans = np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box))
+        flat = np.ravel_multi_index(spans, self.outer).ravel()
         coordinates = np.unravel_index(flat if self.indices is None else self.indices.at(flat), self.inner)
         numbers = [np.searchsorted(e, x, "right") - 1 for e, x in zip(pieces, coordinates, strict=True)]
         ids = np.ravel_multi_index(numbers, [len(edges) - 1 for edges in pieces])
@@ -116,10 +116,8 @@ class Group:
         for place in np.split(order, np.flatnonzero(np.diff(ids[order])) + 1):
             inside = [x[place] for x in coordinates]
             bounds = tuple(range(int(x.min()), int(x.max()) + 1) for x in inside)
-            taken = np.ravel_multi_index(
-                [x - s.start for x, s in zip(inside, bounds, strict=True)], g.shape_of(bounds)
-            )
-            found.append(_Part(bounds, _as_slice(taken), _as_slice(place), len(place)))
+            taken = np.ravel_multi_index([x - x.min() for x in inside], g.shape_of(bounds))
+            found.append(_Transfer(bounds, _as_slice(taken), _as_slice(place), len(place)))
         return found
 
 
@@ -131,26 +129,12 @@ def _as_slice(indices: NDArray[np.intp]) -> Index:
 
 @dataclass(frozen=True, eq=False)
 class Gathered(Derived):
-    operand: Operand
-    groups: tuple[Group, ...]
+    """`operand` with each group of its axes rearranged on its own."""
+
+    groups: tuple[AxisGroup, ...]
 
     label = "a map of indices"
     _SENT = (*Derived._SENT, "_pieces")
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.operand.dtype
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.operand,)
-
-    @property
-    def is_shuffled(self) -> bool:
-        return any(x.indices is not None and (np.diff(x.indices.values) < 0).any() for x in self.groups)
-
-    def with_operands(self, operands: Sequence[Operand]) -> Gathered:
-        return replace(self, operand=operands[0])
 
     def describe(self, name_of: Namer) -> list[Any]:
         groups = [[x.inner, x.outer, x.indices and x.indices.digest] for x in self.groups]
@@ -163,6 +147,7 @@ class Gathered(Derived):
 
     @cached_property
     def _outer(self) -> list[range]:
+        """Its own axes, by group."""
         return g.spans((0, *itertools.accumulate(len(x.outer) for x in self.groups)))
 
     @cached_property
@@ -174,6 +159,10 @@ class Gathered(Derived):
         return tuple(x for group, inner in pairs for x in group.units(axes[inner.start : inner.stop]))
 
     @cached_property
+    def grid(self) -> Grid:
+        return tuple(axis.edges for axis in self.units)
+
+    @cached_property
     def units(self) -> tuple[Units, ...]:
         return self._mapped(list(map(Units.of, self._pieces)))
 
@@ -183,12 +172,8 @@ class Gathered(Derived):
 
     @cached_property
     def piece_bytes(self) -> int:
-        sides = g.largest(self.grid)
-        indices = sum(
-            math.prod(sides[i] for i in x)
-            for x, y in zip(self._outer, self.groups, strict=True)
-            if not y.is_plain
-        )
+        sides, groups = g.largest(self.grid), zip(self._outer, self.groups, strict=True)
+        indices = sum(math.prod(sides[i] for i in axes) for axes, group in groups if not group.is_plain)
         return reading_bytes(self.operand, 2) + _INDEX_BYTES * indices
 
     @cached_property
@@ -200,7 +185,7 @@ class Gathered(Derived):
     def order(self) -> Shape:
         return tuple(axis for i in self._group_order for axis in self._outer[i])
 
-    def _parts(self, box: Box) -> Iterator[tuple[_Part, ...]]:
+    def _parts(self, box: Box) -> Iterator[tuple[_Transfer, ...]]:
         groups = zip(self.groups, self._inner, self._outer, strict=True)
         return itertools.product(
             *(x.parts(box[o.start : o.stop], self._pieces[i.start : i.stop]) for x, i, o in groups)
@@ -215,7 +200,7 @@ class Gathered(Derived):
         shapes = [tuple(len(box[axis]) for axis in self._outer[i]) for i in order]
         out = out.transpose(self.order)
 
-        def copy(parts: tuple[_Part, ...]) -> None:
+        def copy(parts: tuple[_Transfer, ...]) -> None:
             piece = sum((part.box for part in parts), ())
             values = empty_in_order(g.shape_of(piece), self.dtype, inner)
             with holding(2 * values.nbytes):
@@ -226,7 +211,7 @@ class Gathered(Derived):
         self.each(copy, self._parts(box) if out.size else (), lanes)
 
 
-def _copy(values: NDArray[Any], parts: list[_Part], out: NDArray[Any], shapes: list[Shape]) -> None:
+def _copy(values: NDArray[Any], parts: list[_Transfer], out: NDArray[Any], shapes: list[Shape]) -> None:
     """out[places] = values[taken], where `out` has axes of these `shapes` for each axis of `values`."""
     lengths, flat = [part.length for part in parts], _merged(out, shapes)
     if flat is not None and _copied_by_runs(values, parts, flat):
@@ -236,22 +221,20 @@ def _copy(values: NDArray[Any], parts: list[_Part], out: NDArray[Any], shapes: l
         box, taken, place, length = parts[axis]
         for half in (slice(length // 2), slice(length // 2, None)):
             taken_here, here = (_listed(x, length)[half] for x in (taken, place))
-            parts[axis] = _Part(box, taken_here, _as_slice(here), len(here))
+            parts[axis] = _Transfer(box, taken_here, _as_slice(here), len(here))
             _copy(values, list(parts), out, shapes)
         return
     for axis, part in enumerate(parts):
         if isinstance(part.taken, slice):
             values = values[(slice(None),) * axis + (part.taken,)]
         else:
-            shape = (*values.shape[:axis], part.length, *values.shape[axis + 1 :])
+            shape = with_item(values.shape, axis, part.length)
             space = recycled((max(values.size, math.prod(shape)),), values.dtype)[: math.prod(shape)]
             values = values.take(part.taken, axis, space.reshape(shape), mode="clip")  # "raise" copies twice
     listed = [axis for axis, part in enumerate(parts) if not isinstance(part.place, slice)]
     if flat is None or len(listed) > 1:
         grids = np.ix_(*(_listed(part.place, part.length) for part in parts))
-        out[
-            tuple(x for grid, shape in zip(grids, shapes, strict=True) for x in np.unravel_index(grid, shape))
-        ] = values
+        out[sum(map(np.unravel_index, grids, shapes), ())] = values
     elif not _copied_by_runs(values, [part._replace(taken=slice(None)) for part in parts], flat):
         flat[tuple(part.place for part in parts)] = values
 
@@ -271,12 +254,10 @@ def _merged(out: NDArray[Any], shapes: list[Shape]) -> NDArray[Any] | None:
     return out if out.ndim == len(shapes) else as_strided(out, list(map(math.prod, shapes)), strides)
 
 
-def _copied_by_runs(values: NDArray[Any], parts: list[_Part], out: NDArray[Any]) -> bool:
+def _copied_by_runs(values: NDArray[Any], parts: list[_Transfer], out: NDArray[Any]) -> bool:
     """out[places] = values[taken] by slices, unless the indices are too broken up for that."""
     sources, places = [part.taken for part in parts], [part.place for part in parts]
-    listed = [
-        i for i, pair in enumerate(zip(sources, places, strict=True)) if set(map(type, pair)) != {slice}
-    ]
+    listed = [i for i, x in enumerate(parts) if not type(x.taken) is type(x.place) is slice]
     if len(listed) != 1:
         return False
     [axis], length = listed, parts[listed[0]].length
@@ -290,20 +271,24 @@ def _copied_by_runs(values: NDArray[Any], parts: list[_Part], out: NDArray[Any])
     return True
 
 
+def is_shuffled(operand: Operand) -> bool:
+    """Whether any part of it is taken by a list of indices that is not sorted."""
+    groups = (group for x in operand.sources if isinstance(x, Gathered) for group in x.groups)
+    return any(x.indices is not None and (np.diff(x.indices.values) < 0).any() for x in groups)
+
+
 def taken(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:
     """As `numpy.take`."""
-    shape = (*operand.shape[:axis], len(indices), *operand.shape[axis + 1 :])
+    shape, same = with_item(operand.shape, axis, len(indices)), tuple(map(Pick, range(len(operand.shape))))
     step = int(indices[1] - indices[0]) if len(indices) > 1 else 1
     if (np.diff(indices) == step).all():
-        picks = [Pick(i) for i in range(len(shape))]
-        picks[axis] = Pick(axis, int(indices[0]), step) if step else Pick(None, int(indices[0]))
-        return operand.view(picks, shape)
-    first, length = int(indices.min()), int(np.ptp(indices)) + 1
-    if length < operand.shape[axis] and not any(isinstance(x.source, Gathered) for x in operand.leaves):
-        picks = [Pick(i, first * (i == axis)) for i in range(len(shape))]
-        operand, indices = operand.view(picks, (*shape[:axis], length, *shape[axis + 1 :])), indices - first
+        pick = Pick(axis, int(indices[0]), step) if step else Pick(None, int(indices[0]))
+        return operand.view(with_item(same, axis, pick), shape)
+    used = range(int(indices.min()), int(indices.max()) + 1)
+    if len(used) < operand.shape[axis] and not any(isinstance(x.source, Gathered) for x in operand.leaves):
+        operand, indices = operand.part(with_item(g.whole(shape), axis, used)), indices - used.start
 
-    def of_leaf(leaf: Leaf) -> Leaf:
+    def of_leaf(leaf: SourceView) -> Expression:
         if axis not in leaf.axes:
             return leaf
         [place] = (i for i, pick in enumerate(leaf.picks) if pick.axis == axis)
@@ -311,44 +296,33 @@ def taken(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:
         if isinstance(source, Gathered) and range(place, place + 1) in source._outer:
             number = source._outer.index(range(place, place + 1))
             groups = _with_indices(source.groups, number, start + step * indices)
-            picks = (*leaf.picks[:place], Pick(axis), *leaf.picks[place + 1 :])
-            return Leaf(replace(source, groups=groups), picks)
-        return _root(_indexed(Operand(leaf, operand.shape, leaf.dtype), axis, indices))
+            return SourceView(replace(source, groups=groups), with_item(leaf.picks, place, Pick(axis)))
+        return _indexed(Operand(leaf, operand.shape, leaf.dtype), axis, indices).root
 
-    # Below element-wise work only where that gathers no more: it is then done on fewer, narrower elements.
-    whole = [leaf for leaf in operand.leaves if axis in leaf.axes]
-    if (
-        not whole
-        or (len(whole) == 1 and not operand.is_broadcast(whole[0]))
-        or isinstance(operand.root, Leaf)
-    ):
+    # Gather before element-wise work if that takes one gather: the work is then done on fewer elements.
+    varying = [leaf for leaf in operand.leaves if axis in leaf.axes]
+    is_one = len(varying) == 1 and not operand.is_broadcast(varying[0])
+    if not varying or is_one or isinstance(operand.root, SourceView):
         return Operand(operand.with_leaves(of_leaf).root, shape, operand.dtype)
     return _indexed(operand, axis, indices)
 
 
-def _root(operand: Operand) -> Leaf:
-    assert isinstance(operand.root, Leaf)
-    return operand.root
-
-
 def _indexed(operand: Operand, axis: int, indices: NDArray[Any]) -> Operand:
-    """Axes along which nothing varies stay broadcast."""
+    """`taken`, as a new `Gathered` source. Axes along which nothing varies stay broadcast."""
     varying = {axis, *(i for leaf in operand.leaves for i in leaf.axes)}
     lengths = tuple(n if i in varying else 1 for i, n in enumerate(operand.shape))
-    groups = _with_indices(tuple(Group((n,), (n,)) for n in lengths), axis, indices)
-    source = Gathered(operand.view([Pick(i) for i in range(len(lengths))], lengths), groups)
-    return Operand.of(source).broadcast_to((*operand.shape[:axis], len(indices), *operand.shape[axis + 1 :]))
+    groups = _with_indices(tuple(AxisGroup((n,), (n,)) for n in lengths), axis, indices)
+    source = Gathered((operand.part(g.whole(lengths)),), groups)
+    return Operand.of(source).broadcast_to(with_item(operand.shape, axis, len(indices)))
 
 
-def _with_indices(groups: tuple[Group, ...], number: int, indices: NDArray[Any]) -> tuple[Group, ...]:
+def _with_indices(groups: tuple[AxisGroup, ...], number: int, indices: NDArray[Any]) -> tuple[AxisGroup, ...]:
     old = groups[number]
-    new = Group(
-        old.inner, (len(indices),), Indices(indices if old.indices is None else old.indices.values[indices])
-    )
-    return (*groups[:number], new, *groups[number + 1 :])
+    composed = PackedIndices(indices if old.indices is None else old.indices.values[indices])
+    return with_item(groups, number, AxisGroup(old.inner, (len(indices),), composed))
 
 
-def groups_of(inner: Shape, outer: Shape) -> list[Group]:
+def groups_of(inner: Shape, outer: Shape) -> list[AxisGroup]:
     """The finest groups of a reshape between two shapes with no axis of length 1.
 
     >>> [(x.inner, x.outer) for x in groups_of((2, 3, 4), (2, 12))]
@@ -356,7 +330,7 @@ def groups_of(inner: Shape, outer: Shape) -> list[Group]:
     """
     ends = [{math.prod(shape[:i]): i for i in range(len(shape) + 1)} for shape in (inner, outer)]
     shared = itertools.pairwise(sorted(ends[0].keys() & ends[1].keys()))
-    return [Group(inner[ends[0][a] : ends[0][b]], outer[ends[1][a] : ends[1][b]]) for a, b in shared]
+    return [AxisGroup(inner[ends[0][a] : ends[0][b]], outer[ends[1][a] : ends[1][b]]) for a, b in shared]
 
 
 def reshaped(operand: Operand, shape: Shape) -> Operand:
@@ -365,5 +339,5 @@ def reshaped(operand: Operand, shape: Shape) -> Operand:
     axes = [axis for axis, n in enumerate(shape) if n > 1]
     outer = tuple(shape[axis] for axis in axes)
     if inner.shape != outer and inner.leaves:
-        inner = Operand.of(Gathered(inner, tuple(groups_of(inner.shape, outer))))
+        inner = Operand.of(Gathered((inner,), tuple(groups_of(inner.shape, outer))))
     return inner.view([Pick(axis) for axis in axes], shape)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from daskblas.core.grid import Box
 from daskblas.operands.source import ON_CLIENT
-from daskblas.operands.sources.file import File, Place, slices
+from daskblas.operands.sources.file import File, slices
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,29 +23,17 @@ class Hdf5(File):
     @classmethod
     def of(cls, dataset: Any) -> Hdf5 | None:
         """None unless all its values lie in one file that is open only for reading."""
-        file = dataset.file
-        if (
-            file.mode != "r"
-            or file.driver != "sec2"
-            or dataset.is_virtual
-            or dataset.external
-            or not dataset.name
-        ):
+        file, is_elsewhere = dataset.file, dataset.is_virtual or dataset.external
+        if file.mode != "r" or file.driver != "sec2" or is_elsewhere or not dataset.name or not dataset.ndim:
             return None
-        if not dataset.size or not dataset.ndim or dataset.dtype.kind not in "biufc":
-            return None
-        place = Place.of(file.filename, dataset.name)
-        if place.state is not None and not os.path.samestat(
-            os.fstat(file.id.get_vfd_handle()), os.stat(place.path)
-        ):
-            return None  # another file has taken its name
-        return (
-            None if place.state is None else cls(place, dataset.shape, dataset.dtype, dataset.chunks, dataset)
-        )
+        found = cls.at(file.filename, dataset.name, dataset, dataset.chunks, dataset)
+        # Another file may have taken its name.
+        is_same = found and os.path.samestat(os.fstat(file.id.get_vfd_handle()), os.stat(found.path))
+        return found if is_same else None
 
     def fetch(self, box: Box, out: NDArray[Any]) -> None:
         import h5py
 
         is_open = bool(self.dataset)
-        with nullcontext(self.dataset.file) if is_open else h5py.File(self.place.path, "r") as file:
-            out[...] = file[self.place.name][slices(box)]
+        with nullcontext(self.dataset.file) if is_open else h5py.File(self.path, "r") as file:
+            out[...] = file[self.name][slices(box)]

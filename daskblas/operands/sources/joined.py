@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core import grid as g
@@ -17,7 +16,7 @@ from daskblas.core import units as u
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.layout import Footprint
 from daskblas.core.units import Units
-from daskblas.operands.expression import Operand
+from daskblas.operands.expression import Operand, with_item
 from daskblas.operands.reading import memory_order, read
 from daskblas.operands.source import Inputs, Namer, digest
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
@@ -29,67 +28,54 @@ _Parts = Sequence[tuple[Operand, Grid]]
 
 @dataclass(frozen=True, eq=False)
 class Joined(Derived):
-    """No part is empty, and all have one dtype."""
+    """Its operands are its parts along `axis`. None is empty, and all have one dtype."""
 
-    parts: tuple[Operand, ...]
     axis: int
 
     label = "a concatenation"
-    _SENT = (*Derived._SENT, "dtype", "_edges")
-
-    @cached_property
-    def dtype(self) -> np.dtype[Any]:
-        return self.parts[0].dtype
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return self.parts
-
-    def with_operands(self, operands: Sequence[Operand]) -> Joined:
-        return replace(self, parts=tuple(operands))
+    _SENT = (*Derived._SENT, "_edges")
 
     def describe(self, name_of: Namer) -> list[Any]:
-        return ["joined", [x.describe(name_of) for x in self.parts], self.axis]
+        return ["joined", [x.describe(name_of) for x in self.operands], self.axis]
 
     @cached_property
     def _edges(self) -> g.Edges:
-        return (0, *itertools.accumulate(x.shape[self.axis] for x in self.parts))
+        return (0, *itertools.accumulate(x.shape[self.axis] for x in self.operands))
 
     @cached_property
     def _with_pieces(self) -> _Parts:
-        return [(x, x.pieces) for x in self.parts]
+        return [(x, x.pieces) for x in self.operands]
 
     @property
     def attachment(self) -> _Parts | None:
-        return self._with_pieces if len(self.parts) > _MOST_SENT else None
+        return self._with_pieces if len(self.operands) > _MOST_SENT else None
 
     @cached_property
     def fixed_keys(self) -> tuple[Any, ...] | None:
-        return None if any(x.has_keys for x in self.parts) else super().fixed_keys
+        return None if any(x.has_keys for x in self.operands) else super().fixed_keys
 
     def __getstate__(self) -> dict[str, Any]:
-        sent = {"_with_pieces": self._with_pieces} if self.attachment is None else {"parts": ()}
+        sent = {"_with_pieces": self._with_pieces} if self.attachment is None else {"operands": ()}
         return super().__getstate__() | sent
 
     @cached_property
     def _heaviest(self) -> Operand:
-        return max(self.parts, key=lambda x: (x.main is not None, x.size))
+        return max(self.operands, key=lambda x: (x.main is not None, x.size))
 
     @cached_property
     def order(self) -> Shape:
         return tuple(memory_order(self._heaviest))
 
     @cached_property
-    def units(self) -> tuple[Units, ...]:
-        axes = list(map(Units.of, self._heaviest.pieces))
-        axes[self.axis] = u.joined([Units.of(x.pieces[self.axis]) for x in self.parts])
-        return tuple(axes)
+    def grid(self) -> Grid:
+        along = u.joined([Units.of(x.pieces[self.axis]) for x in self.operands])
+        return with_item(self._heaviest.pieces, self.axis, along.edges)
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
-        """Those that differ only along the axis become one, so that many files are quick to plan."""
+        """Footprints of parts that differ only along `axis` are merged, so many files are quick to plan."""
         kinds: dict[Any, dict[int, Footprint]] = defaultdict(dict)
-        for number, part in enumerate(self.parts):
+        for number, part in enumerate(self.operands):
             seen: Counter[Any] = Counter()
             for f in by_pieces(part):
                 across = tuple(x.signature for i, x in enumerate(f.axes) if i != self.axis)
@@ -100,32 +86,35 @@ class Joined(Derived):
     def _merged(self, found: dict[int, Footprint]) -> Footprint:
         first, axis = next(iter(found.values())), self.axis
         along = [
-            found[i].axes[axis] if i in found else u.unread(x.pieces[axis]) for i, x in enumerate(self.parts)
+            found[i].axes[axis] if i in found else u.unread(x.pieces[axis])
+            for i, x in enumerate(self.operands)
         ]
-        names = sorted({f.source for f in found.values()})
-        return replace(
-            first,
-            source=names[0] if len(names) == 1 else digest(names),
-            axes=(*first.axes[:axis], u.joined(along), *first.axes[axis + 1 :]),
-            buffer_bytes=max(f.buffer_bytes for f in found.values()),
+        names, buffer = (
+            sorted({f.source for f in found.values()}),
+            max(f.buffer_bytes for f in found.values()),
         )
+        name, axes = (
+            names[0] if len(names) == 1 else digest(names),
+            with_item(first.axes, axis, u.joined(along)),
+        )
+        return replace(first, source=name, axes=axes, buffer_bytes=buffer)
 
     @cached_property
     def piece_bytes(self) -> int:
-        return max(reading_bytes(x, 0) for x in self.parts)
+        return max(reading_bytes(x, 0) for x in self.operands)
 
-    def _pieces(self, parts: _Parts, box: Box) -> Iterator[tuple[Operand, Box, list[slice]]]:
+    def _pieces(self, parts: _Parts, box: Box) -> Iterator[tuple[Operand, Box, tuple[slice, ...]]]:
+        """The pieces of the parts under `box`, each with its index in an array that holds `box`."""
         axis = self.axis
         for number, inside, place in g.axis_overlaps(self._edges, box[axis]):
             (part, pieces), span = parts[number], range(inside.start, inside.stop, inside.step)
-            for piece, cuts in g.pieces(pieces, (*box[:axis], span, *box[axis + 1 :])):
-                index = list(cuts)
-                index[axis] = slice(place.start + cuts[axis].start, place.start + cuts[axis].stop)
-                yield part, piece, index
+            for piece, cuts in g.pieces(pieces, with_item(box, axis, span)):
+                shifted = slice(place.start + cuts[axis].start, place.start + cuts[axis].stop)
+                yield part, piece, with_item(cuts, axis, shifted)
 
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
         return ((part, piece) for part, piece, _ in self._pieces(self._with_pieces, box))
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         pieces = self._pieces(self.attached(inputs) or self._with_pieces, box)
-        self.each(lambda x: read(x[0], x[1], out[tuple(x[2])], inputs), pieces, lanes)
+        self.each(lambda x: read(x[0], x[1], out[x[2]], inputs), pieces, lanes)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Shape
 from daskblas.kernels.buffers import recycled
-from daskblas.operands.sources.file import File, Place, slices
+from daskblas.operands.sources.file import File, slices
 
 _PROBES = 16
 _LONGEST_GAP = 4096  # bytes that are quicker to read than to skip
@@ -35,17 +35,15 @@ class Mapped(File):
             root = root.base
         if not isinstance(root.base, mmap.mmap) or root.filename is None or root.mode == "c":
             return None
-        if min(array.strides, default=0) <= 0 or not array.size or array.dtype.kind not in "biufc":
+        if min(array.strides, default=0) <= 0:
             return None
-        offset = root.offset + array.ctypes.data - root.ctypes.data
-        place = Place.of(root.filename, f"at {offset} by {array.strides}")
-        if place.state is None:
+        offset, strides = root.offset + array.ctypes.data - root.ctypes.data, array.strides
+        if (
+            found := cls.at(root.filename, f"at {offset} by {strides}", array, None, offset, strides)
+        ) is None:
             return None
-        # A map does not tell which file it shows, and another may have taken its name.
-        found, probe = (
-            cls(place, array.shape, array.dtype, None, offset, array.strides),
-            np.empty((1,) * array.ndim, array.dtype),
-        )
+        # A map does not tell which file it shows, and another may have taken its name: compare some values.
+        probe = np.empty((1,) * array.ndim, array.dtype)
         for index in np.linspace(0, np.subtract(array.shape, 1), _PROBES, dtype=int):
             with suppress(OSError):
                 found.fetch(box := tuple(range(i, i + 1) for i in index), probe)
@@ -56,7 +54,7 @@ class Mapped(File):
 
     @cached_property
     def order(self) -> Shape:
-        return tuple(sorted(range(len(self.lengths)), key=lambda axis: -self.strides[axis]))
+        return tuple(sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis]))
 
     def fetch(self, box: Box, out: NDArray[Any]) -> None:
         start = self.offset + sum(span.start * stride for span, stride in zip(box, self.strides, strict=True))
@@ -69,7 +67,7 @@ class Mapped(File):
         first = out[g.as_view([0] * outer)]
         is_direct = out.dtype == self.stored and first.flags.c_contiguous and first.nbytes == run
         space = None if is_direct else recycled((run,), np.dtype(np.uint8))
-        with open(self.place.path, "rb") as file:
+        with open(self.path, "rb") as file:
             for index in np.ndindex(out.shape[:outer]):
                 target = out[g.as_view(index)]
                 file.seek(start + sum(i * step for i, step in zip(index, steps, strict=False)))

@@ -5,15 +5,14 @@ from __future__ import annotations
 import os
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.grid import Box
-from daskblas.operands.sources.file import File, Place, slices
+from daskblas.operands.sources.file import File, slices
 
 WRAPPERS = {"NetCDF4ArrayWrapper", "H5NetCDFArrayWrapper", "ScipyArrayWrapper"}
 _MOST_OPEN = 8
@@ -36,16 +35,13 @@ class NetCdf(File):
         path, *_ = getattr(store._manager, "_args", None) or [None]
         if not isinstance(path, str) or not os.path.isabs(path) or store._manager._mode != "r":
             return None
-        place = Place.of(path, f"{getattr(store, '_group', None) or ''}/{wrapper.variable_name}")
-        if place.state is None or 0 in wrapper.shape or wrapper.dtype.kind not in "biufc":
-            return None
-        chunk = None
-        if hasattr(wrapper, "get_array"):
-            with store.lock:
-                variable = wrapper.get_array(needs_lock=False)
-                chunk = variable.chunking() if hasattr(variable, "chunking") else variable.chunks
-        chunk = tuple(map(int, chunk)) if isinstance(chunk, list | tuple) else None
-        return cls(place, tuple(map(int, wrapper.shape)), np.dtype(wrapper.dtype.str), chunk, wrapper)
+        name = f"{getattr(store, '_group', None) or ''}/{wrapper.variable_name}"
+        if (found := cls.at(path, name, wrapper, None, wrapper)) is None or not hasattr(wrapper, "get_array"):
+            return found
+        with store.lock:
+            variable = wrapper.get_array(needs_lock=False)
+            chunk = variable.chunking() if hasattr(variable, "chunking") else variable.chunks
+        return replace(found, chunk=tuple(map(int, chunk))) if isinstance(chunk, list | tuple) else found
 
     def fetch(self, box: Box, out: NDArray[Any]) -> None:
         out[...] = self.wrapper[sys.modules["xarray.core.indexing"].BasicIndexer(slices(box))]

@@ -1,10 +1,10 @@
-"""Reductions along some axes, and the expressions that use them where a region spans those axes."""
+"""Reductions along some axes, such as x.mean(1), and expressions that use them, such as x − x.mean(1)."""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import Any
@@ -16,9 +16,8 @@ from daskblas.core import grid as g
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.layout import SLAB, Footprint
 from daskblas.core.meter import holding
-from daskblas.core.units import Units
-from daskblas.kernels.reductions import Reduction, State
-from daskblas.operands.expression import Apply, Leaf, Node, Operand, Pick, substituted
+from daskblas.kernels.reductions import Reduction
+from daskblas.operands.expression import Apply, Expression, Operand, Pick, SourceView, substituted
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import memory_order, read, slab_shape, values_of
 from daskblas.operands.source import ON_CLIENT, Inputs, Namer, Source
@@ -33,21 +32,11 @@ SHRINKS = 8
 class _Spanning(Derived):
     """A source of which every element needs all of `operand` along `axes`."""
 
-    operand: Operand
     axes: tuple[int, ...]
-    _SENT = (*Derived._SENT, "_pieces")
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.operand,)
 
     @cached_property
     def order(self) -> Shape:
         return tuple(memory_order(self.operand))
-
-    @cached_property
-    def _pieces(self) -> Grid:
-        return self.operand.pieces
 
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
         return [(self.operand, self._widened(box))]
@@ -58,14 +47,15 @@ class _Spanning(Derived):
 
 @dataclass(frozen=True, eq=False)
 class Reduced(_Spanning):
-    """It keeps the reduced axes, with length 1."""
+    """A reduction of `operand`. It keeps the reduced axes, with length 1."""
 
-    operand: Operand
     reduction: Reduction
     by_dask: Operand | None = field(default=None, repr=False, metadata=ON_CLIENT)
     """The same values, as the blocks that Dask would compute."""
     is_repeated: bool = False
     """Whether the expression above uses each of its elements many times."""
+
+    _SENT = (*Derived._SENT, "_pieces")
 
     @property
     def axes(self) -> tuple[int, ...]:  # type: ignore[override]
@@ -81,6 +71,7 @@ class Reduced(_Spanning):
 
     @property
     def is_small(self) -> bool:
+        """Whether it is worth computing once and keeping, rather than again in every task."""
         return self.is_repeated or math.prod(self.operand.shape[axis] for axis in self.axes) >= SHRINKS
 
     @cached_property
@@ -91,15 +82,16 @@ class Reduced(_Spanning):
     def weight(self) -> float:
         return self.nbytes if self.is_small else super().weight
 
-    def with_operands(self, operands: Sequence[Operand]) -> Reduced:
-        return replace(self, operand=operands[0])
-
     def describe(self, name_of: Namer) -> list[Any]:
         return ["reduced", self.operand.describe(name_of), self.reduction.describe()]
 
     @cached_property
-    def units(self) -> tuple[Units, ...]:
-        return tuple(Units.of((0, 1) if i in self.axes else edges) for i, edges in enumerate(self._pieces))
+    def _pieces(self) -> Grid:
+        return self.operand.pieces
+
+    @cached_property
+    def grid(self) -> Grid:
+        return tuple((0, 1) if i in self.axes else edges for i, edges in enumerate(self._pieces))
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
@@ -110,15 +102,12 @@ class Reduced(_Spanning):
         return working_bytes(self.operand, [self.reduction], self._pieces)
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
-        def states(part: Box) -> Iterator[State]:
-            for piece, _ in g.pieces(self._pieces, self._widened(part)):
-                yield self.reduction.partial(values_of(self.operand, piece, inputs))
-
         def fill(pair: tuple[Box, tuple[slice, ...]]) -> None:
-            with holding(g.size_of(pair[0]) * self.reduction.state_bytes):
-                out[g.as_view(pair[1])] = self.reduction.finished(
-                    reduce(self.reduction.merged, states(pair[0]))
-                )
+            (part, place), reduction = pair, self.reduction
+            pieces = g.pieces(self._pieces, self._widened(part))
+            states = (reduction.partial(values_of(self.operand, piece, inputs)) for piece, _ in pieces)
+            with holding(g.size_of(part) * reduction.state_bytes):
+                out[g.as_view(place)] = reduction.finished(reduce(reduction.merged, states))
 
         self.each(fill, g.pieces(self.grid, box), lanes)
 
@@ -140,59 +129,47 @@ def working_bytes(operand: Operand, reductions: Sequence[Reduction], pieces: Gri
 class Spanned(_Spanning):
     """An expression, such as x − x.mean(1), that takes its reductions from the region that it has read."""
 
-    operand: Operand
     axes: tuple[int, ...]
 
     label = "a reduction along an axis that the task spans"
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.operand.dtype
-
-    def with_operands(self, operands: Sequence[Operand]) -> Spanned:
-        return replace(self, operand=operands[0])
 
     def describe(self, name_of: Namer) -> list[Any]:
         return ["spanned", self.operand.describe(name_of)]
 
     @cached_property
-    def _pieces(self) -> Grid:
+    def grid(self) -> Grid:
         return tuple(
             (0, x.edges[-1]) if i in self.axes else x.edges for i, x in enumerate(self.operand.units)
         )
 
     @cached_property
-    def units(self) -> tuple[Units, ...]:
-        return tuple(map(Units.of, self._pieces))
-
-    @cached_property
     def footprints(self) -> Sequence[Footprint]:
         lengths = {axis: self.shape[axis] for axis in self.axes}
-        return [f.spanning(lengths) for f in by_pieces(self.operand, self._pieces)]
+        return [f.spanning(lengths) for f in by_pieces(self.operand, self.grid)]
 
     @cached_property
     def piece_bytes(self) -> int:
-        slab = math.prod(slab_shape(self.operand, g.largest(self._pieces)))
+        slab = math.prod(slab_shape(self.operand, g.largest(self.grid)))
         longer = max(0, slab - SLAB) * layout_of(self.operand, "").temporary_item_bytes
-        return reading_bytes(self.operand, 0, self._pieces) + longer + slab * _REDUCING_BYTES
+        return reading_bytes(self.operand, 0, self.grid) + longer + slab * _REDUCING_BYTES
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         """Plans are chosen so that boxes span the axes. Any other box takes a whole piece of memory more."""
-        for part, place in g.pieces(self._pieces, box):
+        for part, place in g.pieces(self.grid, box):
             if (wide := self._widened(part)) == part:
                 read(self.operand, part, out[g.as_view(place)], inputs, lanes)
                 continue
-            cuts = (
+            cuts = [
                 slice(s.start, s.stop, s.step) if i in self.axes else slice(None) for i, s in enumerate(part)
-            )
+            ]
             with holding(g.size_of(wide) * self.dtype.itemsize):
                 out[g.as_view(place)] = values_of(self.operand, wide, inputs, lanes)[g.as_view(cuts)]
 
 
 def with_repeats_marked(operand: Operand, is_repeated: bool = False) -> Operand:
-    """With `is_repeated` set in the reductions that it broadcasts, or takes again and again by a list."""
+    """Set `is_repeated` in the reductions that `operand` broadcasts, or repeats by a list of indices."""
 
-    def marked(leaf: Leaf) -> Leaf:
+    def marked(leaf: SourceView) -> SourceView:
         source, again = leaf.source, is_repeated or operand.is_broadcast(leaf)
         if isinstance(source, Reduced):
             source, again = replace(source, is_repeated=again), False
@@ -200,14 +177,14 @@ def with_repeats_marked(operand: Operand, is_repeated: bool = False) -> Operand:
             again |= math.prod(source.shape) >= 2 * source.operand.size
         if source.operands:
             source = source.with_operands([with_repeats_marked(x, again) for x in source.operands])
-        return Leaf(source, leaf.picks)
+        return SourceView(source, leaf.picks)
 
     has_short = any(isinstance(source, Reduced) and not source.is_small for source in operand.sources)
     return operand.with_leaves(marked) if has_short else operand
 
 
 def with_spans(operands: Sequence[Operand]) -> list[Operand]:
-    """Wherever an expression reduces what it reads anyway, with a `Spanned` source that reads it once."""
+    """Make a `Spanned` source of each expression that reduces an array which it also reads directly."""
 
     def below(source: Source) -> Source | None:
         if not source.operands or (isinstance(source, Reduced) and source.is_small):
@@ -221,7 +198,8 @@ def with_spans(operands: Sequence[Operand]) -> list[Operand]:
 def _spanned(operand: Operand) -> Operand:
     read_anyway = {leaf for leaf in operand.leaves if not operand.is_broadcast(leaf)}
 
-    def along(leaf: Leaf) -> Node:
+    def along(leaf: SourceView) -> Expression:
+        """A broadcast reduction as a step of the expression, if its input lines up with a direct read."""
         source = leaf.source
         if not (isinstance(source, Reduced) and operand.is_broadcast(leaf)):
             return leaf
@@ -243,4 +221,4 @@ def _spanned(operand: Operand) -> Operand:
         return operand
     found = operand.with_leaves(along)
     axes = sorted({axis for node in found.nodes if isinstance(node, Apply) for axis in node.axes})
-    return Operand.of(Spanned(found, tuple(axes))) if axes else operand
+    return Operand.of(Spanned((found,), tuple(axes))) if axes else operand

@@ -16,7 +16,6 @@ from daskblas.core import grid as g
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.layout import Footprint
 from daskblas.core.meter import holding
-from daskblas.core.units import Units
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
 from daskblas.operands.source import ON_CLIENT, Inputs, Namer
@@ -24,57 +23,44 @@ from daskblas.operands.sources.blocks import checked_block
 from daskblas.operands.sources.derived import Derived, reading_bytes
 
 
-class Script(NamedTuple):
-    """How one block is made: from these blocks of the inputs, by these tasks in turn. The last gives it."""
+class BlockTasks(NamedTuple):
+    """How one block is made: read some blocks of the operands, then run tasks. The last gives the block."""
 
-    reads: Sequence[tuple[Any, int, Shape]]
-    """The key of each, the number of its input, and its index."""
-    tasks: Sequence[tuple[Any, Any]]
+    reads: list[tuple[Any, int, Shape]]
+    """The Dask key of each, the number of its operand, and its index there."""
+    tasks: list[tuple[Any, Any]]
+    """Keys and their tasks, each after those that it needs."""
 
 
 @dataclass(frozen=True, eq=False)
 class Replayed(Derived):
-    """All its tasks are pure, and `recipe` is their digest. `grids` cuts each of `inputs` into its blocks."""
+    """All its tasks are pure, and `recipe` is their digest.
 
+    `grids` cuts each of `operands` into Dask's blocks, as `blocks` does for this array. Some may be empty.
+    """
+
+    grids: tuple[Grid, ...]
     name: str
     recipe: str
     blocks: Grid
-    dtype: np.dtype[Any]
-    inputs: tuple[Operand, ...]
-    grids: tuple[Grid, ...]
-    scripts: Mapping[Shape, Script] = field(repr=False, metadata=ON_CLIENT)
+    dtype: np.dtype[Any] = field()
+    by_block: Mapping[Shape, BlockTasks] = field(repr=False, metadata=ON_CLIENT)
 
     @property
     def label(self) -> str:
         return f"Dask's {self.name}"
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return self.inputs
-
-    def with_operands(self, operands: Sequence[Operand]) -> Replayed:
-        return replace(self, inputs=tuple(operands))
-
     def describe(self, name_of: Namer) -> list[Any]:
-        return [
-            "replayed",
-            self.recipe,
-            self.blocks,
-            self.dtype.str,
-            [x.describe(name_of) for x in self.inputs],
-        ]
+        operands = [x.describe(name_of) for x in self.operands]
+        return ["replayed", self.recipe, self.blocks, self.dtype.str, operands]
 
     @property
     def attachment(self) -> Any:
-        return self.scripts
+        return self.by_block
 
     @cached_property
-    def units(self) -> tuple[Units, ...]:
-        return tuple(map(Units.of, self.blocks))
-
-    @cached_property
-    def order(self) -> Shape:
-        return tuple(range(len(self.blocks)))
+    def grid(self) -> Grid:
+        return _without_empty(self.blocks)
 
     @property
     def fetched_size(self) -> int:
@@ -87,10 +73,10 @@ class Replayed(Derived):
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
         """What the blocks read is taken to be spread evenly over them."""
-        reads = Counter(number for script in self.scripts.values() for _, number, _ in script.reads)
+        reads = Counter(number for x in self.by_block.values() for _, number, _ in x.reads)
         found = [Footprint(self.token, self.units, self.dtype.itemsize, requests=0, computed=True)]
-        for number, (operand, grid) in enumerate(zip(self.inputs, self.grids, strict=True)):
-            times, cuts = reads[number] / g.count(grid), tuple(tuple(dict.fromkeys(edges)) for edges in grid)
+        for number, (operand, grid) in enumerate(zip(self.operands, self.grids, strict=True)):
+            times, cuts = reads[number] / g.count(grid), _without_empty(grid)
             for f in operand.footprints:
                 units, volume, _ = f.reach(range(len(cuts)), cuts)
                 item = times * volume * f.item_bytes / math.prod(self.shape)
@@ -101,35 +87,35 @@ class Replayed(Derived):
     @cached_property
     def piece_bytes(self) -> int:
         """Twice the inputs and the block, for what the tasks make on their way."""
-        sizes = [
-            math.prod(g.largest(grid)) * x.dtype.itemsize
-            for x, grid in zip(self.inputs, self.grids, strict=True)
-        ]
-        given = max(sum(sizes[number] for _, number, _ in script.reads) for script in self.scripts.values())
-        reading = max(
-            (reading_bytes(x, 0, grid) for x, grid in zip(self.inputs, self.grids, strict=True)), default=0
-        )
+        pairs = list(zip(self.operands, self.grids, strict=True))
+        sizes = [math.prod(g.largest(grid)) * x.dtype.itemsize for x, grid in pairs]
+        given = max(sum(sizes[number] for _, number, _ in x.reads) for x in self.by_block.values())
+        reading = max((reading_bytes(x, 0, grid) for x, grid in pairs), default=0)
         return 2 * (given + self.fetched_size * self.dtype.itemsize) + reading
 
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
         for index, _, _ in g.overlaps(self.blocks, box):
-            for _, number, block in self.scripts[index].reads:
-                yield self.inputs[number], g.part(self.grids[number], block)
+            for _, number, block in self.by_block[index].reads:
+                yield self.operands[number], g.part(self.grids[number], block)
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
-        scripts = self.attached(inputs)
+        by_block = self.attached(inputs)
 
         def fill(overlap: g.Overlap) -> None:
             (index, inside, place), values = overlap, {}
             with holding(self.piece_bytes):
-                for key, number, block in scripts[index].reads:
-                    operand, part = self.inputs[number], g.part(self.grids[number], block)
+                for key, number, block in by_block[index].reads:
+                    operand, part = self.operands[number], g.part(self.grids[number], block)
                     values[key] = np.empty(g.shape_of(part), operand.dtype)
                     if values[key].size:
                         read(operand, part, values[key], inputs)
-                for key, task in scripts[index].tasks:
+                for key, task in by_block[index].tasks:
                     values[key] = task(values)
                 shape = g.shape_of(g.part(self.blocks, index))
                 out[g.as_view(place)] = checked_block(values[key], key, self.dtype, shape)[g.as_view(inside)]
 
         self.each(fill, g.overlaps(self.blocks, box), lanes)
+
+
+def _without_empty(grid: Grid) -> Grid:
+    return tuple(tuple(dict.fromkeys(edges)) for edges in grid)

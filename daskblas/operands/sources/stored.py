@@ -23,6 +23,8 @@ from daskblas.storage.reader import StoredArray
 
 @dataclass(frozen=True, eq=False)
 class Stored(Source):
+    """Its stamp comes from the ETags or modification times of the objects that are read."""
+
     array: StoredArray
 
     @property
@@ -85,7 +87,7 @@ class Stored(Source):
         return self._digest(found, array.encoding.layout, array.run)
 
     def stamp_of_all(self) -> str | None:
-        """What the first release's fingerprints knew it by."""
+        """A stamp over all its objects, as the fingerprints of release 0.1.0 have it."""
         with suppress(AccessError):
             return self._digest(self.array.folder.listing()) if self.has_stamp else None
         return None

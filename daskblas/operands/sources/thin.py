@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core import grid as g
-from daskblas.core.grid import Box, Grid, Shape
+from daskblas.core.grid import Box, Grid
 from daskblas.core.layout import Footprint
-from daskblas.core.units import Units
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.reading import values_of
 from daskblas.operands.source import Inputs, Namer
@@ -29,56 +29,41 @@ def thin_product(a: Operand, b: Operand, dtype: np.dtype[Any]) -> Operand | None
     if len(a.shape) != 2 or len(b.shape) != 2 or dtype.char not in "fdFD":
         return None
     (m, depth), (n, _) = a.shape, b.shape
-    return Operand.of(Thin(a, b, dtype)) if 0 < depth <= min(_DEEPEST, min(m, n) // 4) else None
+    return Operand.of(Thin((a, b), dtype)) if 0 < depth <= min(_DEEPEST, min(m, n) // 4) else None
 
 
 @dataclass(frozen=True, eq=False)
 class Thin(Derived):
-    a: Operand
-    b: Operand
-    dtype: np.dtype[Any]
+    """a·bᵀ for its two operands a and b."""
+
+    dtype: np.dtype[Any] = field()
 
     label = "a thin product"
-
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return self.a, self.b
-
-    def with_operands(self, operands: Sequence[Operand]) -> Thin:
-        return replace(self, a=operands[0], b=operands[1])
+    fetched_size = 0
 
     def describe(self, name_of: Namer) -> list[Any]:
-        return ["thin", self.a.describe(name_of), self.b.describe(name_of), self.dtype.str]
-
-    @property
-    def order(self) -> Shape:
-        return 0, 1
-
-    @property
-    def fetched_size(self) -> int:
-        return 0
+        return ["thin", *(x.describe(name_of) for x in self.operands), self.dtype.str]
 
     @cached_property
-    def units(self) -> tuple[Units, ...]:
-        return tuple(Units.of(g.refine(x.pieces[:1], _LONGEST_PIECE)[0]) for x in self.operands)
-
-    def _pieces_of(self, side: int) -> Grid:
-        return self.grid[side], (0, self.a.shape[1])
+    def grid(self) -> Grid:
+        return tuple(g.refine(x.pieces[:1], _LONGEST_PIECE)[0] for x in self.operands)
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
-        shape, pieces, found = (*self.shape, self.a.shape[1]), (*self.grid, (0, self.a.shape[1])), []
+        """Those of each factor broadcast to (rows, columns, depth), with the depth then summed away."""
+        pieces, found = (*self.grid, (0, self.operand.shape[1])), []
         for side, operand in enumerate(self.operands):
-            for f in by_pieces(operand.view([Pick(side), Pick(2)], shape), pieces):
+            for f in by_pieces(operand.view([Pick(side), Pick(2)], g.lengths(pieces)), pieces):
                 [count], [length] = f.axes[2].along(pieces[2])
-                found.append(
-                    replace(f, axes=f.axes[:2], item_bytes=f.item_bytes * length, requests=f.requests * count)
-                )
+                item, requests = f.item_bytes * length, f.requests * count
+                found.append(replace(f, axes=f.axes[:2], item_bytes=item, requests=requests))
         return found
 
     @cached_property
     def piece_bytes(self) -> int:
-        factors = sum(reading_bytes(x, 3, self._pieces_of(side)) for side, x in enumerate(self.operands))
+        factors = sum(
+            reading_bytes(x, 3, (self.grid[i], (0, x.shape[1]))) for i, x in enumerate(self.operands)
+        )
         return factors + math.prod(g.largest(self.grid)) * self.dtype.itemsize
 
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
@@ -86,8 +71,6 @@ class Thin(Derived):
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         for piece, place in g.pieces(self.grid, box):
-            a, b = (
-                values_of(x, part, inputs, lanes).astype(self.dtype, copy=False)
-                for x, part in self.below(piece)
-            )
+            factors = (values_of(x, part, inputs, lanes) for x, part in self.below(piece))
+            a, b = map(methodcaller("astype", self.dtype, copy=False), factors)
             np.matmul(a, b.T, out=out[place])

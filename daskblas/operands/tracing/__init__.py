@@ -1,4 +1,6 @@
-"""From a dask array to an operand, by reading its layers.
+"""Tracing: turning a dask array into an operand by reading the layers of its graph.
 
-These are Dask's internals. Whatever is not recognised with certainty stays `Blocks`, which is always right.
+`tracer` walks down the graph, and asks a *rule* what each layer does. A rule is a function from a
+`GraphArray` to an operand, or to None if it is not certain. The array then stays `Blocks`, which Dask
+computes, and which is always right. `surface` and `deep` are the two sets of rules.
 """

@@ -10,11 +10,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from dask.array.chunk import astype
-from dask.array.core import _enforce_dtype
 
+from daskblas._compat.dask import ASTYPE, ENFORCE_DTYPE, is_function
 from daskblas.core.grid import Shape
-from daskblas.operands.expression import CONJUGATE, Apply, Operand, Scalar
+from daskblas.operands.expression import CAST, CONJUGATE, Apply, Operand, Scalar
 
 _BINARY = "add sub mul truediv floordiv mod pow and_ or_ xor lshift rshift lt le gt ge eq ne"
 _UNARY = "neg pos abs invert inv"
@@ -23,7 +22,6 @@ _UNARY = "neg pos abs invert inv"
 _KNOWN: dict[Any, tuple[str, int, set[str]]] = {
     **{getattr(operator, name): (f"operator.{name}", 2, set()) for name in _BINARY.split()},
     **{getattr(operator, name): (f"operator.{name}", 1, set()) for name in _UNARY.split()},
-    astype: ("astype", 1, {"astype_dtype", "casting", "copy", "order"}),
     np.where: ("numpy.where", 3, set()),
     np.clip: ("numpy.clip", 3, set()),
     np.real: ("numpy.real", 1, set()),
@@ -54,11 +52,15 @@ def keyword_text(value: Any) -> str | None:
 
 
 def labelled(name: str, keywords: Mapping[str, Any]) -> str | None:
+    """The label of a call, as fingerprints hash it; None if a keyword has no lasting form."""
     texts = {key: keyword_text(value) for key, value in sorted(keywords.items())}
     return None if None in texts.values() else " ".join([name, *(f"{k}={v}" for k, v in texts.items())])
 
 
-def _entry(function: Any) -> tuple[str, int, set[str]] | None:
+def allowed(function: Any) -> tuple[str, int, set[str]] | None:
+    """Its entry in the allow-list, which also holds Dask's cast and the ufuncs of NumPy and SciPy."""
+    if is_function(function, ASTYPE):
+        return "astype", 1, {"astype_dtype", "casting", "copy", "order"}
     known = next((entry for candidate, entry in _KNOWN.items() if candidate is function), None)
     if isinstance(function, np.ufunc) and function.nout == 1 and function.signature is None:
         # Those made by `frompyfunc` run any Python code, so a ufunc must be found under its name.
@@ -69,17 +71,13 @@ def _entry(function: Any) -> tuple[str, int, set[str]] | None:
     return known
 
 
-def is_known(function: Any) -> bool:
-    return _entry(function) is not None
-
-
 def label_of(function: Any, arity: int, keywords: Mapping[str, Any]) -> str | None:
     """The label of an allowed call, or None."""
-    if function is _enforce_dtype:
+    if is_function(function, ENFORCE_DTYPE):
         rest = dict(keywords)
         inner = label_of(rest.pop("enforce_dtype_function", None), arity, {})
         return inner and (labelled(inner, rest) if rest.keys() == {"enforce_dtype"} else None)
-    known = _entry(function)
+    known = allowed(function)
     if known is None or known[1] != arity or not keywords.keys() <= known[2]:
         return None
     return labelled(known[0], keywords)
@@ -102,3 +100,12 @@ def applied(
         arg.broadcast_to(shape).root if isinstance(arg, Operand) else Scalar.of(arg) for arg in args
     )
     return Operand(Apply(label, nodes, dtype, function), shape, dtype)
+
+
+def astype(operand: Operand, dtype: np.dtype[Any]) -> Operand | None:
+    """A cast with the same label as Dask's."""
+    return applied(CAST + dtype.str, operator.methodcaller("astype", dtype), {}, [operand], operand.shape)
+
+
+def cast(operand: Operand, dtype: np.dtype[Any]) -> Operand | None:
+    return operand if operand.dtype == dtype else astype(operand, dtype)

@@ -1,27 +1,28 @@
-"""Finding, for each block of an array, the tasks of Dask's that make it, if all are known to be pure."""
+"""The rule of last resort: if the Dask tasks that make each block are all pure, any task may run them."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 import operator
-from collections.abc import Callable
 from functools import partial
 from types import FunctionType
 from typing import Any
 
 import numpy as np
-from dask._task_spec import convert_legacy_graph
 from dask.task_spec import Alias, DataNode, Task, TaskRef
-from dask.utils import key_split
 
+from daskblas._compat.dask import short_name
+from daskblas._compat.tasks import CONVERT_LEGACY_GRAPH
 from daskblas.core import grid as g
-from daskblas.operands.expression import Operand, Scalar
+from daskblas.operands.expression import Operand, Scalar, SourceView
+from daskblas.operands.results import recipe_in
 from daskblas.operands.source import digest
+from daskblas.operands.sources.blocks import layer_of
 from daskblas.operands.sources.reduced import SHRINKS
-from daskblas.operands.sources.replayed import Replayed, Script
-from daskblas.operands.tracing.functions import is_known
-from daskblas.operands.tracing.moves import function_name
+from daskblas.operands.sources.replayed import BlockTasks, Replayed
+from daskblas.operands.tracing.functions import allowed
+from daskblas.operands.tracing.tracer import GraphArray, Traced, function_name, is_literal
 
 _MOST_TASKS = 256  # for one block
 _MOST_GROWTH = 9  # of what the blocks read over what their inputs hold; a block has eight neighbours
@@ -47,7 +48,10 @@ class _UnknownError(Exception):
 
 
 class _Describer:
-    """Gives tasks a form that is the same in every process, in which a key stands for what makes it."""
+    """Describes tasks as JSON that is the same in every process, or raises `_UnknownError`.
+
+    A key is described by its entry in `names`. Stored fingerprints hash these descriptions.
+    """
 
     def __init__(self) -> None:
         self.names: dict[Any, Any] = {}
@@ -71,11 +75,9 @@ class _Describer:
         if kind is np.ndarray or isinstance(item, np.generic):
             if item.dtype.hasobject:
                 raise _UnknownError
-            return (
-                [item.shape, hashlib.sha256(item.tobytes()).hexdigest(), item.dtype.str]
-                if item.ndim
-                else Scalar.of(item).text
-            )
+            if not item.ndim:
+                return Scalar.of(item).text
+            return [item.shape, hashlib.sha256(item.tobytes()).hexdigest(), item.dtype.str]
         if kind is np.random.SeedSequence:
             # A release of NumPy may change what a generator draws.
             return [self(item.entropy), self(item.spawn_key), item.pool_size, np.__version__.split(".")[:2]]
@@ -111,73 +113,82 @@ class _Describer:
                 and not short.startswith(_IMPURE)
                 and not getattr(item, "__closure__", None)
             )
-            if is_dasks or item in _PURE or is_known(item):
+            if is_dasks or item in _PURE or allowed(item):
                 self.multiplies |= short in _PRODUCTS
                 return short
         raise _UnknownError
 
 
-def replayed(
-    layers: Any,
-    dependencies: Any,
-    name: str,
-    grid: g.Grid,
-    dtype: np.dtype[Any],
-    known: Callable[[str], tuple[Operand, g.Grid] | None],
-) -> Replayed | None:
-    """The array `name`, from the nearest arrays below it that are `known`; None unless safe and cheap.
+def replayed(x: GraphArray) -> Operand | None:
+    """`x` from the nearest trusted arrays below it; None unless that is safe and cheap.
 
     The layers between need not hold arrays: those of a reduction hold its partial results.
     """
-    own, inputs, describe = [name], dict[str, tuple[Operand, g.Grid]](), _Describer()
-    for current in own:
-        if current not in layers or not describe.may_be_pure(layers[current]):
+    layers, inputs, describe = [x.name], dict[str, Traced](), _Describer()
+    for name in layers:
+        if name not in x.graph.layers or not describe.may_be_pure(layer_of(x.graph, name)):
             return None
-        for below in dependencies[current] - {*own, *inputs}:
-            if (found := known(below)) is not None:
+        for below in x.graph.dependencies[name] - {*layers, *inputs}:
+            if (found := x.input(below)) and _is_trusted(found, layer_of(x.graph, below)):
                 inputs[below] = found
-            elif len(own) < _MOST_TASKS:
-                own.append(below)
+            elif len(layers) < _MOST_TASKS:
+                layers.append(below)
             else:
                 return None
-    given = {(x, *i): x for x, (_, cuts) in inputs.items() for i in g.indices(cuts)}
-    tasks = {key: task for x in own for key, task in layers[x].items()}
-    tasks = convert_legacy_graph(tasks, tasks.keys() | given.keys())
+    if (convert := CONVERT_LEGACY_GRAPH.value) is None:
+        return None
+    given = {(name, *index) for name, cuts, _ in inputs.values() for index in g.indices(cuts)}
+    tasks = {key: task for name in layers for key, task in layer_of(x.graph, name).items()}
+    tasks = convert(tasks, tasks.keys() | given)
     numbers: dict[str, int] = {}
-    scripts: dict[g.Shape, Script] = {}
 
-    def visit(key: Any, script: Any, seen: set[Any]) -> None:
+    def visit(key: Any, block: BlockTasks, seen: set[Any]) -> BlockTasks:
         seen.add(key)
         if len(seen) > _MOST_TASKS or not (key in given or key in tasks):
             raise _UnknownError
         if key in given:
-            number, index = numbers.setdefault(given[key], len(numbers)), tuple(map(int, key[1:]))
-            describe.names[key] = number, index
-            script.reads.append((key, number, index))
-            return
+            describe.names[key] = numbers.setdefault(key[0], len(numbers)), tuple(map(int, key[1:]))
+            block.reads.append((key, *describe.names[key]))
+            return block
         for below in _references(tasks[key]):
             if below not in seen:
-                visit(below, script, seen)
+                visit(below, block, seen)
         if key not in describe.names:
             describe.names[key] = digest(describe(tasks[key]))
-        script.tasks.append((key, tasks[key]))
+        block.tasks.append((key, tasks[key]))
+        return block
 
     try:
-        for index in g.indices(grid):
-            visit((name, *index), scripts.setdefault(index, Script([], [])), set())
+        blocks = {index: visit((x.name, *index), BlockTasks([], []), set()) for index in g.indices(x.grid)}
     except _UnknownError:
         return None
-    operands, grids = tuple(inputs[x][0] for x in numbers), tuple(inputs[x][1] for x in numbers)
-    size, held = math.prod(edges[-1] for edges in grid), sum(x.size for x in operands)
-    read = sum(g.size_of(g.part(grids[n], i)) for script in scripts.values() for _, n, i in script.reads)
-    if (
-        read >= SHRINKS * size
-        or read > max(_MOST_GROWTH * held, size)
-        or (describe.multiplies and SHRINKS * held > size)
-    ):
+    operands, grids = tuple(inputs[n].operand for n in numbers), tuple(inputs[n].grid for n in numbers)
+    size, held = math.prod(x.shape), sum(operand.size for operand in operands)
+    read = sum(g.size_of(g.part(grids[n], i)) for block in blocks.values() for _, n, i in block.reads)
+    is_costly_product = describe.multiplies and SHRINKS * held > size
+    if read >= SHRINKS * size or read > max(_MOST_GROWTH * held, size) or is_costly_product:
         return None
-    recipe = digest([describe.names[name, *index] for index in scripts])
-    return Replayed(key_split(name), recipe, grid, dtype, operands, grids, scripts)
+    recipe = digest([describe.names[x.name, *index] for index in blocks])
+    return Operand.of(Replayed(operands, grids, short_name(x.name), recipe, x.grid, x.dtype, blocks))
+
+
+def _is_trusted(array: Traced, layer: Any) -> bool:
+    """Whether its blocks are certain to have the shapes that it claims, as Dask's intermediates are not."""
+    name, grid, operand = array
+    if is_literal(layer):
+        return all(np.shape(layer[name, *i]) == g.shape_of(g.part(grid, i)) for i in g.indices(grid))
+    return not (any(isinstance(leaf.source, Replayed) for leaf in operand.leaves) or _is_opaque(operand))
+
+
+def _is_opaque(operand: Operand) -> bool:
+    """Whether part of it is computed by Dask, with functions of which nothing is known."""
+    return any(x.lazy and x.graph is not None and recipe_in(x.graph, x.token) is None for x in operand.blocks)
+
+
+def may_misreport(operand: Operand) -> bool:
+    """Whether its blocks may have other shapes than it claims, as those that Dask makes only to reduce do."""
+    root = operand.root
+    return _is_opaque(operand) or (isinstance(root, SourceView) and isinstance(root.source, Replayed))
 
 
 def _references(item: Any) -> list[Any]:

@@ -1,40 +1,34 @@
-"""Recovering a basic index, such as x[3:, ::2, None], from the per-block tasks that Dask made of it."""
+"""The rule for a basic index, such as x[3:, ::2, None], of which Dask has made a task for each block."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
-from dask.array.chunk import getitem
 from dask.task_spec import Alias, Task, TaskRef
 
-from daskblas.core.grid import Grid
-from daskblas.operands.expression import Pick
+from daskblas._compat.dask import GETITEM, is_function
+from daskblas.core.grid import count, part
+from daskblas.operands.expression import Operand, Pick
+from daskblas.operands.tracing.tracer import GraphArray, Traced
 
 
-def recover_slice(
-    layer: Mapping[Any, Any], name: str, grid: Grid, source: str, source_grid: Grid
-) -> list[Pick] | None:
-    """A pick for each axis of `source`, or None if `layer` is not a basic slice of it."""
-    counts = [len(edges) - 1 for edges in grid]
-    if len(layer) != math.prod(counts):
-        return None
+def sliced(x: GraphArray, below: Traced) -> Operand | None:
+    picks = slice_picks(x, below)
+    return None if picks is None else below.operand.view(picks, x.shape)
 
-    def taken(axis: int, position: int) -> list[Any] | None:
-        block = [position if other == axis else 0 for other in range(len(grid))]
-        return _taken(layer.get((name, *block)), source, source_grid)
 
-    first = taken(0, 0)
-    if first is None or sum(not isinstance(item, int) for item in first) != len(grid):
+def slice_picks(x: GraphArray, below: Traced) -> list[Pick] | None:
+    """A pick for each axis of `below`, or None if `x` is not a basic slice of it."""
+    first = _global_index(x.first_task, below) if len(x.layer) == count(x.grid) else None
+    if first is None or sum(not isinstance(item, int) for item in first) != len(x.grid):
         return None
     picks, axis = [], 0
     for place, item in enumerate(first):
         if isinstance(item, range):
-            pieces = [taken(axis, position) for position in range(counts[axis])]
-            span = _joined([piece and piece[place] for piece in pieces])
-            if span is None or len(span) != grid[axis][-1]:
+            indices = (_global_index(task, below) for task in x.tasks_along(axis))
+            span = _joined([index and index[place] for index in indices])
+            if span is None or len(span) != x.shape[axis]:
                 return None
             picks.append(Pick(axis, span.start, span.step))
         elif item is not None:
@@ -43,21 +37,21 @@ def recover_slice(
     return picks
 
 
-def _taken(task: Any, source: str, grid: Grid) -> list[Any] | None:
-    """The task's index in the whole source's terms: a range, an integer or None (a new axis) each."""
+def _global_index(task: Any, below: Traced) -> list[Any] | None:
+    """What the task takes from one block, as an index into all of `below`: ranges, integers and Nones."""
     if isinstance(task, Alias):
-        key, index = task.target, (slice(None),) * len(grid)
-    elif isinstance(task, Task) and task.func is getitem and isinstance(task.args[0], TaskRef):
+        key, index = task.target, (slice(None),) * len(below.grid)
+    elif isinstance(task, Task) and is_function(task.func, GETITEM) and isinstance(task.args[0], TaskRef):
         key, index = task.args[0].key, task.args[1]
     else:
         return None
-    if not isinstance(key, tuple) or key[0] != source or not isinstance(index, tuple):
+    if not isinstance(key, tuple) or key[0] != below.name or not isinstance(index, tuple):
         return None
     if not all(item is None or isinstance(item, slice | Integral) for item in index):
         return None
-    if not sum(item is not None for item in index) == len(key) - 1 == len(grid):
+    if not sum(item is not None for item in index) == len(key) - 1 == len(below.grid):
         return None
-    spans = iter(range(edges[i], edges[i + 1]) for edges, i in zip(grid, key[1:], strict=True))
+    spans = iter(part(below.grid, key[1:]))
     return [None if item is None else next(spans)[item] for item in index]
 
 
