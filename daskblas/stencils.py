@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from daskblas.algorithms.poisson.checkpoints import Checkpoints
-from daskblas.algorithms.poisson.iteration import PoissonResult, Stopping, solve
-from daskblas.algorithms.stencil.graph import Steps
+from daskblas.algorithms.poisson.iteration import PoissonResult, solve
+from daskblas.algorithms.poisson.plan import plan_poisson
+from daskblas.algorithms.stencil.graph import StencilResult
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine, refuse_asynchronous
 from daskblas.core.machine import Machine
@@ -40,21 +41,52 @@ def jacobi(
     omega: float = 1.0,
     fixed: Any = None,
 ) -> da.Array:
-    """Replace each cell of `u` with the mean of its 2·ndim neighbours, `steps` times.
+    """Replace each cell of a grid with the mean of its 2·ndim neighbours, `steps` times.
+
+    With one spacing h, a step is u ← u + omega · ((Σ neighbours + h²·source) / (2·ndim) − u). Many steps are
+    taken for each read of the grid.
 
     Parameters
     ----------
-    u : a real grid of 1, 2 or 3 dimensions. float32 and float64 are kept; integers become float64.
-    source : f, to relax −∇²u = f: a number, or an array that broadcasts to `u`.
-    spacing : the distance between cells, for all axes or for each.
-    boundary : for all axes, for each, or by axis in a dict: "fixed" (the outermost cells keep their value),
-        "periodic", or "reflect" (zero flux: the edge cell repeats).
-    omega : each step goes this part of the way to the mean. Above 1 the steps can diverge.
-    fixed : booleans that broadcast to `u`; the cells that are true keep their value.
+    u : array_like, shape (n,), (n, m) or (n, m, k)
+        A real grid. float32 and float64 are kept, float16 becomes float32, and integers and booleans become
+        float64.
+    steps : int
+        The number of steps, 0 or more.
+    source : float or array_like, optional
+        f, to relax −∇²u = f: a number, or a real array that broadcasts to `u`.
+    spacing : float or sequence of float, default 1.0
+        The distance h between cells: one number, or one for each axis.
+    boundary : str, sequence of str, or dict, default "fixed"
+        What lies beyond the ends: one kind, one for each axis, or a dict such as ``{0: "periodic"}``, whose
+        other axes are fixed. With "fixed", the cells within one radius of the ends keep their value. With
+        "periodic", the first cell follows the last. With "reflect", nothing flows out: the edge cell repeats.
+    omega : float, default 1.0
+        The damping: each step goes this part of the way to the mean. Above 1 the steps can diverge.
+    fixed : array_like of bool, optional
+        A mask that broadcasts to `u`. The cells that are true keep their value.
 
-    The result is lazy, has the chunks of `u`, and is that of single steps whatever the chunks and the budget.
+    Returns
+    -------
+    dask.array.Array, with the shape and the chunks of `u`
+        The grid after the steps, lazily. Its values are those of single steps, bit for bit, for every
+        chunking, budget and cluster.
 
-    >>> jacobi(np.array([0, 0, 0, 0, 8]), 2).compute()
+    Raises
+    ------
+    ShapeError
+        If `u` does not have 1, 2 or 3 dimensions of known length, or another argument does not fit its shape.
+    DtypeError
+        If `u` or `source` is not real, or `fixed` is not boolean.
+    UsageError
+        If `steps`, `spacing`, `boundary` or `omega` has a value that is not allowed.
+    BudgetError
+        If no tile fits the memory of a task.
+
+    Examples
+    --------
+    >>> import daskblas
+    >>> daskblas.jacobi([0, 0, 0, 0, 8], 2).compute()
     array([0., 0., 2., 4., 8.])
     """
     machine = current_machine()
@@ -66,12 +98,46 @@ def jacobi(
 
 @with_budget_advice
 def stencil(u: Any, weights: ArrayLike, steps: int, *, boundary: Boundaries = "fixed") -> da.Array:
-    """Correlate `u` with constant `weights`, as `scipy.ndimage.correlate` does, `steps` times.
+    """Correlate a grid with constant weights, as `scipy.ndimage.correlate` does, `steps` times.
 
-    `weights` has as many dimensions as `u`; along an axis of length n its centre and its radius are n // 2.
-    A "fixed" boundary keeps the cells within one radius of the ends. The rest is as in `jacobi`.
+    Many steps are taken for each read of the grid.
 
-    >>> stencil(np.array([1, 0, 0, 0]), [1, 0, 0], 2, boundary="periodic").compute()
+    Parameters
+    ----------
+    u : array_like, shape (n,), (n, m) or (n, m, k)
+        A real grid. float32 and float64 are kept, float16 becomes float32, and integers and booleans become
+        float64.
+    weights : array_like
+        Finite real numbers, with as many dimensions as `u`. Along an axis of length w, the centre and the
+        radius are w // 2.
+    steps : int
+        The number of steps, 0 or more.
+    boundary : str, sequence of str, or dict, default "fixed"
+        What lies beyond the ends: one kind, one for each axis, or a dict such as ``{0: "periodic"}``, whose
+        other axes are fixed. With "fixed", the cells within one radius of the ends keep their value. With
+        "periodic", the first cell follows the last. With "reflect", nothing flows out: the edge cell repeats.
+
+    Returns
+    -------
+    dask.array.Array, with the shape and the chunks of `u`
+        The grid after the steps, lazily. Its values are those of single steps, bit for bit, for every
+        chunking, budget and cluster.
+
+    Raises
+    ------
+    ShapeError
+        If `u` does not have 1, 2 or 3 dimensions of known length, or `weights` or `boundary` has others.
+    DtypeError
+        If `u` or `weights` is not real.
+    UsageError
+        If `weights` is not finite, or `steps` or `boundary` has a value that is not allowed.
+    BudgetError
+        If no tile fits the memory of a task.
+
+    Examples
+    --------
+    >>> import daskblas
+    >>> daskblas.stencil([1, 0, 0, 0], [1, 0, 0], 2, boundary="periodic").compute()
     array([0., 0., 1., 0.])
     """
     machine = current_machine()
@@ -85,7 +151,9 @@ def stencil(u: Any, weights: ArrayLike, steps: int, *, boundary: Boundaries = "f
         offsets=tuple(tuple(i - r for i, r in zip(tap, radius, strict=True)) for tap in taps),
         weights=tuple(float(table[tap]) for tap in taps),
     )
-    return lazy_result(Steps(rule, _count(steps, "steps"), (operand,)), "stencil", grid.chunks, machine)
+    return lazy_result(
+        StencilResult(rule, _count(steps, "steps"), (operand,)), "stencil", grid.chunks, machine
+    )
 
 
 def solve_poisson(
@@ -105,40 +173,78 @@ def solve_poisson(
 ) -> PoissonResult:
     """Solve −∇²x = `source` now, by Jacobi steps with Chebyshev acceleration.
 
-    `u` is the first guess and holds the values of the fixed cells; `spacing`, `boundary` and `fixed` are as
-    in `jacobi`.
+    A grid of side n takes about n · ln(2 / rtol) / π steps. They are taken in rounds, each of which ends in a
+    stored state, so a cluster needs a ``daskblas.scratch`` that the client and all workers see.
 
     Parameters
     ----------
-    rtol : stop once the 2-norm of the residual is at most this times that of `u`.
-    maxiter : the most steps. By default, several times what the grid and `rtol` should need.
-    check_every : the steps between two tests of convergence; by default from 32 to 500, by the grid's size.
-    callback : called with the steps so far and the residual's norm at each test.
-    checkpoint : a folder or URL, opened with `storage_options`, that receives the state at each test. The
-        same call goes on from there, also with another `rtol` or `maxiter`. That of another problem raises
-        `OutputExistsError`, unless `overwrite=True`, which always starts anew.
+    u : array_like, shape (n,), (n, m) or (n, m, k)
+        The first guess, which also holds the values of the fixed cells. Its dtype is treated as in `jacobi`.
+    source : float or array_like, optional
+        A number, or a real array that broadcasts to `u`; by default 0. With no fixed cell, there is a
+        solution only if it sums to zero, and that solution has the mean of `u`.
+    rtol : float, default 1e-5
+        Stop once the 2-norm of the residual is at most this times that of the first guess.
+    maxiter : int, optional
+        The most steps. By default, several times what the grid and `rtol` should need.
+    spacing : float or sequence of float, default 1.0
+        The distance h between cells: one number, or one for each axis.
+    boundary : str, sequence of str, or dict, default "fixed"
+        "fixed", "periodic" or "reflect", as in `jacobi`.
+    fixed : array_like of bool, optional
+        A mask that broadcasts to `u`. The cells that are true keep their value.
+    check_every : int, optional
+        The steps of a round, after which convergence is tested. By default 32 to 500, by the grid's size.
+    callback : callable, optional
+        Called as ``callback(steps, residual)`` after each round.
+    checkpoint : str or path, optional
+        A folder or URL that receives the state of each round. The same call then goes on from there, on any
+        cluster, and also with another `rtol` or `maxiter`.
+    storage_options : dict, optional
+        Passed to fsspec to open `checkpoint`.
+    overwrite : bool, default False
+        Start anew, whatever checkpoint is there.
 
-    Returns a `PoissonResult`. If the steps run out, its `converged` is false and there is a `RuntimeWarning`.
-    Raises `LinAlgError` if the residual is not finite.
+    Returns
+    -------
+    PoissonResult
+        The last iterate `x`, with the shape of `u`, and how it was reached.
 
-    >>> result = solve_poisson(np.zeros(5), 2.0, rtol=1e-10)
+    Raises
+    ------
+    LinAlgError
+        If the residual is not finite: an input holds NaN or infinity, or the values overflow.
+    OutputExistsError
+        If `checkpoint` holds another problem or other files, or another run is writing it.
+    ShapeError, DtypeError, UsageError, BudgetError
+        As in `jacobi`, and if `u` is empty.
+
+    Warns
+    -----
+    RuntimeWarning
+        If the steps run out. The message names the likely cause, such as rounding in float32.
+
+    Examples
+    --------
+    >>> import daskblas
+    >>> result = daskblas.solve_poisson([0, 0, 0, 0, 0], 2.0, rtol=1e-10)
     >>> result.converged, result.x.compute().round(6)
     (True, array([0., 3., 4., 3., 0.]))
     """
     machine = current_machine()
     grid = _grid(u, machine)
     problem = _relaxation(grid, 0, source, spacing, boundary, 1.0, fixed, machine)
-    stopping = Stopping(
-        _positive(rtol, "rtol"),
-        None if maxiter is None else _count(maxiter, "maxiter"),
-        None if check_every is None else _count(check_every, "check_every", least=1),
-    )
+    rtol, maxiter = _positive(rtol, "rtol"), None if maxiter is None else _count(maxiter, "maxiter")
+    check_every = None if check_every is None else _count(check_every, "check_every", least=1)
     if callback is not None and not callable(callback):
         raise UsageError(f"callback must be a function of the steps and the residual, not {callback!r}")
     refuse_asynchronous("solve_poisson")
     kept = None if checkpoint is None else Checkpoints(locate(checkpoint, None, storage_options), overwrite)
     diagonal = 2 * sum(h**-2 for h in _spacings(spacing, grid.array.ndim))
-    return solve(problem, diagonal, stopping, callback, kept, machine)
+    if 0 in problem.shape:
+        raise ShapeError(f"u has shape {problem.shape}, so there is nothing to solve")
+    plan = plan_poisson(problem.rule, fixed is not None, rtol, maxiter, check_every)
+    return solve(problem, diagonal, plan, callback, kept, machine)
 
 
 def _relaxation(
@@ -150,7 +256,7 @@ def _relaxation(
     omega: float,
     fixed: Any,
     machine: Machine,
-) -> Steps:
+) -> StencilResult:
     """x ← (Σ neighbours / h² + f) / Σ 2/h²."""
     u, ndim = grid.operand(), grid.array.ndim
     spacings, dtype = _spacings(spacing, ndim), _working_dtype(u.dtype)
@@ -171,7 +277,7 @@ def _relaxation(
     )
     f = _alongside(source, "source", u, "biuf", "real numbers", machine)
     mask = _alongside(fixed, "fixed", u, "b", "booleans, such as fixed != 0", machine)
-    return Steps(rule, count, (u,), f, mask)
+    return StencilResult(rule, count, (u,), f, mask)
 
 
 def _grid(u: Any, machine: Machine) -> Argument:

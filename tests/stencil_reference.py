@@ -9,7 +9,7 @@ import scipy.ndimage
 import scipy.sparse
 import scipy.sparse.linalg
 
-from daskblas.algorithms.stencil import graph as halo
+from daskblas.algorithms.stencil import steps as halo
 from daskblas.core import grid as g
 
 _PAD_MODES = {"fixed": "edge", "periodic": "wrap", "reflect": "symmetric"}

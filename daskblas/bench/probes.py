@@ -18,11 +18,12 @@ from daskblas.algorithms.tsqr.tasks import flops
 from daskblas.algorithms.tsqr.tree import trees
 from daskblas.core import grid as g
 from daskblas.core.machine import MOST_LANES
-from daskblas.kernels.blocks import factor_block, space_for
 from daskblas.kernels.buffers import padding
+from daskblas.kernels.cpu.qr import factor_block, space_for
+from daskblas.kernels.cpu.stencil import advance
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.kernels.householder import Node, descend, fold
-from daskblas.kernels.stencil import Rule, advance, empty_window, updates
+from daskblas.kernels.stencil import Rule, empty_window, updates
 from daskblas.kernels.window import Domain
 from daskblas.operands.expression import Apply, Operand, Scalar
 from daskblas.operands.layouts import layout_of

@@ -1,13 +1,21 @@
-"""Where a kernel computes. This is the interface, and its form on the host; `cuda` has that for a GPU.
+"""The one interface to every kernel. `Backend` is also its form on the host; `cuda.backend.Cuda` is a GPU's.
 
-Tasks take and give host arrays. In between, a tile is `resident` on the back end while panels reach it
-through `Buffer`s. Transfers have ended when they return, and so has all work in a `working` block when it
-is left; the two overlap because different threads ask for them.
+To add a kernel:
+
+1. Write it for NumPy arrays in `cpu/`, and list it in `Backend` under its BLAS or LAPACK name.
+2. In a task, call it on `dispatch.current_backend()`, inside `with backend.working(flops)`.
+   It now runs everywhere: a GPU that lacks a kernel inherits the host's.
+3. To run it on a GPU, give `Cuda` a method of the same name under `@or_on_host`. Where that method cannot
+   do the work, it returns `NotImplemented` with its arguments unchanged, and the host takes over.
+
+Transfers have ended when they return, and so has all work in a `working` block when it is left. The two
+overlap because different threads ask for them.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,10 +23,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
-from daskblas.kernels.cpu import blas
+from daskblas.kernels.buffers import recycled
+from daskblas.kernels.cpu import blas, lapack, qr, stencil
+from daskblas.kernels.householder import BlockQr, Matrix
 
 Array = Any
-"""An array of the back end."""
+"""An array of the back end: NumPy's on the host, CuPy's on a GPU."""
 
 
 class Buffer:
@@ -39,6 +49,9 @@ class Buffer:
 
 class Backend:
     is_device = False
+    """Whether it has memory of its own. That decides where data is placed, never which kernel is called."""
+
+    # Moving data.
 
     def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
         return Buffer(np.empty(size, dtype))
@@ -62,6 +75,8 @@ class Backend:
             yield
         current_meter().add(flops=flops)
 
+    # Kernels on arrays of the back end, so that a sum can stay there. Every back end must have these.
+
     def gemm(self, c: Array, a: Array, b: Array, alpha: complex = 1) -> None:
         """c += alpha · a·bᵀ, in one of the four dtypes of BLAS."""
         blas.gemm(c, a, b, alpha=alpha)
@@ -69,6 +84,27 @@ class Backend:
     def syrk(self, c: Array, a: Array, alpha: complex = 1, hermitian: bool = False) -> None:
         """At least the lower triangle of c += alpha · a·aᵀ, or of a·aᴴ with a real alpha."""
         blas.syrk(c, a, alpha, hermitian)
+
+    # Kernels on arrays of the host. A GPU may leave out any of these.
+
+    potrf = staticmethod(lapack.potrf)
+    trsm = staticmethod(lapack.trsm)
+    getrf = staticmethod(lapack.getrf)
+    sweep = staticmethod(stencil.advance)
+    """Many steps of a stencil. It meters itself, to show its progress, so it needs no `working` block."""
+
+    def geqrf(self, pieces: Sequence[Matrix], space: Buffer, with_q: bool) -> BlockQr | None:
+        """The QR of `pieces` side by side. None if they hold NaN or infinity."""
+        return qr.factor_block(pieces, space.host)
+
+    def geqrf_spaces(self, rows: Sequence[int], n: int, dtype: np.dtype[Any], with_q: bool) -> list[Buffer]:
+        """The workspace of `geqrf` for each of some blocks with `n` columns. All lie within the first.
+
+        The host keeps each Q in its workspace, so the blocks share one only if no Q is wanted.
+        """
+        sizes = [qr.space_for(m, n, dtype) for m in rows]
+        space = recycled((sum(sizes) if with_q else max(sizes),), dtype)
+        return [Buffer(space[start * with_q :]) for start in itertools.accumulate(sizes[:-1], initial=0)]
 
 
 HOST = Backend()

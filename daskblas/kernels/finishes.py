@@ -1,7 +1,7 @@
-"""What each routine makes of the R of a tall matrix M = Q·R.
+"""What each routine computes from the small factor R of a tall matrix M = Q·R.
 
-A finish gives several arrays. Each is either a result, or the coefficients C of a long result Q·C.
-A finish's `label` and the values of its fields, in order, are part of stored fingerprints.
+Each `FromR` gives a tuple of arrays. An array is either a result, or the coefficients C of a long result Q·C.
+Its `label` and the values of its fields, in order, are part of stored fingerprints.
 """
 
 from __future__ import annotations
@@ -17,13 +17,15 @@ from daskblas.kernels.cpu.blas import flops_per_term
 from daskblas.kernels.householder import Matrix, phases
 from daskblas.kernels.rotations import double
 
-Parts = tuple[Any, ...]
+Outputs = tuple[Any, ...]
 WIDE = 512
 """From this many columns on, the work on R is counted, and is worth all cores."""
 
 
 @dataclass(frozen=True)
-class Finish:
+class FromR:
+    """Called with R, the number of rows of M, and any small operands."""
+
     label: ClassVar[str]
     """What stored fingerprints know it by. Each subclass needs its own, and it never changes."""
     factors: ClassVar[int] = 9
@@ -31,14 +33,19 @@ class Finish:
     cubes: ClassVar[float] = 11
     """Its multiply-adds over k³, by the textbook count for an SVD with both sets of vectors."""
 
+    @property
+    def has_ones(self) -> bool:
+        """Whether M must be given a last column of ones."""
+        return False
+
     def flops(self, side: int, dtype: np.dtype[Any]) -> int:
         return round(self.cubes * side**3 * flops_per_term(dtype)) if side >= WIDE else 0
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         raise NotImplementedError
 
-    def warning(self, parts: Parts) -> str | None:
-        """What the user must be told of these parts."""
+    def warning(self, outputs: Outputs) -> str | None:
+        """What the user must be told of these outputs."""
         return None
 
 
@@ -60,21 +67,21 @@ def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
 
 
 @dataclass(frozen=True)
-class Qr(Finish):
+class Qr(FromR):
     """(C, R), with a diagonal that is real and not negative."""
 
     label = "Qr"
     factors, cubes = 4, 0
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
-        turn = phases(r.diagonal())
-        transposed = np.tril(r.T * turn.conj()).T  # along the columns, which are contiguous
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
+        phase = phases(r.diagonal())
+        transposed = np.tril(r.T * phase.conj()).T  # along the columns, which are contiguous
         np.fill_diagonal(transposed, np.abs(r.diagonal()))
-        return np.diag(turn), transposed
+        return np.diag(phase), transposed
 
 
 @dataclass(frozen=True)
-class Values(Finish):
+class Values(FromR):
     """(singular values, rank). The rank counts those above `atol` + `rtol` · the largest."""
 
     label = "Values"
@@ -82,7 +89,7 @@ class Values(Finish):
     rtol: float | None = None
     factors, cubes = 4, 4 / 3
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         s = singular_values(r)
         return s, self.rank(s, r, rows)
 
@@ -98,7 +105,7 @@ class PseudoInverse(Values):
     label = "PseudoInverse"
     factors, cubes = 9, 11
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         u, s, vh = thin_svd(r)
         rank = self.rank(s, r, rows)
         if rank and s[rank - 1] < 1 / float(np.finfo(r.dtype).max):
@@ -107,12 +114,12 @@ class PseudoInverse(Values):
 
 
 @dataclass(frozen=True)
-class Svd(Finish):
+class Svd(FromR):
     """(C, s, the small factor, unsigned), for the `keep` leading values of A = M, or A = Mᵀ if `transposed`.
 
     With `signs`, each row of A's Vᴴ gets a positive sum or, if that is lost in rounding, a positive largest
     entry. If `transposed` those rows are long: M ends in a column of ones, which yields their sums, and
-    `unsigned` marks those that wait for `settled` to be told their largest entries.
+    `unsigned` marks those whose signs `with_signs` must still take from their largest entries.
     """
 
     label = "Svd"
@@ -124,7 +131,7 @@ class Svd(Finish):
     def has_ones(self) -> bool:
         return self.transposed and self.signs
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         n = r.shape[1] - self.has_ones
         u, s, vh = thin_svd(r[:n, :n])
         u, s, vh = u[:, : self.keep], s[: self.keep], vh[: self.keep]
@@ -134,9 +141,9 @@ class Svd(Finish):
             eps, length = np.finfo(r.dtype).eps, rows if self.transposed else n
             unsigned = np.abs(sums) * s <= np.maximum(eps**0.5 * s, 8 * eps * length**0.5 * s[0])
             others = 1 if self.transposed else peaks(vh.T, r.dtype)[1]
-            turn = phases(np.where(unsigned, others, sums))
-            turn = turn.conj() if self.transposed else turn
-            u, vh = u * turn, vh * turn.conj()[:, None]
+            phase = phases(np.where(unsigned, others, sums))
+            phase = phase.conj() if self.transposed else phase
+            u, vh = u * phase, vh * phase.conj()[:, None]
         return np.pad(u, ((0, len(r) - len(u)), (0, 0))), s, vh.T if self.transposed else vh, unsigned
 
 
@@ -156,9 +163,9 @@ def joined_peaks(found: list[tuple[Matrix, Matrix]], precision: np.dtype[Any]) -
     return peaks(entries, precision, sizes)
 
 
-def settled(parts: Parts, precision: np.dtype[Any], *found: tuple[Matrix, Matrix]) -> Parts:
-    """The parts of a transposed `Svd`, given the `peaks` of its unsigned long vectors."""
-    c, s, small, unsigned = parts
-    turn = np.ones(len(s), c.dtype)
-    turn[unsigned] = phases(joined_peaks(list(found), precision)[1])
-    return c * turn.conj(), s, small * turn, np.zeros_like(unsigned)
+def with_signs(outputs: Outputs, precision: np.dtype[Any], *found: tuple[Matrix, Matrix]) -> Outputs:
+    """The outputs of a transposed `Svd`, given the `peaks` of its unsigned long vectors."""
+    c, s, small, unsigned = outputs
+    phase = np.ones(len(s), c.dtype)
+    phase[unsigned] = phases(joined_peaks(list(found), precision)[1])
+    return c * phase.conj(), s, small * phase, np.zeros_like(unsigned)

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.meter import phase
+from daskblas.kernels import integers
 from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.kernels.buffers import KERNEL_ROWS
-from daskblas.kernels.cpu import blas, integers
+from daskblas.kernels.cpu import blas
 from daskblas.kernels.dispatch import current_backend
 
 _FEW_TERMS = 48**3  # below this, a Python call for each matrix of a stack costs more than the product

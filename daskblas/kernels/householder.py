@@ -1,7 +1,7 @@
-"""QR as a tree of Householder factorisations, with LAPACK called as in `blas`.
+"""QR as a binary tree: blocks of rows at the bottom, and above them the QR of two R factors, stacked.
 
-A node has a triangular `r`. Given coefficients C, a pair passes them down to its two children, and a block
-multiplies its own Q by them: together the blocks give Q·C.
+Q is never formed. To get Q·C, each `StackedQr` splits the coefficients C between its two children, and each
+`BlockQr` multiplies its own Q by those that reach it. LAPACK is called as in `cpu.blas`.
 """
 
 from __future__ import annotations
@@ -24,10 +24,18 @@ def _panel_width(n: int) -> int:
 
 
 class Node:
-    """A factor, which the node owns."""
+    """A node of the tree, with the R of all rows below it. Its parent overwrites that."""
 
     def __init__(self, r: Matrix) -> None:
         self.r = r
+
+
+class BlockQr(Node):
+    """The QR of one block of rows."""
+
+    def times(self, c: Matrix, out: Matrix) -> None:
+        """out[...] = Q·c."""
+        raise NotImplementedError
 
 
 class Reflectors(NamedTuple):
@@ -52,29 +60,22 @@ class Reflectors(NamedTuple):
             out[...] = product
 
 
-class Block(Node):
+class HouseholderQr(BlockQr):
     """The QR of `a`, which has contiguous columns and is overwritten with the reflectors."""
 
     def __init__(self, a: Matrix) -> None:
         (m, n), k = a.shape, min(a.shape)
         width = _panel_width(k)
-        self._t = np.zeros((width, k), a.dtype, order="F")
+        t = np.zeros((width, k), a.dtype, order="F")
         if k:
             work, stride = np.empty(width * n, a.dtype), a.strides[1] // a.itemsize if n > 1 else m
-            call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, stride, self._t, width, work, 0)
-        self.r, self._v = np.tril(a[:k].T).T, a[:, :k]
-
-    @property
-    def rows(self) -> int:
-        return len(self._v)
-
-    @property
-    def reflectors(self) -> Reflectors:
-        return Reflectors(self._v, self._t)
+            call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, stride, t, width, work, 0)
+        self.r, self.reflectors = np.tril(a[:k].T).T, Reflectors(a[:, :k], t)
 
     def times(self, c: Matrix, out: Matrix) -> None:
         """out[...] = Q·c, as [c; 0] − V·W. That is a third of the work of `gemqrt`, which sees no zeros."""
-        v, (width, k) = self._v, self._t.shape
+        v, t = self.reflectors
+        width, k = t.shape
         v[:k] = np.tril(v[:k], -1)
         np.fill_diagonal(v, 1)
         w = np.empty_like(c, order="C")
@@ -82,39 +83,36 @@ class Block(Node):
             stop = min(start + width, k)
             panel = v[start:, start:stop].conj().T
             seen = panel[:, : k - start] @ c[start:] - (panel @ v[start:, stop:]) @ w[stop:]
-            w[start:stop] = np.triu(self._t[: stop - start, start:stop]) @ seen
+            w[start:stop] = np.triu(t[: stop - start, start:stop]) @ seen
         np.matmul(v, np.negative(w, out=w), out=out)
         out[:k] += c
 
 
-class Pair(Node):
+class StackedQr(Node):
     """The QR of two factors, one on top of the other. It takes them from its children and reuses them."""
 
     def __init__(self, top: Node, bottom: Node) -> None:
         self.children, self._cut, n = (top, bottom), len(top.r), top.r.shape[1]
-        self._stacked: Block | None = None
+        self._stacked: HouseholderQr | None = None
         if top.r.shape == bottom.r.shape == (n, n) and n:
             width, dtype = _panel_width(n), top.r.dtype
             self.r, self._v = np.asfortranarray(top.r), np.asfortranarray(bottom.r)
             self._t, work = np.zeros((width, n), dtype, order="F"), np.empty(width * n, dtype)
             call(PREFIXES[dtype] + "tpqrt", n, n, n, width, self.r, n, self._v, n, self._t, width, work, 0)
         else:
-            self._stacked = Block(np.asfortranarray(np.vstack([top.r, bottom.r])))
+            self._stacked = HouseholderQr(np.asfortranarray(np.vstack([top.r, bottom.r])))
             self.r = self._stacked.r
         del top.r, bottom.r
 
     def split(self, c: Matrix) -> tuple[Matrix, Matrix]:
-        """The children's shares of `c`, which may be overwritten."""
+        """Q·c, cut into the coefficients of the two children. `c` may be overwritten."""
         if self._stacked is not None:
-            both = np.empty((self._stacked.rows, c.shape[1]), c.dtype)
+            both = np.empty((len(self._stacked.reflectors.v), c.shape[1]), c.dtype)
             self._stacked.times(c, both)
             return both[: self._cut], both[self._cut :]
         (n, k), width = c.shape, len(self._t)
-        top, bottom, work = (
-            np.asfortranarray(c),
-            np.zeros((n, k), c.dtype, "F"),
-            np.empty(width * k, c.dtype),
-        )
+        top, bottom = np.asfortranarray(c), np.zeros((n, k), c.dtype, "F")
+        work = np.empty(width * k, c.dtype)
         name = PREFIXES[c.dtype] + "tpmqrt"
         call(name, b"L", b"N", n, k, n, n, width, self._v, n, self._t, width, top, n, bottom, n, work, 0)
         return top, bottom
@@ -126,7 +124,7 @@ def fold(nodes: Iterable[tuple[int, Node]], keep: bool) -> Node:
 
     def join() -> None:
         (_, bottom), (address, top) = stack.pop(), stack.pop()
-        pair = Pair(top, bottom)
+        pair = StackedQr(top, bottom)
         stack.append((address, pair if keep else Node(pair.r)))
 
     for address, node in nodes:
@@ -140,10 +138,10 @@ def fold(nodes: Iterable[tuple[int, Node]], keep: bool) -> Node:
 
 
 def descend(node: Node, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
-    """The nodes that were folded into `node`, in order, each with its share of the coefficients."""
-    if isinstance(node, Pair):
-        for child, share in zip(node.children, node.split(c), strict=True):
-            yield from descend(child, share)
+    """The nodes that were folded into `node`, in order, each with its own coefficients."""
+    if isinstance(node, StackedQr):
+        for child, own in zip(node.children, node.split(c), strict=True):
+            yield from descend(child, own)
     else:
         yield node, c
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.csgraph import connected_components
 
-from daskblas.kernels.finishes import Finish, Parts, singular_values, thin_svd
+from daskblas.kernels.finishes import FromR, Outputs, singular_values, thin_svd
 from daskblas.kernels.householder import Matrix
 
 _EPS = float(np.finfo(float).eps)
@@ -27,7 +27,7 @@ def cutoff(rcond: float | None, dtype: Any, rows: int, columns: int) -> float:
 
 
 def rank_warning(rank: Any, shares: Matrix, what: str = "column") -> str:
-    """`shares` are the squared parts of each column, or row, in the directions that were dropped."""
+    """`shares` are the squared outputs of each column, or row, in the directions that were dropped."""
     return (
         f"a has rank {rank}, not {len(shares)}, so x is the shortest of many solutions: "
         f"{_named(shares, what)} zero or dependent to within the cut-off"
@@ -42,9 +42,9 @@ def _named(shares: Matrix, what: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Fit(Finish):
-    def warning(self, parts: Parts) -> str | None:
-        return parts[4]
+class _Fit(FromR):
+    def warning(self, outputs: Outputs) -> str | None:
+        return outputs[4]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class LeastSquares(_Fit):
     rcond: float | None
     factors, cubes = 12, 4 / 3
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         n, least = self.columns, cutoff(self.rcond, float, rows, r.shape[1])
         a, b, s, outside = r[:n, :n], r[:n, n:], singular_values(r[:n, :n]), _squares(r[n:, n:])
         # Size alone cannot tell noise from a feature in other units, so it must not decide the rank.
@@ -87,7 +87,7 @@ class ShortestSolution(_Fit):
     label = "ShortestSolution"
     rcond: float | None
 
-    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Parts:
+    def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         (u, s, vh), [b], least = thin_svd(r), small, cutoff(self.rcond, float, rows, r.shape[1])
         rank = np.count_nonzero(s > least * s[0])
         if rank < len(b) == len(r) and self.rcond is None:  # the rows of A may only differ in their units

@@ -17,12 +17,11 @@ _copies: dict[tuple[int, Backend], Array] = {}
 
 def kept_on(backend: Backend, tile: NDArray[Any]) -> Array:
     """A tile that never changes, on `backend`. Dask holds the host's, and the copy lasts as long."""
-    if not backend.is_device:
-        return tile
-    if (key := (id(tile), backend)) not in _copies:
-        _copies[key] = backend.put(tile)
+    key = id(tile), backend
+    if key not in _copies and (copy := backend.put(tile)) is not tile:
+        _copies[key] = copy
         weakref.finalize(tile, _copies.pop, key, None).atexit = False
-    return _copies[key]
+    return _copies.get(key, tile)
 
 
 def add_product(total: Array, a: Array, x: Array, slab: int, backend: Backend = HOST) -> None:

@@ -23,12 +23,45 @@ _OF_SINGULAR_VALUES = {2: da.max, -2: da.min, "nuc": da.sum}
 
 @with_budget_advice
 def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False) -> da.Array:
-    """As `numpy.linalg.norm`, for every `ord`, lazily and in one pass.
+    """A vector or matrix norm, as `numpy.linalg.norm` gives it, lazily and in one pass.
 
-    The 2, −2 and nuclear norms of a matrix come from `svdvals`; in a stack, each matrix must fit a task.
+    Nothing overflows or underflows unless the result does.
 
-    >>> float(norm([[3, 0], [0, -4]], "nuc"))
+    Parameters
+    ----------
+    x : array_like
+        An array of numbers in any chunks. Without `axis` it must have one or two dimensions, unless `ord` is
+        None too.
+    ord : float, "fro" or "nuc", optional
+        For vectors, any number. For matrices, "fro", "nuc", ±1, ±2 or ±inf. By default, the root of the sum
+        of squares. The matrix norms ±2 and "nuc" come from `svdvals`; in a stack of matrices, each must then
+        fit a task.
+    axis : int or pair of int, optional
+        The axis of the vectors, or the two axes of the matrices. By default, all axes.
+    keepdims : bool, default False
+        Keep those axes, with length 1.
+
+    Returns
+    -------
+    dask.array.Array, with the shape of `x` less `axis`
+        The norms: real numbers in the precision of `x`, or float64 for integers.
+
+    Raises
+    ------
+    ShapeError
+        If `axis` does not name one or two distinct axes of `x`.
+    DtypeError
+        If `x` does not hold numbers.
+    UsageError
+        If `ord` is not a norm of vectors, or of matrices, as `axis` requires.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> float(linalg.norm([[3, 0], [0, -4]], "nuc"))
     7.0
+    >>> linalg.norm([[3, 4], [5, 12]], axis=1).compute()
+    array([ 5., 13.])
     """
     array = argument(x, "x", current_machine()).array
     if array.dtype.kind not in "biufc":

@@ -37,14 +37,58 @@ def svd_compressed(
     compute: bool = False,
     coerce_signs: bool = True,
 ) -> Triplets:
-    """Approximately the `k` leading singular triplets of `a` (m, n): U (m, k), s (k,) and Vᴴ (k, n).
+    """Approximate the `k` leading singular values and vectors of a matrix, by a randomized SVD.
 
-    It takes 2 + 2·`n_power_iter` passes, each of which reads `a` again; the default of 5 iterations suits
-    slowly falling values. The basis is made orthonormal after every pass, so both values of `iterator`
-    ("power", "QR") do the same. The result follows from `seed` whatever the chunking. `compute=True`
-    computes it at once and keeps it in memory.
+    It reads `a` 2 + 2·`n_power_iter` times. If the sample would be as wide as the matrix, the exact SVD is
+    taken instead.
 
-    >>> svd_compressed(np.diag([1.0, 5.0, 3.0]), 2, seed=0)[1].compute().round(12)
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks of known size.
+    k : int
+        How many singular values are wanted, 1 or more. At most min(m, n) are returned.
+    iterator : {"power", "QR"}, default "power"
+        Dask's option. Both do the same, since the basis is made orthonormal after every pass.
+    n_power_iter : int, optional
+        The number of power iterations. The default of 5 suits singular values that fall slowly.
+    n_oversamples : int, default 10
+        The dimensions that are sampled beyond those wanted. At least 20 are sampled in all.
+    seed : int, or a random generator of NumPy or Dask, optional
+        The result follows from it, whatever the chunking. A run resumes only if it has a seed.
+    compute : bool, default False
+        Compute now, and keep the result in the workers' memory.
+    coerce_signs : bool, default True
+        Give each row of `vh` a positive sum, as `svd` does.
+
+    Returns
+    -------
+    u : dask.array.Array, shape (m, k)
+        The left singular vectors, as columns.
+    s : dask.array.Array, shape (k,)
+        The singular values, largest first.
+    vh : dask.array.Array, shape (k, n)
+        The right singular vectors, as rows: `a` is near ``u * s @ vh``.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a matrix, or has unknown chunk sizes.
+    DtypeError
+        If LAPACK cannot work in the dtype of `a`.
+    UsageError
+        If `k` or an option has a value that is not allowed.
+    BudgetError
+        If the work does not fit the memory of a task.
+    LinAlgError
+        When it is computed, if `a` holds NaN or infinity.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from daskblas import linalg
+    >>> u, s, vh = linalg.svd_compressed(np.diag([1.0, 5.0, 3.0]), 2, seed=0)
+    >>> s.compute().round(12)
     array([5., 3.])
     """
     if iterator not in ("power", "QR"):

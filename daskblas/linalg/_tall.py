@@ -10,14 +10,16 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from daskblas.algorithms.tsqr.graph import Factor, Factorisation
-from daskblas.algorithms.tsqr.tasks import Part
-from daskblas.algorithms.tsqr.unsized import UnsizedFactorisation
+from daskblas.algorithms.tsqr.graph import WantedOutput
+from daskblas.algorithms.tsqr.problem import TallQr
+from daskblas.algorithms.tsqr.sized import TsqrResult
+from daskblas.algorithms.tsqr.tasks import NamedOperand
+from daskblas.algorithms.tsqr.unsized import UnsizedQr
 from daskblas.core.grid import grid_of
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.kernels.finishes import Finish, Svd
+from daskblas.kernels.finishes import FromR
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Operand
 
@@ -67,17 +69,17 @@ def short_side(x: Argument) -> Any:
 
 
 class Tall:
-    """`finish` of the R of `arguments` side by side, or of their transposes if `transposed`.
+    """The lazy results of one TSQR: of `arguments` side by side, or of their transposes if `transposed`.
 
-    `long_columns` is the width of the long result, if one will be asked for. `in_double` is for the work,
-    not for the results.
+    `from_r` makes the results from R and the `small` arguments. `long_columns` is the width of Q·C, if
+    `long` will be called. With `in_double` the work is done in double precision, whatever the results' dtype.
     """
 
     def __init__(
         self,
         label: str,
         arguments: Sequence[Argument],
-        finish: Finish,
+        from_r: FromR,
         machine: Machine,
         *,
         transposed: bool = False,
@@ -88,44 +90,38 @@ class Tall:
         self._label, self._machine, self._width = label, machine, long_columns
         self.dtype = working_dtype(*arguments, *small)
         dtype = np.result_type(self.dtype, np.float64) if in_double else self.dtype
-        self._rows = arguments[0].chunks[transposed]
-        others = tuple(Part(x.operand(), x.name) for x in small)
-        self._of: Factorisation | UnsizedFactorisation
+        others = tuple(NamedOperand(x.operand(), x.name) for x in small)
+        self._qr: TallQr | UnsizedQr
         if not all(x.is_sized for x in arguments):
-            arrays = {x.name: x.array.T if transposed else x.array for x in arguments}
-            self._rows = arrays[arguments[0].name].chunks[0]
-            self._of = UnsizedFactorisation(
-                arrays, transposed, others, dtype, finish, long_columns is not None, machine
-            )
+            self._arrays = [x.array.T if transposed else x.array for x in arguments]
+            self._rows, names = self._arrays[0].chunks[0], tuple(x.name for x in arguments)
+            self._qr = UnsizedQr(names, transposed, others, dtype, from_r, long_columns is not None)
             return
-        parts = tuple(
-            Part(x.operand().transpose((1, 0) if transposed else (0, 1)), x.name, transposed)
-            for x in arguments
-        )
-        if isinstance(finish, Svd) and finish.has_ones:
-            parts += (Part(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
+        self._rows, axes = arguments[0].chunks[transposed], (1, 0) if transposed else (0, 1)
+        parts = tuple(NamedOperand(x.operand().transpose(axes), x.name, transposed) for x in arguments)
+        if from_r.has_ones:
+            parts += (NamedOperand(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
         [edges] = grid_of([self._rows])
-        self._of = Factorisation.of(parts, others, dtype, finish, long_columns, edges, machine, self.dtype)
+        self._qr = TallQr(parts, others, dtype, from_r, long_columns, self.dtype).pinned(edges, machine)
 
     def small(self, name: str, index: int, shape: tuple[Any, ...], dtype: Any = None) -> da.Array:
-        """Part `index` of the finish, in one chunk."""
+        """Output `index` of `from_r`, in one chunk."""
         return self._result(
-            name, index, tuple((n,) for n in shape), np.dtype(dtype or self.dtype), False, False
+            name, tuple((n,) for n in shape), WantedOutput(index, np.dtype(dtype or self.dtype))
         )
 
     def long(self, name: str, *, transposed: bool = False, vector: bool = False) -> da.Array:
-        """Q times the first part of the finish, chunked as the long axis of the input."""
+        """Q times the first output of `from_r`, chunked as the long axis of the input."""
         chunks = (self._rows,) if vector else (self._rows, (self._width,))[:: -1 if transposed else 1]
-        return self._result(name, 0, chunks, self.dtype, True, transposed)
+        return self._result(name, chunks, WantedOutput(0, self.dtype, True, transposed))
 
-    def _result(
-        self, name: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, transposed: bool
-    ) -> da.Array:
+    def _result(self, name: str, chunks: Any, wanted: WantedOutput) -> da.Array:
         label = f"{self._label}-{name}"
-        if isinstance(self._of, UnsizedFactorisation):
-            return self._of.result(label, index, chunks, dtype, long, transposed)
-        recipe = Factor(self._of, index, tuple(map(sum, chunks)), dtype, long, transposed)
-        return lazy_result(recipe, label, chunks, self._machine)
+        if isinstance(self._qr, UnsizedQr):
+            return self._qr.result(self._arrays, self._machine, label, wanted, chunks)
+        return lazy_result(
+            TsqrResult(self._qr, tuple(map(sum, chunks)), *wanted), label, chunks, self._machine
+        )
 
 
 def zeros(shape: tuple[Any, ...], dtype: Any) -> da.Array:

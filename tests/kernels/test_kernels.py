@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 import threadpoolctl
 
-from daskblas.kernels import buffers
+from daskblas.kernels import buffers, integers
 from daskblas.kernels.buffers import recycled
-from daskblas.kernels.cpu import blas, integers
+from daskblas.kernels.cpu import blas
 from daskblas.kernels.cpu.threads import blas_threads_at_most
 from tests.helpers import assert_same, values
 

@@ -15,15 +15,15 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from daskblas.algorithms.poisson.checkpoints import Checkpoints, Progress
-from daskblas.algorithms.poisson.plan import Chebyshev, gap_of
-from daskblas.algorithms.poisson.rounds import Round, fields_of, stored_copies
-from daskblas.algorithms.stencil.graph import Steps
+from daskblas.algorithms.poisson.plan import NARROWING, Chebyshev, PoissonPlan
+from daskblas.algorithms.poisson.rounds import fields_of, run_round, stored_copies
+from daskblas.algorithms.stencil.steps import StencilSteps
 from daskblas.cluster.machine import current_machine, scratch_root
 from daskblas.core.machine import Machine
 from daskblas.engine.identity import Identity, stored_in, watched_in
 from daskblas.engine.recipes import Copy
-from daskblas.errors import LinAlgError, ShapeError
-from daskblas.kernels.stencil import Acceleration
+from daskblas.errors import LinAlgError
+from daskblas.kernels.stencil import Extrapolation
 from daskblas.operands.arguments import stored_as_dask
 from daskblas.operands.expression import Operand, substituted
 from daskblas.operands.fingerprint import digest_of_values
@@ -33,9 +33,6 @@ from daskblas.operands.sources.stored import Stored
 from daskblas.storage.reader import StoredArray
 from daskblas.storage.scratch import Scratch
 
-_FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND = 32, 500
-_NARROWING = 4  # of a gap that proved too wide
-_MOST_NARROWINGS = 12
 _RESCALE = 2.0**600  # brings any change whose square is beyond float64 well within it
 _SAFE_SQUARES = 1e-200, 1e200
 _LARGEST_LOADED = 2**25  # bytes
@@ -48,10 +45,25 @@ class PoissonResult:
 
     Attributes
     ----------
-    x : the last iterate, as a dask array; a solution only if `converged`
-    converged : whether its residual is at most `rtol` times the first
-    steps : the steps that led to `x`, those before a checkpoint included
-    residuals : the 2-norm of f + ∇²x over the cells that may change, at the start and after each step
+    x : dask.array.Array, with the shape of `u`
+        The last iterate; a solution only if `converged`. Up to 32 MiB it is held in memory. A larger one is
+        read from the checkpoint, or from scratch until Python exits, so keep it with `to_zarr`.
+    converged : bool
+        Whether the residual of `x` is at most `rtol` times that of the first guess.
+    steps : int
+        The steps that led to `x`, those before a checkpoint included.
+    residuals : numpy.ndarray, shape (steps + 1,)
+        The 2-norm of source + ∇²x over the cells that may change, at the start and after each step. Their
+        last digits depend on the tiling.
+
+    Examples
+    --------
+    >>> import daskblas
+    >>> result = daskblas.solve_poisson([0, 0, 0, 0, 8], rtol=1e-10)
+    >>> result.x.compute().round(6)
+    array([0., 2., 4., 6., 8.])
+    >>> float(result.residuals[0]), len(result.residuals) == result.steps + 1
+    (8.0, True)
     """
 
     x: da.Array
@@ -66,45 +78,21 @@ class PoissonResult:
         )
 
 
-@dataclass(frozen=True)
-class Stopping:
-    rtol: float
-    maxiter: int | None
-    check_every: int | None
-
-    def is_met(self, progress: Progress) -> bool:
-        return progress.sweeps > 0 and progress.residuals[-1] <= self.rtol * progress.residuals[0]
-
-
 def solve(
-    problem: Steps,
+    problem: StencilSteps,
     diagonal: float,
-    stopping: Stopping,
+    plan: PoissonPlan,
     callback: Callable[[int, float], object] | None,
     kept: Checkpoints | None,
     machine: Machine,
 ) -> PoissonResult:
     """`problem` describes a plain Jacobi step, whose change times `diagonal` is the residual."""
-    if 0 in problem.shape:
-        raise ShapeError(f"u has shape {problem.shape}, so there is nothing to solve")
-    shares = [2 * weight for weight in problem.rule.weights[::2]]
-    gap, is_certain = gap_of(problem.rule.domain, shares, pinned=problem.fixed is not None)
-    expected = Chebyshev(gap).steps_for(min(stopping.rtol, 1))
-    maxiter = (2 if is_certain else 50) * expected + 100 if stopping.maxiter is None else stopping.maxiter
-    length = stopping.check_every or min(max(expected // 8, _FEWEST_IN_A_ROUND), _MOST_IN_A_ROUND)
-    narrowest = gap if is_certain else gap / _NARROWING**_MOST_NARROWINGS
-
-    def goes_on(progress: Progress) -> bool:
-        return not stopping.is_met(progress) and progress.sweeps <= maxiter
-
     inputs = Identity([problem], machine, by_content=kept is not None)
     own = Scratch(scratch_root())
     states = kept or Checkpoints(own.folder.child("states"))
     try:
-        with (
-            tqdm(total=1.0, desc="daskblas", bar_format=_BAR, disable=None) as bar,
-            ExitStack() as stack,
-        ):
+        with ExitStack() as stack:
+            bar = stack.enter_context(tqdm(total=1.0, desc="daskblas", bar_format=_BAR, disable=None))
             if kept is None:
                 own.create()
             staging = Scratch(scratch_root())
@@ -113,31 +101,34 @@ def solve(
             copies = cache(partial(stored_copies, problem, staging.folder, machine))
             identify = partial(_fingerprint, problem, inputs, copies) if kept else lambda _: None
             stored = [source.array for source in stored_in([problem]) if isinstance(source, Stored)]
-            progress = states.begin(Progress(gap), identify, stored)
-            if kept is not None and goes_on(progress):  # a finished checkpoint may be read-only
+            progress = states.begin(Progress(plan.gap), identify, stored)
+            if kept is not None and plan.next_steps(
+                progress.residuals
+            ):  # a finished checkpoint may be read-only
                 stack.enter_context(kept.claimed())
             problem = problem.with_operands(substituted(problem.operands, copies().get))
-            while goes_on(progress):
-                count = min(length + (progress.sweeps == 0), maxiter + 1 - progress.sweeps)
+            while count := plan.next_steps(progress.residuals):
                 progress = _next_round(problem, diagonal, progress, count, states)
                 inputs.check_unchanged()
-                progress = _narrowed(progress, narrowest)
+                progress = _narrowed(progress, plan.narrowest_gap)
                 states.commit(progress)
-                _show(bar, progress, stopping.rtol)
+                _show(bar, progress, plan.rtol)
                 if callback is not None:
                     callback(progress.sweeps - 1, progress.residuals[-1])
             x = _last_iterate(states.state(progress), own)
     except BaseException:
         own.remove()
         raise
-    result = PoissonResult(x, stopping.is_met(progress), progress.sweeps - 1, np.array(progress.residuals))
+    result = PoissonResult(
+        x, plan.is_met(progress.residuals), progress.sweeps - 1, np.array(progress.residuals)
+    )
     if not result.converged:
-        warn(_why_not(problem, result, stopping.rtol, expected), RuntimeWarning)
+        warn(_why_not(problem, result, plan), RuntimeWarning)
     return result
 
 
 def _fingerprint(
-    problem: Steps, inputs: Identity, copies: Callable[[], dict[Source, Source]], on_record: str | None
+    problem: StencilSteps, inputs: Identity, copies: Callable[[], dict[Source, Source]], on_record: str | None
 ) -> str | None:
     """What Dask computes with functions that may be impure goes by the values of its one stored copy."""
     sources = (
@@ -147,8 +138,10 @@ def _fingerprint(
 
 
 def _next_round(
-    problem: Steps, diagonal: float, progress: Progress, count: int, states: Checkpoints
+    problem: StencilSteps, diagonal: float, progress: Progress, count: int, states: Checkpoints
 ) -> Progress:
+    """Take `count` more sweeps into a new state, and add their residuals to `progress`."""
+    # x′ = before + boost·(x + omega·(Jacobi(x) − x) − before), and the residual is diagonal·(Jacobi(x) − x)
     done, recurrence = progress.sweeps, Chebyshev(progress.gap)
     boosts = tuple(recurrence.boost(done - progress.restart + k) for k in range(count))
     steps = replace(
@@ -156,12 +149,11 @@ def _next_round(
         rule=replace(problem.rule, omega=recurrence.omega),
         count=count,
         fields=fields_of(states.state(progress)) if done else problem.fields * 2,
-        acceleration=Acceleration(boosts, progress.scale),
+        extrapolation=Extrapolation(boosts, progress.scale),
     )
-    planned = Round(steps, current_machine(), states.place(done + count))
-    if not done:  # only now that the work is known to fit does an old checkpoint go
-        states.commit(progress)
-    squares = planned.run()
+    # An old checkpoint goes only once the first round is known to fit.
+    replace_old = (lambda: None) if done else partial(states.commit, progress)
+    squares = run_round(steps, current_machine(), states.place(done + count), replace_old)
     least, most = _SAFE_SQUARES
     if not done and progress.scale == 1 and (squares[0] < least or squares[0] > most):
         rescaled = replace(progress, scale=_RESCALE if squares[0] < least else 1 / _RESCALE)
@@ -169,24 +161,17 @@ def _next_round(
     residuals = np.sqrt(squares) / progress.scale * diagonal
     if not np.isfinite(residuals).all():
         step = done + int(np.isfinite(residuals).argmin())
-        cause = (
-            f"the values outgrew {problem.dtype}"
-            if step
-            else f"u or source holds NaN or infinity in {problem.dtype}"
-        )
-        raise LinAlgError(f"the residual is not finite at step {step}: {cause}")
+        cause = "the values outgrew" if step else "u or source holds NaN or infinity in"
+        raise LinAlgError(f"the residual is not finite at step {step}: {cause} {problem.dtype}")
     return replace(progress, residuals=progress.residuals + tuple(residuals.tolist()))
 
 
 def _narrowed(progress: Progress, narrowest: float) -> Progress:
     """Begin the recurrence again for a smaller gap, if the residual shows that the estimate was too large."""
     first, steps = progress.residuals[progress.restart], progress.sweeps - 1 - progress.restart
-    if (
-        progress.gap > narrowest
-        and first
-        and Chebyshev(progress.gap).is_too_wide(steps, progress.residuals[-1] / first)
-    ):
-        return replace(progress, gap=progress.gap / _NARROWING, restart=progress.sweeps)
+    is_slow = first and Chebyshev(progress.gap).is_too_wide(steps, progress.residuals[-1] / first)
+    if is_slow and progress.gap > narrowest:
+        return replace(progress, gap=progress.gap / NARROWING, restart=progress.sweeps)
     return progress
 
 
@@ -208,14 +193,14 @@ def _last_iterate(state: StoredArray, own: Scratch) -> da.Array:
     return da.from_array(values)
 
 
-def _why_not(problem: Steps, result: PoissonResult, rtol: float, expected: int) -> str:
+def _why_not(problem: StencilSteps, result: PoissonResult, plan: PoissonPlan) -> str:
     ratio = result.residuals[-1] / result.residuals[0]
     advice = "raise maxiter"
-    if result.steps > 1.5 * expected:
+    if result.steps > 1.5 * plan.expected_steps:
         advice = f"rounding in {problem.dtype} may allow no less, so raise rtol"
         if "fixed" not in problem.rule.domain.boundary:
             advice = f"with no fixed cell there is a solution only if source sums to zero; or {advice}"
     return (
         f"solve_poisson did not converge: after {result.steps} steps the residual is {ratio:.2g} times "
-        f"the first, not {rtol:.2g}: {advice}"
+        f"the first, not {plan.rtol:.2g}: {advice}"
     )

@@ -1,4 +1,4 @@
-"""Chebyshev acceleration of Jacobi's method, from what the grid says of its eigenvalues."""
+"""The plan of a Poisson solve: Chebyshev's recurrence for the grid's eigenvalues, and when to stop."""
 
 from __future__ import annotations
 
@@ -6,8 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from daskblas.kernels.stencil import Rule
 from daskblas.kernels.window import Domain
 
+NARROWING = 4
+"""A gap that proves too wide is divided by this."""
+_MOST_NARROWINGS = 12
+_FEWEST_IN_A_ROUND, _MOST_IN_A_ROUND = 32, 500
 _LOWEST = -1.02
 """No eigenvalue lies below −1. Rounding errors grow most at the interval's ends, so it begins lower."""
 
@@ -65,3 +70,36 @@ def gap_of(domain: Domain, shares: Sequence[float], pinned: bool) -> tuple[float
     drops = [drop(share, (1 + (kind == "periodic")) * math.pi / n) for n, kind, share in axes if n > 1]
     gap = min([1.0, *drops])
     return (gap / 4, False) if pinned else (gap, True)
+
+
+@dataclass(frozen=True)
+class PoissonPlan:
+    rtol: float
+    maxiter: int
+    round_steps: int
+    """The steps between two tests of convergence."""
+    expected_steps: int
+    gap: float
+    narrowest_gap: float
+    """The least that `gap` may be corrected to."""
+
+    def is_met(self, residuals: Sequence[float]) -> bool:
+        return bool(residuals) and residuals[-1] <= self.rtol * residuals[0]
+
+    def next_steps(self, residuals: Sequence[float]) -> int:
+        """The sweeps of the next round, or 0 to stop. The first sweep finds the residual of the guess."""
+        left = max(0, self.maxiter + 1 - len(residuals))
+        return 0 if self.is_met(residuals) else min(self.round_steps + (not residuals), left)
+
+
+def plan_poisson(
+    rule: Rule, pinned: bool, rtol: float, maxiter: int | None, every: int | None
+) -> PoissonPlan:
+    """`rule` is a plain Jacobi step. `maxiter` and the steps of a round, `every`, may be left to the plan."""
+    gap, is_certain = gap_of(rule.domain, [2 * weight for weight in rule.weights[::2]], pinned)
+    expected = Chebyshev(gap).steps_for(min(rtol, 1))
+    maxiter = (2 if is_certain else 50) * expected + 100 if maxiter is None else maxiter
+    every = every or min(max(expected // 8, _FEWEST_IN_A_ROUND), _MOST_IN_A_ROUND)
+    return PoissonPlan(
+        rtol, maxiter, every, expected, gap, gap if is_certain else gap / NARROWING**_MOST_NARROWINGS
+    )

@@ -1,15 +1,20 @@
-"""One round of an iteration: a graph of its own, from stored arrays to a stored state."""
+"""One round of an iteration: a graph of its own, from stored arrays to a stored state.
+
+A round is no recipe, since its tasks give the residuals to the client as well as tiles to the store.
+"""
 
 from __future__ import annotations
 
 import math
-from contextlib import nullcontext
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.algorithms.stencil.graph import Passes, Steps
+from daskblas.algorithms.stencil.graph import StencilGraph
+from daskblas.algorithms.stencil.steps import StencilSteps
 from daskblas.algorithms.stencil.tasks import Patch
 from daskblas.cluster.machine import check_some_worker_fits, scratch_root
 from daskblas.cluster.run import run
@@ -39,6 +44,7 @@ def state_chunks(shape: g.Shape, item_bytes: int, machine: Machine) -> g.Shape:
 
 
 def fields_of(state: StoredArray) -> tuple[Operand, ...]:
+    """The newest iterate and the one before."""
     both, shape = Operand.of(Stored(state)), state.shape[1:]
     return tuple(both.view([Pick(None, i), *map(Pick, range(len(shape)))], shape) for i in range(2))
 
@@ -49,7 +55,17 @@ def _output(folder: Folder, shape: g.Shape, dtype: np.dtype[Any], chunks: g.Shap
     return output
 
 
-def stored_copies(steps: Steps, folder: Folder, machine: Machine) -> dict[Source, Source]:
+@contextmanager
+def _writing(outputs: Collection[Output], scratch: Scratch | None) -> Iterator[None]:
+    with scratch or nullcontext():
+        for output in outputs:
+            output.begin()
+        yield
+    for output in outputs:
+        output.finish()
+
+
+def stored_copies(steps: StencilSteps, folder: Folder, machine: Machine) -> dict[Source, Source]:
     """Write below `folder`, in one run, whatever Dask would have to compute or send again for each round."""
     outputs: dict[Blocks, Output] = {}
     for source in dict.fromkeys(source for x in steps.operands for source in x.blocks):
@@ -58,44 +74,35 @@ def stored_copies(steps: Steps, folder: Folder, machine: Machine) -> dict[Source
     if not outputs:
         return {}
     work = WriteGraph([(Copy(Operand.of(s)), o.writer, o.missing) for s, o in outputs.items()], machine)
-    with work.scratch or nullcontext():
-        for output in outputs.values():
-            output.begin()
+    with _writing(outputs.values(), work.scratch):
         for upload in work.uploads:
             upload()
         run(work.graph, work.keys, {})
-    stored: dict[Source, Source] = {}
-    for source, output in outputs.items():
-        output.finish()
-        array = StoredArray.open(output.folder)
-        stored[source] = Stored(array)
-    return stored
+    return {source: Stored(StoredArray.open(output.folder)) for source, output in outputs.items()}
 
 
-class Round:
-    """Accelerated steps whose two fields go to a new zarr array at `folder`. Building it changes nothing."""
+def run_round(
+    steps: StencilSteps, machine: Machine, folder: Folder, when_planned: Callable[[], object]
+) -> NDArray[np.float64]:
+    """Write both fields after `steps` to a new zarr array. Returns each step's sum of squared changes.
 
-    def __init__(self, steps: Steps, machine: Machine, folder: Folder) -> None:
-        chunks = state_chunks(steps.shape, steps.dtype.itemsize, machine)
-        self._output = _output(folder, (2, *steps.shape), steps.dtype, (1, *chunks))
-        writer = self._output.writer
-        self._graph = graph = Graph(machine, Scratch(scratch_root()), salt=writer.run)
-        passes = Passes(steps, graph, Target(writer.grid[1:], buffer_bytes=writer.buffer_bytes), writer.run)
-        check_some_worker_fits(passes.plan.task_memory)
-        self._keys = [
-            graph.add(key, tag, _write, writer, passes.plan.write_lanes, patch).key
-            for key, _, tag, patch in passes.last(lambda box: box)
-        ]
-
-    def run(self) -> NDArray[np.float64]:
-        """For each step, the sum of the squared changes."""
-        graph = self._graph
-        with graph.scratch if graph.uses_scratch else nullcontext():
-            self._output.begin()
-            squares, _ = run(graph.finished(f"round-{graph.salt}"), self._keys, {})
-        self._output.finish()
-        with np.errstate(over="ignore"):
-            return np.sum(squares, axis=0)
+    `when_planned` is called once the work is known to fit, and before anything is changed.
+    """
+    chunks = state_chunks(steps.shape, steps.dtype.itemsize, machine)
+    output = _output(folder, (2, *steps.shape), steps.dtype, (1, *chunks))
+    writer = output.writer
+    graph = Graph(machine, Scratch(scratch_root()), salt=writer.run)
+    passes = StencilGraph(steps, graph, Target(writer.grid[1:], buffer_bytes=writer.buffer_bytes), writer.run)
+    check_some_worker_fits(passes.plan.task_memory)
+    keys = [
+        graph.add(key, tag, _write, writer, passes.plan.write_lanes, patch).key
+        for key, _, tag, patch in passes.last_pass(lambda box: box)
+    ]
+    when_planned()
+    with _writing([output], graph.scratch if graph.uses_scratch else None):
+        squares, _ = run(graph.finished(f"round-{graph.salt}"), keys, {})
+    with np.errstate(over="ignore"):
+        return np.sum(squares, axis=0)
 
 
 def _write(writer: Writer, lanes: int, patch: Patch) -> NDArray[np.float64]:

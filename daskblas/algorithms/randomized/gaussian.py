@@ -29,10 +29,8 @@ class Gaussian:
         return ["gaussian", self.seed, self.shape, self.dtype.str]
 
     def build(self, graph: Graph, sink: Sink) -> None:
-        name, boxes = (
-            f"gaussian-{token_of(self.describe(str), sink.target.grid)}",
-            list(g.boxes(sink.target.grid)),
-        )
+        name = f"gaussian-{token_of(self.describe(str), sink.target.grid)}"
+        boxes = list(g.boxes(sink.target.grid))
         for number, box in enumerate(boxes):
             memory = (g.size_of(box) + _ROWS_PER_STREAM * self.shape[1]) * self.dtype.itemsize
             tag = Tag(in_turn(number, len(boxes)), memory, Cost())
@@ -44,10 +42,9 @@ def _draw(matrix: Gaussian, box: g.Box) -> NDArray[Any]:
     for stream in range(rows.start // _ROWS_PER_STREAM, g.ceil_div(rows.stop, _ROWS_PER_STREAM)):
         drawn = range(stream * _ROWS_PER_STREAM, (stream + 1) * _ROWS_PER_STREAM)
         wanted = range(max(rows.start, drawn.start), min(rows.stop, drawn.stop))
-        values = np.random.default_rng([stream, matrix.seed]).standard_normal(
-            (len(drawn), matrix.shape[1]), matrix.dtype
-        )
+        generator = np.random.default_rng([stream, matrix.seed])
+        values = generator.standard_normal((len(drawn), matrix.shape[1]), matrix.dtype)
         tile[g.within((wanted,), (rows,))] = values[
-            g.within((wanted, columns), (drawn, range(matrix.shape[1])))
+            *g.within((wanted,), (drawn,)), columns.start : columns.stop
         ]
     return tile

@@ -18,6 +18,8 @@ from daskblas.core import grid as g
 from daskblas.core.grid import Box, Edges, Grid
 from daskblas.core.layout import Footprint, Layout, Target, too_small
 from daskblas.core.machine import Machine
+from daskblas.core.summary import Cost
+from daskblas.kernels.stencil import updates
 from daskblas.kernels.window import Domain, padded_size, ring_length
 
 _TILINGS_BY_AXIS = {1: 24, 2: 11, 3: 6}
@@ -46,6 +48,8 @@ class HaloProblem:
 
 @dataclass(frozen=True)
 class HaloPlan:
+    """Its `repr` goes into the names of stored partial results."""
+
     tiles: Grid
     depth: int
     """The steps of a pass; the last may have fewer."""
@@ -75,7 +79,50 @@ def pieces_of(tile: Box, domain: Domain, plan: HaloPlan) -> Grid:
     return g.refine(tuple(rims), plan.piece_items)
 
 
-class _Cut(NamedTuple):
+def shared_box(first: Box, second: Box) -> Box:
+    return tuple(
+        range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
+    )
+
+
+def relative(box: Box, outer: Box) -> Box:
+    """`box`, counted from the corner of `outer`."""
+    return tuple(range(part.start, part.stop) for part in g.within(box, outer))
+
+
+def under_window(tile: Box, domain: Domain, plan: HaloPlan) -> Iterator[tuple[int, Box, Box]]:
+    """The tiles that make up the window of `tile`: the number and box of each, and the part that it gives."""
+    counts = [len(edges) - 1 for edges in plan.tiles]
+    for box, _ in domain.parts(domain.window(tile, plan.depth)):
+        for index, _, _ in g.overlaps(plan.tiles, box):
+            other = g.part(plan.tiles, index)
+            yield int(np.ravel_multi_index(index, counts)), other, shared_box(box, other)
+
+
+def reading_cost(layouts: tuple[Layout, ...], tile: Box, domain: Domain, plan: HaloPlan) -> Cost:
+    """Of the window of `tile`, from each of `layouts`."""
+    parts = domain.parts(domain.window(tile, plan.depth))
+    return sum((layout.cost(g.outline(box)) for box, _ in parts for layout in layouts), Cost())
+
+
+def pass_cost(problem: HaloProblem, plan: HaloPlan, tile: Box, is_first: bool, steps: int) -> Cost:
+    """Of one pass over `tile`, without storing the result."""
+    domain, fields = problem.domain, len(problem.fields)
+    cost = Cost(problem.flops_per_cell * updates(domain, tile, domain.window(tile, plan.depth), steps))
+    if is_first:
+        cost += reading_cost(problem.fields, tile, domain, plan)
+    if plan.resident:
+        return cost
+    for _, other, box in () if is_first else under_window(tile, domain, plan):
+        pieces = pieces_of(other, domain, plan)
+        for index, _, _ in g.overlaps(pieces, relative(box, other)):
+            cost += Cost(
+                bytes_read=g.size_of(g.part(pieces, index)) * problem.item_bytes * fields, requests=fields
+            )
+    return cost + reading_cost(problem.layouts[fields:], tile, domain, plan)
+
+
+class _AxisCut(NamedTuple):
     """One axis, cut into tiles with halos. Lengths are summed over the tiles, but for the `longest`."""
 
     edges: Edges
@@ -89,7 +136,7 @@ class _Cut(NamedTuple):
     unblocked: bool
 
 
-def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[Footprint]) -> _Cut:
+def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[Footprint]) -> _AxisCut:
     n, halo = domain.shape[axis], depth * domain.radius[axis]
     start, stop = np.array(edges[:-1]), np.array(edges[1:])
     longest = int((stop - start).max())
@@ -108,10 +155,10 @@ def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[F
             lengths += footprint.axes[axis].along(tuple(ends.ravel()))[1][::2] * (ends[:, 0] < ends[:, 1])
         fetched.append((int(lengths.sum()), int(lengths.max())))
     windows = high - low
-    return _Cut(edges, longest, int(windows.max()), int(windows.sum()), worked, tuple(fetched), unblocked)
+    return _AxisCut(edges, longest, int(windows.max()), int(windows.sum()), worked, tuple(fetched), unblocked)
 
 
-class _Candidate(NamedTuple):
+class _HaloCandidate(NamedTuple):
     seconds: float
     needed: int
     """The memory of a slot: the task's, and that of the tiles that wait there."""
@@ -155,11 +202,11 @@ def _candidates(
     problem: HaloProblem,
     target: Target,
     machine: Machine,
-    axes: tuple[_Cut, ...],
+    axes: tuple[_AxisCut, ...],
     depth: int,
     readers: int,
     writers: int,
-) -> Iterator[_Candidate]:
+) -> Iterator[_HaloCandidate]:
     domain, item, fields = problem.domain, problem.item_bytes, len(problem.fields)
     tiles, shape = tuple(cut.edges for cut in axes), tuple(cut.longest_window for cut in axes)
     count, passes = g.count(tiles), g.ceil_div(problem.steps, depth) if depth else 1
@@ -193,14 +240,14 @@ def _candidates(
     # The slot with the most tiles decides; a tenth of a tile more stands for those that idle at the end.
     share = max(g.ceil_div(count, machine.slots) / count, tile_cells / cells) + 0.1 / count
 
-    def candidate(seconds: float, memory: float, waiting: float, resident: bool) -> _Candidate:
+    def candidate(seconds: float, memory: float, waiting: float, resident: bool) -> _HaloCandidate:
         task = math.ceil(memory)
         plan = HaloPlan(tiles, depth, passes, resident, max(1, piece // item), readers, writers, task)
         seconds *= share
         if machine.rates is not None:  # on many slots the scheduler holds up the tasks that cut halos
             tasks = count * (1 + (passes - 1) * (3 ** len(axes) if resident else 1))
             seconds = math.hypot(seconds, tasks * machine.rates.scheduler_seconds)
-        return _Candidate(seconds, task + math.ceil(waiting), plan)
+        return _HaloCandidate(seconds, task + math.ceil(waiting), plan)
 
     extra = max(spare, reading, max(readers, writers) * piece if passes > 1 else 0)
     memory = moving + sum(held) + max(still + extra, delivering)

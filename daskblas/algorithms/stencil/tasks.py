@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.algorithms.stencil.plan import HaloPlan, pieces_of
+from daskblas.algorithms.stencil.plan import HaloPlan, relative, shared_box
+from daskblas.algorithms.stencil.steps import StencilSteps
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
-from daskblas.kernels.cuda.stencil import advance
-from daskblas.kernels.stencil import Acceleration, Rule, empty_window
-from daskblas.operands.expression import Operand
+from daskblas.kernels.dispatch import current_backend
+from daskblas.kernels.stencil import empty_window
 from daskblas.operands.reading import read
 from daskblas.operands.source import Inputs
 from daskblas.operands.sources.blocks import Blocks
@@ -29,27 +29,13 @@ Constants = tuple[NDArray[Any] | None, NDArray[Any] | None]
 """The source and the mask under a window."""
 
 
-@dataclass(frozen=True, repr=False)
-class HaloJob:
-    """What all tasks of one run of steps share."""
-
-    rule: Rule
-    fields: tuple[Operand, ...]
-    source: Operand | None
-    fixed: Operand | None
-    plan: HaloPlan
-
-    def window(self, tile: Box) -> Box:
-        return self.rule.domain.window(tile, self.plan.depth)
-
-
 class Patch(NamedTuple):
     """A box of all fields, in memory."""
 
     box: Box
     values: NDArray[Any]
     squares: NDArray[np.float64]
-    """For each accelerated step so far, the sum of the squared changes in the box."""
+    """For each extrapolated step so far, the sum of the squared changes in the box."""
 
     def read(self, box: Box, out: NDArray[Any], lanes: int) -> None:
         out[...] = self.values[:, *g.within(box, self.box)]
@@ -73,32 +59,18 @@ class StoredPatch:
             blocks.read(relative(box, self.box), out[field], {"patch": saved}, lanes)
 
 
-def relative(box: Box, outer: Box) -> Box:
-    return tuple(range(part.start, part.stop) for part in g.within(box, outer))
-
-
-def shared_box(first: Box, second: Box) -> Box:
-    return tuple(
-        range(max(a.start, b.start), min(a.stop, b.stop)) for a, b in zip(first, second, strict=True)
-    )
-
-
-def read_constants(job: HaloJob, tile: Box, inputs: Inputs) -> Constants:
-    window, dtype = job.window(tile), job.rule.dtype
+def read_constants(steps: StencilSteps, plan: HaloPlan, tile: Box, inputs: Inputs) -> Constants:
+    window = steps.rule.domain.window(tile, plan.depth)
     source, fixed = (
-        None if operand is None else empty_window(1, g.shape_of(window), kind, dtype)
-        for operand, kind in ((job.source, dtype), (job.fixed, np.dtype(bool)))
+        None if operand is None else empty_window(1, g.shape_of(window), kind, steps.dtype)
+        for operand, kind in ((steps.source, steps.dtype), (steps.fixed, np.dtype(bool)))
     )
     with holding(_nbytes(source, fixed) + held_bytes(inputs)), phase("read"):
-        for operand, out in ((job.source, source), (job.fixed, fixed)):
+        for operand, out in ((steps.source, source), (steps.fixed, fixed)):
             if operand is not None and out is not None:
-                _read_window(job, operand, window, out[0], inputs)
+                for box, place in steps.rule.domain.parts(window):
+                    read(operand, box, out[0][place], inputs, plan.read_lanes)
     return source, fixed
-
-
-def _read_window(job: HaloJob, operand: Operand, window: Box, out: NDArray[Any], inputs: Inputs) -> None:
-    for box, place in job.rule.domain.parts(window):
-        read(operand, box, out[place], inputs, job.plan.read_lanes)
 
 
 def _nbytes(*arrays: NDArray[Any] | None) -> int:
@@ -106,41 +78,31 @@ def _nbytes(*arrays: NDArray[Any] | None) -> int:
 
 
 def take_pass(
-    job: HaloJob,
-    tile: Box,
-    steps: int,
-    acceleration: Acceleration | None,
-    constants: Constants,
-    inputs: Inputs,
-    own: Patch | StoredPatch | None = None,
-    *halos: Sequence[Patch] | StoredPatch,
+    steps: StencilSteps, plan: HaloPlan, tile: Box, constants: Constants, inputs: Inputs, *before: Any
 ) -> Patch:
-    """The tile after `steps` more steps: from the operands, or from its `own` last state and `halos`."""
-    window, dtype = job.window(tile), job.rule.dtype
-    fields = empty_window(len(job.fields), g.shape_of(window), dtype, dtype)
-    patches = [] if own is None else [own]
-    for halo in halos:
-        patches += [halo] if isinstance(halo, StoredPatch) else halo
-    if isinstance(own, StoredPatch):
+    """The tile after `steps`. The first pass starts from the operands, and the others from `before`.
+
+    That is the tile itself and its neighbours, each as a `Patch`, a list of them, or a `StoredPatch`.
+    """
+    rule, window = steps.rule, steps.rule.domain.window(tile, plan.depth)
+    fields = empty_window(len(steps.fields), g.shape_of(window), rule.dtype, rule.dtype)
+    patches = [patch for x in before for patch in (x if isinstance(x, list) else [x])]
+    if patches and isinstance(own := patches[0], StoredPatch):
         # Only this task's neighbours of the last pass read those, and it has waited for them all.
         own.scratch.discard(own.replaces)
     arrived = [patch.values for patch in patches if isinstance(patch, Patch)]
     with holding(_nbytes(fields, *constants, *arrived) + held_bytes(inputs)):
         with phase("read"):
-            if own is None:
-                for operand, out in zip(job.fields, fields, strict=True):
-                    _read_window(job, operand, window, out, inputs)
-            else:
-                _gather(job, window, patches, fields)
-        values, squares = advance(job.rule, tile, window, steps, fields, *constants, acceleration)
-    return Patch(tile, values, squares if own is None else np.concatenate([own.squares, squares]))
-
-
-def _gather(job: HaloJob, window: Box, patches: Sequence[Patch | StoredPatch], out: NDArray[Any]) -> None:
-    for box, place in job.rule.domain.parts(window):
-        for patch in patches:
-            if all(shared := shared_box(box, patch.box)):
-                patch.read(shared, out[:, *place][:, *g.within(shared, box)], job.plan.read_lanes)
+            for box, place in rule.domain.parts(window):
+                out = fields[:, *place]
+                for field, operand in enumerate(() if patches else steps.fields):
+                    read(operand, box, out[field], inputs, plan.read_lanes)
+                for patch in patches:
+                    if all(shared := shared_box(box, patch.box)):
+                        patch.read(shared, out[:, *g.within(shared, box)], plan.read_lanes)
+        sweep = current_backend().sweep
+        values, squares = sweep(rule, tile, window, steps.count, fields, *constants, steps.extrapolation)
+    return Patch(tile, values, np.concatenate([patches[0].squares, squares]) if patches else squares)
 
 
 def cut_halos(patch: Patch, boxes: Sequence[Box]) -> list[Patch]:
@@ -148,8 +110,9 @@ def cut_halos(patch: Patch, boxes: Sequence[Box]) -> list[Patch]:
     return [Patch(box, patch.values[:, *g.within(box, patch.box)].copy(), np.empty(0)) for box in boxes]
 
 
-def store_patch(job: HaloJob, scratch: Scratch, before: StoredPatch | None, patch: Patch) -> StoredPatch:
-    pieces = pieces_of(patch.box, job.rule.domain, job.plan)
+def store_patch(
+    scratch: Scratch, pieces: Grid, lanes: int, before: StoredPatch | None, patch: Patch
+) -> StoredPatch:
     fields = tuple(dict[Shape, Saved]() for _ in patch.values)
     replaces = tuple(x.name for field in before.fields for x in field.values()) if before else ()
 
@@ -161,7 +124,7 @@ def store_patch(job: HaloJob, scratch: Scratch, before: StoredPatch | None, patc
     with holding(patch.values.nbytes), phase("write"):
         scratch.check_visible()
         places = itertools.product(range(len(fields)), g.indices(pieces))
-        for_each(put, places, 1 if scratch.folder.is_local else job.plan.write_lanes)
+        for_each(put, places, 1 if scratch.folder.is_local else lanes)
     return StoredPatch(patch.box, patch.squares, scratch, pieces, fields, replaces)
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from daskblas.algorithms.tsqr.tree import Tree
+from daskblas.algorithms.tsqr.tree import ReductionTree
 from daskblas.core import grid as g
 from daskblas.core.grid import Edges
 from daskblas.core.layout import Layout, Target, too_small
@@ -27,12 +27,12 @@ class TsqrProblem:
     parts: tuple[Layout, ...]
     """The matrix, as operands side by side."""
     panel_item_bytes: tuple[int, ...]
-    tree: Tree
+    tree: ReductionTree
     item_bytes: int
     flops_per_term: int
     long_columns: int | None
     """The columns of Q·C, or None if there is no second pass."""
-    finish_bytes: int
+    root_bytes: int
     """What the work on the final R takes."""
 
     @property
@@ -44,16 +44,19 @@ class TsqrProblem:
         return min(self.tree.bands[-1], self.columns) * self.columns * self.item_bytes
 
     @property
-    def share_bytes(self) -> int:
+    def node_bytes(self) -> int:
         """A node's R and its coefficients."""
         return self.factor_bytes + self.columns * (self.long_columns or 0) * self.item_bytes
 
 
 @dataclass(frozen=True)
 class TsqrPlan:
+    """Its `repr` goes into the names of stored partial results."""
+
     leaf_level: int
+    """The nodes at this level of the tree are the leaves of the graph: one task each."""
     panel_level: int
-    """The nodes that are read at once."""
+    """The nodes at this level are read at once."""
     levels_per_join: int
     prefetch: bool
     lanes: int
@@ -70,13 +73,15 @@ class TsqrPlan:
 
 
 @dataclass(frozen=True)
-class TilePlan:
+class SecondPassPlan:
+    """The tiles of a long result. Its `repr` goes into the names of stored partial results."""
+
     rows: Edges
     write_lanes: int
     task_memory: int
 
 
-class _Level:
+class _TreeLevel:
     """The figures of cutting the rows at one level of the tree."""
 
     def __init__(self, problem: TsqrProblem, level: int, machine: Machine) -> None:
@@ -88,23 +93,22 @@ class _Level:
             for f in part.footprints:
                 units, volume, peak = f.reach(range(2), (edges, (0, part.shape[1])))
                 rate = machine.link_bytes_per_second if f.held else machine.store_bytes_per_second
-                self.read_seconds += (
-                    volume * f.item_bytes / rate + units * f.requests * machine.request_seconds
-                )
+                requests = units * f.requests * machine.request_seconds
+                self.read_seconds += volume * f.item_bytes / rate + requests
                 self.held += f.held * peak * f.item_bytes
 
 
 def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, float, TsqrPlan]]:
     """Each plan, with the memory that it needs and the seconds that it takes."""
-    levels = [_Level(problem, level, machine) for level in range(problem.tree.height + 1)]
+    levels = [_TreeLevel(problem, level, machine) for level in range(problem.tree.height + 1)]
     m, n, factor = problem.tree.bands[-1], problem.columns, problem.factor_bytes
     block = levels[0].rows * n * problem.item_bytes
     compute = problem.flops_per_term * m * n * n / machine.flops_per_second / _HOUSEHOLDER_SHARE
     second = problem.long_columns is not None
-    per_child = 2 * factor + problem.share_bytes if second else factor
-    fixed = 2 * problem.share_bytes + _RECONCILING * factor if second else 6 * factor
-    depth = next((d for d in (3, 2) if 2**d * (per_child + problem.share_bytes) * 8 <= machine.memory), 1)
-    join = 2**depth * (per_child + second * problem.share_bytes) + fixed
+    per_child = 2 * factor + problem.node_bytes if second else factor
+    fixed = 2 * problem.node_bytes + _RECONCILING * factor if second else 6 * factor
+    depth = next((d for d in (3, 2) if 2**d * (per_child + problem.node_bytes) * 8 <= machine.memory), 1)
+    join = 2**depth * (per_child + second * problem.node_bytes) + fixed
     for prefetch in (True, False):
         lanes = machine.lanes(max(part.buffer_bytes for part in problem.parts)) if prefetch else 1
         for low, panel in enumerate(levels):
@@ -114,14 +118,16 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 part.reading_bytes(size, lanes) for part, size in zip(problem.parts, sizes, strict=True)
             )
             for high, leaf in enumerate(levels[low:], low):
+                # Memory: of the first pass, and of the second, which keeps the Q of all blocks of a leaf.
                 streaming = buffers * (2 if prefetch and leaf.count < panel.count else 1) + reading
                 first = streaming + leaf.held + 2 * block + (leaf.blocks.bit_length() + 4) * factor
                 kept = leaf.rows * n * problem.item_bytes * _PADDED + 2 * leaf.blocks * factor
                 work = kept + max(streaming + 3 * factor, 2 * block + 3 * factor, _RECONCILING * factor)
                 tile = leaf.rows * (problem.long_columns or 0) * problem.item_bytes
-                last = work + leaf.held + _TILE_COPIES * tile + 2**depth * problem.share_bytes
+                last = work + leaf.held + _TILE_COPIES * tile + 2**depth * problem.node_bytes
                 held, first, work = map(math.ceil, (leaf.held, first, work))
                 plan = TsqrPlan(high, low, depth, prefetch, lanes, leaf.rows, held, first, work, join)
+                # Time: all work, shared out in rounds of one leaf for each slot.
                 total = compute + panel.read_seconds + panel.count * machine.step_seconds
                 waiting = panel.read_seconds / (panel.count if prefetch else leaf.count)
                 each = machine.task_seconds + waiting + 2 * factor / machine.link_bytes_per_second
@@ -130,7 +136,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 seconds = total * ((rounds - 1) / leaf.count + 1.1 * leaf.rows / m) + rounds * each
                 if total * leaf.rows > LONGEST_TASK_SECONDS * m:
                     seconds *= 2
-                needed = max(first, last * second, join * (leaf.count > 1), problem.finish_bytes)
+                needed = max(first, last * second, join * (leaf.count > 1), problem.root_bytes)
                 yield math.ceil(needed), seconds, plan
 
 
@@ -147,7 +153,7 @@ def plan_tsqr(problem: TsqrProblem, machine: Machine) -> TsqrPlan:
         ]
         return min(alike, key=lambda plan: plan.panel_level)
     needed = min(needed for needed, _, _ in candidates)
-    if needed > 40 * problem.factor_bytes + problem.finish_bytes:
+    if needed > 40 * problem.factor_bytes + problem.root_bytes:
         raise too_small(needed, machine, Target(()), *problem.parts)
     raise BudgetError(
         f"the small factor is {problem.columns} wide, and work on it needs {format_bytes(needed, up=True)}, "
@@ -156,7 +162,9 @@ def plan_tsqr(problem: TsqrProblem, machine: Machine) -> TsqrPlan:
     )
 
 
-def plan_second_pass(problem: TsqrProblem, target: Target, machine: Machine) -> tuple[TsqrPlan, TilePlan]:
+def plan_second_pass(
+    problem: TsqrProblem, target: Target, machine: Machine
+) -> tuple[TsqrPlan, SecondPassPlan]:
     """Also the tiles. `target` has the long axis first. Leaves shrink if its objects leave them no room."""
     plan, room = plan_tsqr(problem, machine), machine.memory
     while True:
@@ -172,7 +180,7 @@ def plan_second_pass(problem: TsqrProblem, target: Target, machine: Machine) -> 
 
 def _tilings(
     problem: TsqrProblem, plan: TsqrPlan, target: Target, machine: Machine
-) -> Iterator[tuple[float, TilePlan]]:
+) -> Iterator[tuple[float, SecondPassPlan]]:
     """Each with the rows that the busiest slot factors: a leaf is redone by every tile that it meets."""
     leaves, allowed = problem.tree.rows(plan.leaf_level), target.grid[:1]
     starts, fan = np.array(leaves), 2**plan.levels_per_join
@@ -180,8 +188,8 @@ def _tilings(
         first, stop = starts.searchsorted(rows[:-1], "right") - 1, starts.searchsorted(rows[1:])
         met, redone = int((stop - first).max()), starts[stop] - starts[first]
         tile = int(np.diff(rows).max()) * (problem.long_columns or 0) * problem.item_bytes
-        given = met * plan.held_bytes + min(met * fan, met + 2 * fan, len(leaves) - 1) * problem.share_bytes
+        given = met * plan.held_bytes + min(met * fan, met + 2 * fan, len(leaves) - 1) * problem.node_bytes
         for lanes in (machine.lanes(target.buffer_bytes), 1):
             memory = tile * target.tile_copies + given + max(plan.second_memory, lanes * target.buffer_bytes)
             rounds = g.ceil_div(len(redone), machine.slots)
-            yield (rounds - 1) * redone.mean() + 1.1 * redone.max(), TilePlan(rows, lanes, memory)
+            yield (rounds - 1) * redone.mean() + 1.1 * redone.max(), SecondPassPlan(rows, lanes, memory)

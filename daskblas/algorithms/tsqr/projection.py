@@ -1,4 +1,7 @@
-"""The R of a wide matrix, from the Q of its first columns."""
+"""The R of a wide matrix, from the Q of its first columns: A = [A₁ A₂], A₁ = Q·R₁, R = Qᴴ·A.
+
+It is no `matmul`, because it names the entries that are not finite, and makes R₁ an exact triangle.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from daskblas.algorithms.tsqr.tasks import Part, flops, read_small
+from daskblas.algorithms.tsqr.tasks import NamedOperand, flops, read_small
 from daskblas.cluster.tags import Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.layout import bytes_once, too_small
@@ -82,9 +85,9 @@ def _project(q: Operand, a: Operand, box: g.Box, lanes: int, inputs: Inputs) -> 
     panel, (m, first) = empty_for(a, g.shape_of(box), q.dtype), (len(box[0]), box[1].start)
     with holding(2 * panel.nbytes + held_bytes(inputs)):
         with phase("read"):
-            basis = read_small(Part(q, "q"), inputs)
+            basis = read_small(NamedOperand(q, "q"), inputs)
             read(a, box, panel, inputs, lanes)
-        Part(a, "a", transposed=True).check_finite(panel.T, first)
+        NamedOperand(a, "a", transposed=True).check_finite(panel.T, first)
         backend = current_backend()
         left, right = backend.put(np.conjugate(basis, out=basis).T), backend.put(panel)
         with backend.working(flops(q.dtype, len(box[1]), m, m)):

@@ -28,7 +28,7 @@ _MOST_ROWS = 16384
 
 
 @dataclass(frozen=True, repr=False)
-class Tree:
+class ReductionTree:
     bands: Edges
     block_rows: int
     """The most rows of a block."""
@@ -73,7 +73,7 @@ class Tree:
         return hashlib.sha256(np.append(self.edges, self.addresses).astype("<i8").tobytes()).hexdigest()
 
 
-def trees(chunks: Edges, columns: int) -> Iterator[Tree]:
+def trees(chunks: Edges, columns: int) -> Iterator[ReductionTree]:
     """The tree for rows chunked at `chunks`; then ones of smaller blocks, for budgets that cannot hold those.
 
     >>> next(trees((0, 100, 200, 20_000, 20_100), 128)).edges.tolist()
@@ -83,7 +83,7 @@ def trees(chunks: Edges, columns: int) -> Iterator[Tree]:
     most = max(2 * n, min(_MOST_ROWS, _MOST_ELEMENTS // n))
     least = max(n, 512 // n, min(4 * n, _SMALL_ELEMENTS // n))
     while True:
-        yield Tree(_bands(chunks, min(least, most // 2)), most)
+        yield ReductionTree(_bands(chunks, min(least, most // 2)), most)
         if most == 2 * n:
             return
         most = max(2 * n, most // 2)

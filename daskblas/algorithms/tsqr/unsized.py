@@ -1,10 +1,14 @@
-"""TSQR of arrays whose chunk sizes are unknown: a leaf is a row of blocks, and checks itself as it runs."""
+"""TSQR of arrays whose chunk sizes are unknown: a leaf is a row of blocks, and checks itself as it runs.
+
+It shares `graph` and `tasks` with `sized`, but no plan and no sink: both of those need the number of rows.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import astuple, dataclass, replace
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -12,8 +16,8 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
-from daskblas.algorithms.tsqr.joins import LeafSpec, TreeTasks
-from daskblas.algorithms.tsqr.tasks import Leaf, Part
+from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph, WantedOutput
+from daskblas.algorithms.tsqr.tasks import NamedOperand, TsqrLeaf
 from daskblas.algorithms.tsqr.tree import trees
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.tags import EAGER, Tag, in_turn
@@ -22,7 +26,7 @@ from daskblas.core.machine import Machine
 from daskblas.core.summary import Cost, format_bytes
 from daskblas.engine.graph import Graph, machine_for, token_of
 from daskblas.errors import BudgetError, ShapeError
-from daskblas.kernels.finishes import Finish, Qr, Svd
+from daskblas.kernels.finishes import FromR, Qr
 from daskblas.kernels.householder import Matrix
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import lazy_like
@@ -33,108 +37,96 @@ _ADVICE = "call compute_chunk_sizes() first"
 
 
 @dataclass(frozen=True)
-class _Job:
+class UnsizedQr:
+    """As `TallQr`, for the arrays with these `names`. If `transposed`, the caller knows their transposes."""
+
     names: tuple[str, ...]
     transposed: bool
+    small: tuple[NamedOperand, ...]
     dtype: np.dtype[Any]
-    finish: Finish
-    has_second_pass: bool
-    memory: int
-
-
-class UnsizedFactorisation:
-    """As `Factorisation`, for matrices that are given as dask arrays by name."""
-
-    def __init__(
-        self,
-        arrays: dict[str, da.Array],
-        transposed: bool,
-        small: Sequence[Part],
-        dtype: np.dtype[Any],
-        finish: Finish,
-        has_second_pass: bool,
-        machine: Machine,
-    ) -> None:
-        if len({x.numblocks[0] for x in arrays.values()}) > 1:
-            raise ShapeError(
-                f"{' and '.join(arrays)} have rows of unknown number in different chunks: {_ADVICE}"
-            )
-        machine = machine_for([*arrays.values(), *(x.operand for x in small)], machine)
-        if has_second_pass or isinstance(finish, Qr):
-            machine = replace(machine, device=machine.steady_device)
-        self._arrays, self._small, self._machine = list(arrays.values()), small, machine
-        self._job = _Job(tuple(arrays), transposed, dtype, finish, has_second_pass, machine.memory)
-        others = [part.operand.describe(lambda source: source.token) for part in small]
-        described = [x.name for x in self._arrays], others, finish.label, astuple(finish)
-        self._token = token_of(
-            described, transposed, dtype.str, has_second_pass, machine.memory, machine.device
-        )
+    from_r: FromR
+    has_q: bool
 
     def result(
-        self, label: str, index: int, chunks: Any, dtype: np.dtype[Any], long: bool, transposed: bool
+        self, arrays: list[da.Array], machine: Machine, label: str, wanted: WantedOutput, chunks: Any
     ) -> da.Array:
-        graph = Graph(self._machine, Scratch(scratch_root()), salt="")
+        """The lazy array of one output."""
+        (index, dtype, long, transposed), others = wanted, [x.operand for x in self.small]
+        if len({x.numblocks[0] for x in arrays}) > 1:
+            names = " and ".join(self.names)
+            raise ShapeError(f"{names} have rows of unknown number in different chunks: {_ADVICE}")
+        machine = machine_for([*arrays, *others], machine)
+        if self.has_q or isinstance(self.from_r, Qr):
+            machine = replace(machine, device=machine.steady_device)
+        inputs = [x.name for x in arrays], [x.describe(lambda source: source.token) for x in others]
+        described = *inputs, self.from_r.label, astuple(self.from_r)
+        token = token_of(
+            described, self.transposed, self.dtype.str, self.has_q, machine.memory, machine.device
+        )
+        name = f"{label}-{token_of(token, index, transposed, dtype.str)}"
+
+        graph, tag = Graph(machine, Scratch(scratch_root()), salt=""), Tag(EAGER, machine.memory, Cost())
         graph.algorithms.append("tsqr: block by block, sizes unknown and not counted")
-        job, name = self._job, f"{label}-{token_of(self._token, index, transposed, dtype.str)}"
-        for x in self._arrays:
+        for x in arrays:
             graph.depend_on(x.name, x.dask)
-        leaves = [self._leaf(i) for i in range(self._arrays[0].numblocks[0])]
-        tree = TreeTasks(graph, self._token, leaves, 2, job.memory, job.memory)
-        for part in self._small:
-            graph.use(part.operand)
-        small = [
-            Task(None, tasks.read_small, x, graph.inputs([(x.operand, tuple(map(range, x.operand.shape)))]))
-            for x in self._small
-        ]
-        parts = tree.finish(job.finish, Tag(EAGER, job.memory, Cost()), *small)
-        parts = tree.signed(job.finish, parts, job.dtype, job.memory) if long or len(chunks) == 2 else parts
+        for operand in others:
+            graph.use(operand)
+        leaves = list(self._leaves(arrays, token, machine.memory))
+        tsqr = TsqrGraph(graph, token, leaves, 2, machine.memory)
+        outputs = tsqr.outputs(self.from_r, tag, self.small)
+        if long or len(chunks) == 2:
+            outputs = tsqr.signed(self.from_r, outputs, self.dtype, machine.memory)
         shape, order = tuple(map(sum, chunks)), -1 if transposed else 1
         if not long:
-            key, tag = (name, *[0] * len(shape)), Tag(EAGER, job.memory, Cost())
-            graph.add(key, tag, _checked, shape, Task(None, tasks.pick, parts, index, shape, dtype))
-        for i, share in enumerate(tree.shares(parts) if long else ()):
-            key = (name, *(i, 0)[: len(shape)][::order])
-            tile = Task(None, tasks.long_tile, None, transposed, len(shape), List(leaves[i].leaf, share))
-            tile = Task(None, np.asarray, tile, dtype)
-            promised = (math.nan, *shape[::order][1:])[::order]
-            graph.add(key, Tag(in_turn(i, len(leaves)), job.memory, Cost()), _checked, promised, tile)
-        return lazy_like(graph.finished(name), name, chunks, dtype, self._arrays)
+            values = Task(None, tasks.pick, outputs, index, shape, dtype)
+            graph.add((name, *[0] * len(shape)), tag, _checked, shape, values)
+        for i, c in enumerate(tsqr.coefficients(outputs) if long else ()):
+            # (Q·C)ᵢ = Qᵢ·Cᵢ
+            tile = Task(None, tasks.long_tile, None, transposed, len(shape), List(leaves[i].leaf, c))
+            key, promised = (name, *(i, 0)[: len(shape)][::order]), (math.nan, *shape[::order][1:])[::order]
+            tag = replace(tag, priority=leaves[i].tag.priority)
+            graph.add(key, tag, _checked, promised, Task(None, np.asarray, tile, dtype))
+        return lazy_like(graph.finished(name), name, chunks, dtype, arrays)
 
-    def _leaf(self, i: int) -> LeafSpec:
-        rows = []
-        for x in self._arrays:
-            keys = [(x.name, i, j) for j in range(x.numblocks[1])]
-            rows.append(List(*(Task(None, checked_block, TaskRef(key), key, x.dtype) for key in keys)))
-        return LeafSpec((f"tsqr-leaf-{self._token}", i), i, Task(None, _leaf_of, self._job, i, *rows), Cost())
+    def _leaves(self, arrays: list[da.Array], token: str, memory: int) -> Iterator[LeafTask]:
+        count, make = arrays[0].numblocks[0], partial(_leaf_of, replace(self, small=()), memory)
+        for i in range(count):
+            rows = []
+            for x in arrays:
+                keys = [(x.name, i, j) for j in range(x.numblocks[1])]
+                rows.append(List(*(Task(None, checked_block, TaskRef(key), key, x.dtype) for key in keys)))
+            tag = Tag(in_turn(i, count), memory, Cost(), recycles=True)
+            yield LeafTask((f"tsqr-leaf-{token}", i), i, Task(None, make, i, *rows), tag, tasks.factor_leaf)
 
 
-def _leaf_of(job: _Job, number: int, *arrays: list[Matrix]) -> Leaf:
+def _leaf_of(qr: UnsizedQr, memory: int, number: int, *arrays: list[Matrix]) -> TsqrLeaf:
+    """Row `number` of the blocks of each array, now that its size is known."""
     heights = {len(block) for blocks in arrays for block in blocks}
     if len(heights) > 1:
-        raise ShapeError(f"blocks {number} of {' and '.join(job.names)} differ in their rows: {_ADVICE}")
+        raise ShapeError(f"blocks {number} of {' and '.join(qr.names)} differ in their rows: {_ADVICE}")
     [m], parts = heights, []
     inputs: dict[Any, Matrix] = {}
-    for name, blocks in zip(job.names, arrays, strict=True):
+    for name, blocks in zip(qr.names, arrays, strict=True):
         grid = grid_of([[m], [block.shape[1] for block in blocks]])
         source = Blocks(name, grid, np.result_type(*blocks), lazy=False)
-        parts.append(Part(Operand.of(source), f"block {number} of {name}", job.transposed))
+        parts.append(NamedOperand(Operand.of(source), f"block {number} of {name}", qr.transposed))
         inputs |= {(name, 0, j): block for j, block in enumerate(blocks)}
-    if isinstance(job.finish, Svd) and job.finish.has_ones:
-        parts.append(Part(Operand.full((m, 1), 1, job.dtype), "ones"))
+    if qr.from_r.has_ones:
+        parts.append(NamedOperand(Operand.full((m, 1), 1, qr.dtype), "ones"))
     n = sum(part.operand.shape[1] for part in parts)
     tree = next(trees((0, m), n))
-    rows = 2 * min(m, tree.block_rows) + 2 * m * job.has_second_pass
-    needed = sum(block.nbytes for block in inputs.values()) + rows * n * job.dtype.itemsize
-    needed = max(needed, job.finish.factors * min(n, m * 8) * n * 8)
-    if needed > job.memory:
+    rows = 2 * min(m, tree.block_rows) + 2 * m * qr.has_q
+    needed = sum(block.nbytes for block in inputs.values()) + rows * n * qr.dtype.itemsize
+    needed = max(needed, qr.from_r.factors * min(n, m * 8) * n * 8)
+    if needed > memory:
         raise BudgetError(
-            f"block {number} of {job.names[0]} has {m} rows of {n}, and factoring it needs "
-            f"{format_bytes(needed, up=True)}, but a task may use {format_bytes(job.memory)}: "
+            f"block {number} of {qr.names[0]} has {m} rows of {n}, and factoring it needs "
+            f"{format_bytes(needed, up=True)}, but a task may use {format_bytes(memory)}: "
             f"raise daskblas.memory, or {_ADVICE}",
             needed,
         )
     edges = tuple(tree.edges.tolist())
-    return Leaf(tuple(parts), job.dtype, edges, tuple(tree.addresses.tolist()), edges, inputs=inputs)
+    return TsqrLeaf(tuple(parts), qr.dtype, edges, tuple(tree.addresses.tolist()), edges, inputs=inputs)
 
 
 def _checked(promised: tuple[Any, ...], values: Matrix) -> Matrix:

@@ -1,4 +1,4 @@
-"""The compiled loops of a stencil. This module imports Numba; `kernels.stencil` prepares the tables.
+"""The compiled loops of a stencil. This module imports Numba; `cpu.stencil` prepares the tables.
 
 Arrays are flat, and a grid always has three axes (z, y, x). A cell's value comes from the same operations in
 the same order wherever it lies in a row, so no blocking changes a bit. Inner loops have unsigned indices:
@@ -141,9 +141,9 @@ def sweep(
     planes, lines, columns = places
     (z_axis, y_axis, x_axis), (at, row) = axes, work
     taps, weights, is_mean, source_factor, omega, scale, steps = rule
-    for z_block in range(z_axis.first, z_axis.last, z_axis.block):
-        for y_block in range(y_axis.first, y_axis.last, y_axis.block):
-            for x_block in range(x_axis.first, x_axis.last, x_axis.block):
+    for z_block in range(0, z_axis.last, z_axis.block):
+        for y_block in range(0, y_axis.last, y_axis.block):
+            for x_block in range(0, x_axis.last, x_axis.block):
                 for t in range(len(active)):
                     side = t & 1
                     old, new = (odd, even) if side else (even, odd)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Shape
-from daskblas.kernels import stencil
-from daskblas.kernels.cuda.backend import Cuda
-from daskblas.kernels.dispatch import current_backend
-from daskblas.kernels.stencil import SLOTS, Acceleration, Rule, active_boxes, flat, window_axis
+from daskblas.kernels.stencil import SLOTS, Extrapolation, Rule, active_boxes, flat, updates, window_axis
 from daskblas.kernels.window import Blocking, device_blocking
+
+if TYPE_CHECKING:
+    from daskblas.kernels.cuda.backend import Cuda
 
 _THREADS = 256
 _WARP = 32
@@ -34,7 +34,8 @@ def _kernel(gpu: Cuda, dtype: np.dtype[Any]) -> Any:
     return gpu.cupy.RawKernel(*kernel_source(dtype))
 
 
-def advance(
+def sweep(
+    gpu: Cuda,
     rule: Rule,
     tile: Box,
     window: Box,
@@ -42,14 +43,13 @@ def advance(
     fields: NDArray[Any],
     source: NDArray[Any] | None = None,
     fixed: NDArray[Any] | None = None,
-    acceleration: Acceleration | None = None,
+    extrapolation: Extrapolation | None = None,
 ) -> tuple[NDArray[Any], NDArray[np.float64]]:
-    """`stencil.advance` on the task's back end. The host takes stencils too wide for shared memory."""
-    gpu, dtype = current_backend(), rule.dtype
-    usable = isinstance(gpu, Cuda) and steps and fields.size
-    plan = device_blocking(rule.domain.radius, _REGION_BYTES // dtype.itemsize) if usable else None
-    if plan is None or not isinstance(gpu, Cuda):
-        return stencil.advance(rule, tile, window, steps, fields, source, fixed, acceleration)
+    """As `cpu.stencil.advance`, bit for bit. The host takes stencils too wide for shared memory."""
+    dtype = rule.dtype
+    plan = device_blocking(rule.domain.radius, _REGION_BYTES // dtype.itemsize)
+    if plan is None or not (steps and fields.size):
+        return NotImplemented
 
     def put(values: Any, kind: Any) -> Any:
         return gpu.put(np.ascontiguousarray(values, kind))
@@ -61,9 +61,9 @@ def advance(
         None if fixed is None else gpu.put(flat(fixed[0]).view(np.uint8)),
     )
     weighted = gpu.put(taps), put(rule.weights, dtype)
-    boosts = put(acceleration.boosts, dtype) if acceleration else None
-    squares = gpu.cupy.zeros((steps, _WARP), np.float64) if acceleration else None
-    omega, scale = dtype.type(rule.omega), np.float64(acceleration.scale if acceleration else 1)
+    boosts = put(extrapolation.boosts, dtype) if extrapolation else None
+    squares = gpu.cupy.zeros((steps, _WARP), np.float64) if extrapolation else None
+    omega, scale = dtype.type(rule.omega), np.float64(extrapolation.scale if extrapolation else 1)
     numbers = np.int32(omega != 1), dtype.type(rule.source_factor or 0), omega, scale
 
     starts = np.arange(0, steps, plan.steps)
@@ -77,7 +77,7 @@ def advance(
     missing = [None] * (2 - len(fields))
     old = [gpu.put(flat(field)) for field in fields]
     new = [gpu.cupy.empty(field.shape, dtype) for field in old]
-    flops = rule.flops_per_cell(bool(acceleration)) * stencil.updates(rule.domain, tile, window, steps)
+    flops = rule.flops_per_cell(bool(extrapolation)) * updates(rule.domain, tile, window, steps)
     with gpu.working(flops):
         for i, (start, count) in enumerate(zip(starts.tolist(), counts.tolist(), strict=True)):
             arrays = *old, *missing, *new, *missing, *constants, tables[i], *weighted

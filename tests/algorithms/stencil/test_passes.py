@@ -135,9 +135,9 @@ def test_on_a_cluster_tiles_stay_and_only_halos_move(client, tmp_path):
 
 def die_once(marker):
     """On a worker: end this process, which the test started, in the middle of the run."""
-    from daskblas.algorithms.stencil import tasks as halo_tasks
+    from daskblas.kernels.backend import HOST
 
-    advance, calls = halo_tasks.advance, iter(range(10**6))
+    advance, calls = HOST.sweep, iter(range(10**6))
 
     def dying(*args):
         if next(calls) == 9 and not os.path.exists(marker):
@@ -145,7 +145,7 @@ def die_once(marker):
             os._exit(1)
         return advance(*args)
 
-    halo_tasks.advance = dying
+    HOST.sweep = dying
 
 
 def test_a_worker_that_dies_between_passes_changes_nothing(tmp_path):

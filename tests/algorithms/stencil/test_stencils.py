@@ -81,6 +81,7 @@ def test_no_blocking_changes_a_bit(shape, steps, data):
     wanted = x.compute()
     with (
         mock.patch("daskblas.kernels.stencil.blocking", return_value=blocks),
+        mock.patch("daskblas.kernels.cpu.stencil.blocking", return_value=blocks),
         mock.patch("daskblas.kernels.window.blocking", return_value=blocks),
     ):
         same_bits(x.compute(), wanted)

@@ -17,7 +17,7 @@ from daskblas import linalg
 from daskblas.algorithms.tsqr import tasks as tsqr_tasks
 from daskblas.errors import BudgetError, DtypeError, ShapeError, UsageError
 from daskblas.kernels import householder
-from daskblas.kernels.blocks import GramBlock, factor_block, space_for
+from daskblas.kernels.cpu.qr import CholeskyQr, factor_block, space_for
 from tests.engine.test_resume import killed_at
 from tests.helpers import (
     FLOATS,
@@ -93,19 +93,22 @@ def test_stable_at_any_condition(dtype, digits, shape, chunks):
 
 
 KINDS_OF_BLOCK = {
-    "plain": (lambda a: a, GramBlock),
-    "scaled": (lambda a: a * np.geomspace(1e-6, 1e6, 24), GramBlock),
-    "correlated": (lambda a: a + 30 * a[:, :1] + 5, GramBlock),
-    "ill-conditioned": (lambda a: a @ with_spectrum((24, 24), np.geomspace(1, 1e-5, 24)), GramBlock),
+    "plain": (lambda a: a, CholeskyQr),
+    "scaled": (lambda a: a * np.geomspace(1e-6, 1e6, 24), CholeskyQr),
+    "correlated": (lambda a: a + 30 * a[:, :1] + 5, CholeskyQr),
+    "ill-conditioned": (lambda a: a @ with_spectrum((24, 24), np.geomspace(1, 1e-5, 24)), CholeskyQr),
     "fitted": (
         lambda a: np.hstack([a[:, :5], a[:, :5] @ values((5, 19), a.dtype) + 1e-3 * a[:, 5:]]),
-        GramBlock,
+        CholeskyQr,
     ),
-    "few values": (lambda a: np.where(np.arange(24) == 0, 0.1, 0.3 * (a.real > 0) + 0.01), GramBlock),
-    "outliers": (lambda a: a * np.where(np.arange(len(a)) % 1999 == 7, 1e6, 1)[:, None], householder.Block),
-    "deficient": (lambda a: np.hstack([a[:, :23], a[:, :1]]), householder.Block),
-    "tiny": (lambda a: a * np.finfo(a.dtype).tiny ** 0.6, GramBlock),
-    "huge": (lambda a: a * np.finfo(a.dtype).max ** 0.6, GramBlock),
+    "few values": (lambda a: np.where(np.arange(24) == 0, 0.1, 0.3 * (a.real > 0) + 0.01), CholeskyQr),
+    "outliers": (
+        lambda a: a * np.where(np.arange(len(a)) % 1999 == 7, 1e6, 1)[:, None],
+        householder.HouseholderQr,
+    ),
+    "deficient": (lambda a: np.hstack([a[:, :23], a[:, :1]]), householder.HouseholderQr),
+    "tiny": (lambda a: a * np.finfo(a.dtype).tiny ** 0.6, CholeskyQr),
+    "huge": (lambda a: a * np.finfo(a.dtype).max ** 0.6, CholeskyQr),
 }
 
 
@@ -158,7 +161,7 @@ def another_kernel(*during):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("during", [["long_tile"], ["hand_down"], ["factor_leaf", "join"]])
+@pytest.mark.parametrize("during", [["long_tile"], ["split"], ["factor_leaf", "join"]])
 def test_a_second_pass_on_another_kernel_is_reconciled(dtype, during):
     a = with_spectrum((4000, 12), np.r_[np.logspace(0, -15, 9), 0, 0, 0], dtype) * np.logspace(
         0, 5, 12, dtype="f4"
@@ -176,13 +179,13 @@ def test_another_kernel_that_cannot_be_reconciled_raises(tmp_path):
 
 
 def test_an_input_that_changes_between_the_passes(tmp_path, monkeypatch):
-    x, finished = store(tmp_path, HARD, (500, 12)), tsqr_tasks.finished
+    x, finished = store(tmp_path, HARD, (500, 12)), tsqr_tasks.apply_to_r
 
     def changing(*args):
         zarr.open_array(tmp_path)[7, 7] = 1
         return finished(*args)
 
-    monkeypatch.setattr(tsqr_tasks, "finished", changing)
+    monkeypatch.setattr(tsqr_tasks, "apply_to_r", changing)
     with pytest.raises(linalg.LinAlgError, match="did it change"):
         linalg.qr(x)[0].compute()
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import daskblas
 from daskblas import linalg
-from daskblas.algorithms.tsqr import graph as tsqr
+from daskblas.algorithms.tsqr import sized
 from daskblas.errors import LinAlgError
 from daskblas.kernels import finishes
 from daskblas.kernels.cpu.threads import blas_threads_at_most
@@ -19,7 +19,7 @@ from tests.helpers import assert_same, load, store, values
 
 @pytest.fixture(autouse=True)
 def wide_is_small(monkeypatch):
-    for module in (tsqr, finishes):
+    for module in (sized, finishes):
         monkeypatch.setattr(module, "WIDE", 8)
 
 

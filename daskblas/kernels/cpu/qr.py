@@ -18,7 +18,7 @@ import numpy as np
 
 from daskblas.kernels.buffers import padding
 from daskblas.kernels.cpu.blas import PREFIXES, call
-from daskblas.kernels.householder import Block, Matrix, Node
+from daskblas.kernels.householder import BlockQr, HouseholderQr, Matrix
 
 _FEWEST_COLUMNS = 16  # narrower blocks are bound by memory either way
 _MOST_CONDITION = 8.0  # of the Gram matrix
@@ -27,7 +27,7 @@ _COPIED_AT_ONCE = 2**14  # elements; a transposing copy is quickest in pieces th
 _STRIP = 2**17  # elements that are copied, solved and summed together
 
 
-class GramBlock(Node):
+class CholeskyQr(BlockQr):
     """A = X·P and X = Q·T, so that R = T·P."""
 
     def __init__(self, x: Matrix, t: Matrix, p: Matrix | None) -> None:
@@ -43,16 +43,16 @@ def space_for(rows: int, columns: int, dtype: np.dtype[Any]) -> int:
     return (rows + padding(rows * dtype.itemsize) // dtype.itemsize) * columns
 
 
-def factor_block(pieces: Sequence[Matrix], space: Matrix) -> Block | GramBlock | None:
+def factor_block(pieces: Sequence[Matrix], space: Matrix) -> BlockQr | None:
     """The QR of `pieces` side by side, kept in `space`. None if they hold NaN or infinity."""
     m, n = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
     if n >= _FEWEST_COLUMNS and m >= 2 * _SAMPLE_ROWS_PER_COLUMN * n:
         with np.errstate(all="ignore"):
-            if (block := _by_gram(pieces, space[: m * n].reshape(m, n))) is not None:
+            if (block := _cholesky_qr(pieces, space[: m * n].reshape(m, n))) is not None:
                 return block
     size = space_for(m, n, space.dtype)
     a = space[:size].reshape(n, size // n if n else m).T[:m]
-    return Block(a) if gather(pieces, slice(None), a, check=True) else None
+    return HouseholderQr(a) if gather(pieces, slice(None), a, check=True) else None
 
 
 def gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False) -> bool:
@@ -68,7 +68,7 @@ def gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False
     return finite
 
 
-def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
+def _cholesky_qr(pieces: Sequence[Matrix], x: Matrix) -> CholeskyQr | None:
     (m, n), p, kept = x.shape, None, 0
     count = _SAMPLE_ROWS_PER_COLUMN * n
     # One row from each of `count` stretches, at places that follow no period which the data might have.
@@ -79,7 +79,7 @@ def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
     if not _is_well_conditioned(squares, x.dtype, scaled=True):
         if 0 < first < n and _is_well_conditioned(squares[:first, :first], x.dtype, scaled=True):
             kept = first
-        p = _without_the_fit(sample, squares, kept) if kept else Block(sample).r
+        p = _without_the_fit(sample, squares, kept) if kept else HouseholderQr(sample).r
         lengths = np.sqrt(squares.diagonal().real) if kept else np.abs(p).max(0)
         if not (np.abs(p.diagonal()) > 4 * np.finfo(x.dtype).eps * lengths)[kept:].all():
             return None
@@ -88,11 +88,11 @@ def _by_gram(pieces: Sequence[Matrix], x: Matrix) -> GramBlock | None:
         strip = x[start : start + step]
         gather(pieces, slice(start, start + step), strip)
         if p is not None:
-            _divide(strip, p, kept)
+            _trsm(strip, p, kept)
         gram += strip.conj().T @ strip
     if not _is_well_conditioned(gram, x.dtype, scaled=p is None or kept > 0):
         return None
-    return GramBlock(x, np.linalg.cholesky(gram).conj().T, p)
+    return CholeskyQr(x, np.linalg.cholesky(gram).conj().T, p)
 
 
 def _without_the_fit(sample: Matrix, gram: Matrix, kept: int) -> Matrix:
@@ -101,11 +101,11 @@ def _without_the_fit(sample: Matrix, gram: Matrix, kept: int) -> Matrix:
     fit = np.linalg.solve(gram[:kept, :kept] / lengths / lengths.T, gram[:kept, kept:] / lengths) / lengths
     p = np.eye(len(gram), dtype=sample.dtype, order="F")
     p[:kept, kept:] = fit
-    p[kept:, kept:] = Block(np.asfortranarray(sample[:, kept:] - sample[:, :kept] @ fit)).r
+    p[kept:, kept:] = HouseholderQr(np.asfortranarray(sample[:, kept:] - sample[:, :kept] @ fit)).r
     return p
 
 
-def _divide(strip: Matrix, p: Matrix, kept: int) -> None:
+def _trsm(strip: Matrix, p: Matrix, kept: int) -> None:
     """strip·P⁻¹ in place, if the first `kept` columns of P are the identity's."""
     (rows, n), one = strip.shape, np.ones((), p.dtype)
     rest, corner = strip[:, kept:], p[kept:, kept:]
