@@ -1,4 +1,7 @@
-"""Values that stay in memory between many small runs: on a cluster's workers, or in this process."""
+"""Values that stay in memory between many small runs: on a cluster's workers, or in this process.
+
+`run.run` cannot serve an iteration: it keeps nothing, and optimises a whole graph for every call.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +11,10 @@ from typing import Any
 import dask
 import dask.multiprocessing
 import dask.threaded
-from dask.base import get_scheduler
 from dask.task_spec import DataNode, Task
 from distributed import wait
 
-from daskblas.cluster.machine import active_client, refuse_asynchronous
+from daskblas.cluster.machine import active_client, configured_get, refuse_asynchronous
 from daskblas.cluster.run import afresh
 from daskblas.errors import UsageError
 
@@ -25,8 +27,7 @@ class Session:
 
     def __init__(self) -> None:
         refuse_asynchronous("an operator or an iterative solver")
-        self.client = active_client()
-        get = get_scheduler()
+        self.client, get = active_client(), configured_get()
         # A process pool would be sent everything that is kept, for every run.
         self._get = dask.threaded.get if get in (None, dask.multiprocessing.get) else get
         self._kept: dict[Any, Any] = {}

@@ -52,6 +52,10 @@ class Footprint:
             units, volume, most = units * counts, volume * lengths, most * longest
         return units, volume, most
 
+    def fetched_bytes(self, cuts: Grid) -> float:
+        """The bytes of all the chunks that are fetched, if each box of `cuts` is read on its own."""
+        return self.reach(range(len(cuts)), cuts)[1] * self.item_bytes
+
     def held_bytes(self, cuts: Grid) -> float:
         """The most memory that Dask's blocks take for a box of `cuts`."""
         return self.held and self.held * self.reach(range(len(cuts)), cuts)[2] * self.item_bytes
@@ -102,7 +106,7 @@ class Layout:
     def grids(self) -> list[Grid]:
         """Grids that cost no double reading of some source, the heaviest source first."""
         once = outline(whole(self.shape))
-        heaviest = sorted(self.footprints, key=lambda f: -f.reach(range(len(once)), once)[1] * f.item_bytes)
+        heaviest = sorted(self.footprints, key=lambda f: -f.fetched_bytes(once))
         grids = [self.computed] * (self.computed is not None) + [f.grid for f in heaviest]
         return list(dict.fromkeys(filter(None, grids)))[:2] or [once]
 
@@ -125,7 +129,7 @@ class Layout:
 
     def priced_bytes(self, cuts: Grid) -> float:
         """What reading each box of `cuts` fetches from stores, or makes in their place."""
-        return sum(f.reach(range(len(cuts)), cuts)[1] * f.item_bytes for f in self.footprints if not f.held)
+        return sum(f.fetched_bytes(cuts) for f in self.footprints if not f.held)
 
 
 @dataclass(frozen=True)

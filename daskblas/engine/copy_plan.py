@@ -43,7 +43,7 @@ def plan_copy(source: Layout, item_bytes: int, target: Target, machine: Machine)
 
     def price(plan: CopyPlan) -> float:
         tiles, count, moved = plan.tiles, g.count(plan.tiles), float(math.prod(source.shape) * item_bytes)
-        moved += sum(f.reach(range(len(tiles)), tiles)[1] * f.item_bytes for f in source.footprints)
+        moved += sum(f.fetched_bytes(tiles) for f in source.footprints)
         each = seconds(machine, stored=moved / count, tasks=1)
         if target.buffer_bytes:  # a store
             each += _ROUND_TRIPS_SECONDS

@@ -44,9 +44,8 @@ def forecast(
     caveats = sorted({tag.work.caveat for tag in tags.values() if tag.work and tag.work.caveat})
     nodes = (node for layer in graph.layers.values() for key, node in layer.items() if key not in tags)
     untagged = [node.value if isinstance(node, DataNode) else node for node in nodes]
-    if count := sum(
-        isinstance(x, Task) or (type(x) is tuple and any(map(callable, x[:1]))) for x in untagged
-    ):
+    in_tuples = sum(type(x) is tuple and any(map(callable, x[:1])) for x in untagged)  # Dask's older form
+    if count := in_tuples + sum(isinstance(x, Task) for x in untagged):
         caveats.append(f"the work in {count:,} of Dask's own tasks comes on top")
     if any(encoding.chunk.stages for encoding in encodings):
         caveats.append("compressed chunks are timed as if they were plain")

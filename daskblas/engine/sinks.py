@@ -149,7 +149,7 @@ def _write(writer: Writer, tile: Tile, values: Any, *_: None) -> Any:
     return writer.folder.changes()
 
 
-class _Piece(NamedTuple):
+class _TilePart(NamedTuple):
     """The part of a tile that lies in one chunk."""
 
     tile: Tile
@@ -171,7 +171,7 @@ class ChunkSink(Sink):
         # A worker holds a tile and its chunks while it makes the next tile.
         self.target = Target(g.refine(chunks, machine.memory // 8 // dtype.itemsize), tile_copies=3)
         self.token = "chunks"
-        self._pieces: dict[Shape, list[_Piece]] = defaultdict(list)
+        self._pieces: dict[Shape, list[_TilePart]] = defaultdict(list)
         self.tile_name = ""
         # Only a result that is held keeps its tiles for a rerun: a larger one is staged or streamed.
         self._keeps = nbytes <= machine.holdable_bytes
@@ -185,14 +185,14 @@ class ChunkSink(Sink):
         for mirror in dict.fromkeys([Mirror.NONE, tile.mirror]):
             box = tile.box if mirror is Mirror.NONE else tile.box[::-1]
             for index, in_chunk, in_tile in g.overlaps(self._chunks, box):
-                self._pieces[index].append(_Piece(tile, mirror, in_tile, in_chunk))
+                self._pieces[index].append(_TilePart(tile, mirror, in_tile, in_chunk))
 
     def add_chunks(self, graph: Graph, name: str, cupy: bool = False) -> None:
         """Add the tasks (name, *index), once all tiles are there. With `cupy` they give CuPy arrays."""
         dtype = self._dtype
         cut, join = (partial(_moved, _cut), partial(_moved, _join)) if cupy else (_cut, _join)
 
-        def add_piece(key: Any, function: Any, piece: _Piece, size: int) -> TaskRef:
+        def add_piece(key: Any, function: Any, piece: _TilePart, size: int) -> TaskRef:
             tile_size = g.size_of(piece.tile.box)
             tag = Tag(EAGER, (tile_size + min(size, tile_size)) * dtype.itemsize)
             return graph.add(key, tag, function, TaskRef(piece.tile.key), piece.mirror, piece.in_tile, dtype)

@@ -41,7 +41,7 @@ from daskblas.storage.scratch import Scratch
 from daskblas.storage.writer import Writer
 
 _SCRATCH_REQUESTS = 5  # to mark a folder, and to remove it
-Job = tuple[Recipe, Writer, NDArray[np.bool_]]
+WriteJob = tuple[Recipe, Writer, NDArray[np.bool_]]
 """What to compute, where it goes, and which objects of that output are still missing."""
 
 
@@ -70,7 +70,7 @@ class WriteGraph:
 
     def __init__(
         self,
-        jobs: Sequence[Job],
+        jobs: Sequence[WriteJob],
         machine: Machine,
         partials: Collection[str] = (),
         share: Callable[[Iterable[Any], Machine], dict[int, Recipe]] = lambda *_: {},
@@ -113,7 +113,7 @@ class WriteGraph:
         graph.layers[name].collection_annotations = old.collection_annotations
         return graph
 
-    def _build(self, jobs: Sequence[Job], machine: Machine) -> None:
+    def _build(self, jobs: Sequence[WriteJob], machine: Machine) -> None:
         self._machine = machine.for_stores({array.folder.kind for array in self._inputs})
         self._results: dict[str, Any] = {}
         blocks = (source for recipe in self._recipes for x in operands_under(recipe) for source in x.blocks)

@@ -15,8 +15,10 @@ from hypothesis import strategies as st
 import daskblas
 from daskblas.cli import main
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
+from daskblas.core.predict import KernelCall, seconds, task_seconds
 from daskblas.core.rates import KERNELS, PRICES, Price, Rates
-from daskblas.core.summary import side_by_side
+from daskblas.core.summary import Cost, side_by_side
 from daskblas.engine.forecast import TimedTask, makespan
 from daskblas.errors import UsageError
 from tests.helpers import assert_same, budget, load, store, values
@@ -84,6 +86,15 @@ def test_reads_hide_behind_the_kernel_unless_they_take_its_core(tmp_path, rates)
     kernel, reading = plans[0].flops / 1e9, plans[0].bytes_read * 1e-8
     assert kernel < plans[0].seconds < kernel + reading / 4
     assert plans[1].seconds == pytest.approx(kernel + reading, rel=1e-4)
+
+
+def test_a_task_with_no_overlap_takes_what_a_planner_pays_for_its_work():
+    prices = {"read_byte": Price(1e-8, 0), "read_request": Price(1e-3, 0), "link_bytes_per_second": 1e8}
+    machine = Machine(10**9, 2).with_rates(replace(INSTANT, gemm=GIGA, task_seconds=0.25, **prices))
+    cost = Cost(flops=2 * 10**9, bytes_read=10**8, requests=500, bytes_received=2 * 10**8)
+    planned = seconds(machine, flops=2e9, stored=1e8, requests=500, sent=1e8, tasks=1)  # half is local
+    assert planned == pytest.approx(2 + 1 + 0.5 + 1 + 0.25)
+    assert task_seconds(machine, cost, KernelCall("gemm", 1, False), 1, 0) == pytest.approx(planned)
 
 
 def test_a_slow_store_decides_the_time(tmp_path, rates):

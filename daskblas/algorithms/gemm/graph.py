@@ -99,10 +99,8 @@ class GemmGraph:
 
     def _deliver(self, key: Any, tile: TileSpec, tag: Tag, total: Task, spent: Cost) -> None:
         """Hand the sink the finished sum, with the axes of the result."""
-        box, mirror = (
-            tuple(tile.box[i] for i in self.job.result_axes),
-            Mirror.NONE if tile.diagonal else self.mirror,
-        )
+        box = tuple(tile.box[axis] for axis in self.job.result_axes)
+        mirror = Mirror.NONE if tile.diagonal else self.mirror
         made = Tile(key, box, mirror, self.plan.write_lanes, total_cost=spent)
         if self._is_written_early(tile) and total.func is multiply:
             cuts = g.clip((self.sink.target.grid[self.job.result_axes.index(0)],), tile.rows)[0]

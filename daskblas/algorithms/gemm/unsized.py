@@ -52,10 +52,8 @@ def unsized_product(
         parts: list[TaskRef] = []
         for inner in itertools.product(*(range(len(chunks[label])) for label in labels.inner)):
             at = dict(zip([*labels.out, *labels.inner], index + inner, strict=True))
-            key, blocks = (
-                (f"gemm-{token}", number, len(parts)),
-                (_block(a, labels.a, at), _block(b, labels.b, at)),
-            )
+            blocks = _block(a, labels.a, at), _block(b, labels.b, at)
+            key = (f"gemm-{token}", number, len(parts))
             parts.append(graph.add(key, tag, _multiply, labels, kernel, machine.memory, *blocks))
         _, total = sum_in_tree(graph, (f"gemm-sum-{token}", number), parts, _FAN_IN, lambda _: adding)
         graph.add((name, *index), adding, np.asarray, total, kernel.dtype)

@@ -35,7 +35,7 @@ _USUAL_PRODUCTS = 50
 
 
 @dataclass
-class _Tile:
+class _MatrixTile:
     job: TileJob
     source: Task | Alias
     """Gives a task the loaded tile, or the inputs with which to read it."""
@@ -44,8 +44,12 @@ class _Tile:
     checksum: int | None = None
 
 
+_Term = tuple[_MatrixTile, range, tuple[Any, ...]]
+"""A tile, the rows of a sum to which it contributes, and the other arguments of its task."""
+
+
 def _reads(plan: MatvecPlan) -> list[Reads]:
-    return [Reads(plan.units, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS)]
+    return [Reads(plan.chunks, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS)]
 
 
 class Multiplier:
@@ -57,7 +61,7 @@ class Multiplier:
     def __init__(self, operand: Operand, dtype: np.dtype[Any], machine: Machine) -> None:
         self.shape, self.dtype, self._original = operand.shape, dtype, operand
         self._name, self._passes = uuid.uuid4().hex, itertools.count()
-        self._tiles: list[_Tile] = []
+        self._tiles: list[_MatrixTile] = []
         self._lock = threading.Lock()
         self._plan_for(machine)
 
@@ -65,10 +69,8 @@ class Multiplier:
         machine = machine_for([self._original], machine)
 
         def plan_for(a: Operand) -> MatvecPlan:
-            is_staged = any(source.staged_as for source in a.blocks)
-            local = all(source.is_local for source in a.sources) and (
-                scratch.folder.is_local or not is_staged
-            )
+            in_remote_scratch = not scratch.folder.is_local and any(source.staged_as for source in a.blocks)
+            local = all(source.is_local for source in a.sources) and not in_remote_scratch
             return plan_matvec(layout_of(a, "a"), a.dtype.itemsize, self.dtype.itemsize, local, machine)
 
         self.machine, self._session, scratch = machine, Session(), Scratch(scratch_root())
@@ -93,9 +95,7 @@ class Multiplier:
             if first and active_client() is not self._session.client:
                 self._plan_for(current_machine())
             graph = self._graph if first else Graph(self.machine, self._graph.scratch, self._name)
-            tiles = (
-                [self._add_tile(i, box) for i, box in enumerate(g.boxes(self.plan.tiles))] if first else []
-            )
+            tiles = [self._add_tile(i, box) for i, box in enumerate(g.boxes(self.plan.tiles)) if first]
             wanted = [self._add_vector(graph, x) for x in vectors]
             if graph.uses_scratch:
                 graph.scratch.create()
@@ -111,41 +111,41 @@ class Multiplier:
             return self.times(x.view(x.real.dtype), transposed).view(x.dtype)
         if not self._tiles:
             self.start()
-        total = np.zeros((self.shape[transposed], x.shape[1]), x.dtype)
-        most = self.plan.columns(x.itemsize)
+        y = np.zeros((self.shape[transposed], x.shape[1]), x.dtype)
+        most, out, inner = self.plan.columns(x.itemsize), int(transposed), int(not transposed)
         for first in range(0, x.shape[1], most):
-            self._add_pass(total[:, first : first + most], x[:, first : first + most], transposed)
-        return total
+            # y[i] = Σ A[i, j]·x[j], for as many columns as fit. Tiles with the same j share one copy of x[j].
+            block, sums = x[:, first : first + most], y[:, first : first + most]
+            parts = {
+                j: np.ascontiguousarray(block[j.start : j.stop]) for j in g.spans(self.plan.tiles[inner])
+            }
+            terms = [(a, a.job.box[out], (parts[a.job.box[inner]], transposed)) for a in self._tiles]
+            self._add_up(sums, multiply, terms, self.plan.vector_bytes(x.itemsize) * block.shape[1])
+        return y
 
     def diagonal_blocks(self, size: int) -> NDArray[Any]:
         """An (n, size) array: the blocks on the diagonal of a square matrix, one above the other."""
         if not self._tiles:
             self.start()
-        tiles = [tile for tile in self._tiles if diagonal_rows(tile.job.box, size)]
-        rows = [diagonal_rows(tile.job.box, size) for tile in tiles]
+        terms = [(a, rows, (size,)) for a in self._tiles if (rows := diagonal_rows(a.job.box, size))]
         band = np.zeros((self.shape[0], size), self.dtype)
-        extra = max(map(len, rows)) * size * band.itemsize
-        for span, part in zip(rows, self._run(diagonal, tiles, [(size,)] * len(tiles), extra), strict=True):
-            band[span.start : span.stop] += part
+        self._add_up(band, diagonal, terms, max(len(rows) for _, rows, _ in terms) * size * band.itemsize)
         return band
 
-    def _add_tile(self, number: int, box: g.Box) -> _Tile:
+    def _add_tile(self, number: int, box: g.Box) -> _MatrixTile:
         """If the plan keeps the tiles, this adds the task that loads one."""
         a, plan = self._operand, self.plan
         lazy = {source.staged_as or source.token for source in a.blocks if source.lazy}
         computed = tuple(key for key in a.keys(box) if (key if isinstance(key, str) else key[0]) in lazy)
-        job, inputs = (
-            TileJob(a, g.clip(plan.units, box), plan.reading, computed),
-            self._graph.inputs([(a, box)]),
-        )
-        cost = self._layout.cost(job.panels)
+        job = TileJob(a, g.clip(plan.chunks, box), plan.reading, computed)
+        inputs, cost = self._graph.inputs([(a, box)]), self._layout.cost(job.panels)
         if not plan.kept_item_bytes:
-            return _Tile(job, inputs, cost)
+            return _MatrixTile(job, inputs, cost)
         dtype = self.dtype if plan.kept_item_bytes == self.dtype.itemsize else a.dtype
         # The affinity spreads the tiles evenly over the workers, and the products then go where they are.
         tag = Tag(EAGER, plan.load_memory, cost, affinity=(number + 0.5) / g.count(plan.tiles), device="cpu")
         loaded = self._graph.add((f"matvec-load-{self._name}", number), tag, load, job, dtype, inputs)
-        return _Tile(job, Alias(loaded.key), Cost())
+        return _MatrixTile(job, Alias(loaded.key), Cost())
 
     def _add_vector(self, graph: Graph, x: Operand) -> str:
         graph.use(x)
@@ -153,38 +153,24 @@ class Multiplier:
         graph.add(key, tag, read_whole, x, graph.inputs([(x, g.whole(x.shape))]))
         return key
 
-    def _add_pass(self, total: NDArray[Any], x: NDArray[Any], transposed: bool) -> None:
-        # y[i] = Σ A[i, j]·x[j], with a task for each term, and the sum on the client.
-        # Tiles that take the same part of x share one copy of it on the way to the scheduler.
-        parts = {
-            s: np.ascontiguousarray(x[s.start : s.stop]) for s in g.spans(self.plan.tiles[not transposed])
-        }
-        args = [(parts[tile.job.box[not transposed]], transposed) for tile in self._tiles]
-        products = self._run(multiply, self._tiles, args, self.plan.vector_bytes(x.itemsize) * x.shape[1])
-        with np.errstate(all="ignore"):
-            for tile, product in zip(self._tiles, products, strict=True):
-                rows = tile.job.box[transposed]
-                total[rows.start : rows.stop] += product
-
-    def _run(self, function: Any, tiles: list[_Tile], args: Sequence[Any], extra_bytes: int) -> list[Any]:
-        """function(job, source, *args) on each tile."""
+    def _add_up(self, total: NDArray[Any], function: Any, terms: Sequence[_Term], extra_bytes: int) -> None:
+        """total[rows] += function(job, source, *args), with a task for each term, summed on the client."""
         name, number = f"matvec-{function.__name__}-{self._name}", next(self._passes)
+        threads = self.machine.blas_threads(len(terms))
+        tag = Tag(EAGER, self.plan.product_memory + extra_bytes, threads=threads, device="cpu")
         # Sending a tile to a GPU is as much traffic as one product, so "auto" sends only kept tiles.
-        device = (
-            "cpu" if self.machine.device == "auto" and not self.plan.kept_item_bytes else self.machine.device
-        )
-        memory, threads = self.plan.product_memory + extra_bytes, self.machine.blas_threads(len(tiles))
-        tag = Tag(EAGER, memory, threads=threads, device=device)
+        if self.machine.device != "auto" or self.plan.kept_item_bytes:
+            tag = replace(tag, device=self.machine.device)
         tasks = [
-            TaggedTask((name, number, i), function, x.job, x.source, *own, tag=replace(tag, cost=x.cost))
-            for i, (x, own) in enumerate(zip(tiles, args, strict=True))
+            TaggedTask((name, number, i), function, a.job, a.source, *args, tag=replace(tag, cost=a.cost))
+            for i, (a, _, args) in enumerate(terms)
         ]
-        results = self._session.compute(tasks)
-        for tile, (_, checksum) in zip(tiles, results, strict=True):
+        for (tile, rows, _), (values, checksum) in zip(terms, self._session.compute(tasks), strict=True):
             if tile.checksum not in (None, checksum):
                 raise StoreError(
                     "part of a was lost with a worker, and has other values now that it is computed again: "
                     "write a with to_zarr, and leave it unchanged while it is in use"
                 )
             tile.checksum = checksum
-        return [value for value, _ in results]
+            with np.errstate(all="ignore"):
+                total[rows.start : rows.stop] += values

@@ -22,9 +22,9 @@ _REMOTE_PANEL_BYTES = 2**27  # keeps many requests in flight
 
 @dataclass(frozen=True)
 class TileReading:
-    """How a task goes through its tile: in panels of `panel_units` chunks, cast `slab` elements at a time."""
+    """How a task goes through its tile: in panels of `panel_chunks`, cast `slab` elements at a time."""
 
-    panel_units: int
+    panel_chunks: int
     lanes: int
     prefetch: bool
     slab: int
@@ -32,9 +32,9 @@ class TileReading:
 
 @dataclass(frozen=True)
 class MatvecPlan:
-    """One task for each of `tiles`, which are made of whole `units`: the chunks of the matrix."""
+    """One task for each of `tiles`, which are made of whole `chunks`: those of the matrix, or parts."""
 
-    units: g.Grid
+    chunks: g.Grid
     tiles: g.Grid
     reading: TileReading
     kept_item_bytes: int
@@ -68,45 +68,45 @@ def plan_matvec(a: Layout, item_bytes: int, working_bytes: int, local: bool, mac
     def groups() -> Iterator[list[MatvecPlan]]:
         # Chunks are cut, and so fetched more than once, only where a task cannot work on whole ones.
         cut = (g.refine(a.grids[0], max(machine.memory // share, 64)) for share in (64, 256))
-        for units in dict.fromkeys([a.grids[0], *cut]):
+        for chunks in dict.fromkeys([a.grids[0], *cut]):
             for kept in dict.fromkeys([working_bytes, item_bytes, 0]):
                 # Blocks that are in memory already would have to move between workers to form larger tiles.
                 in_place = not kept and _resident_bytes(a) >= math.prod(a.shape)
-                tilings = [units] if in_place else _tilings(units, machine.slots)
-                for reading in _readings(a, units, item_bytes, local, machine):
-                    plans = (_plan(a, units, tiles, reading, item_bytes, kept, machine) for tiles in tilings)
+                tilings = [chunks] if in_place else _tilings(chunks, machine.slots)
+                for reading in _readings(a, chunks, item_bytes, local, machine):
+                    plans = (_plan(a, chunks, tiles, reading, item_bytes, kept, machine) for tiles in tilings)
                     yield [plan for plan in plans if not kept or plan.columns(_WIDEST_ITEM) >= 1]
 
     return cheapest(groups(), lambda plan: _rank(plan, item_bytes, machine), machine, Target(a.grids[0]), a)
 
 
-def _readings(a: Layout, units: g.Grid, item_bytes: int, local: bool, machine: Machine) -> list[TileReading]:
+def _readings(a: Layout, chunks: g.Grid, item_bytes: int, local: bool, machine: Machine) -> list[TileReading]:
     """The quick way, then the lean one."""
     slab = max(1, min(SLAB, machine.memory // 16 // _WIDEST_ITEM))
     panel = min(machine.memory // 8, _LOCAL_PANEL_BYTES if local else _REMOTE_PANEL_BYTES)
-    panel_units = max(1, panel // (math.prod(g.largest(units)) * item_bytes))
-    lanes = min(panel_units, machine.lanes(a.buffer_bytes))
-    return [TileReading(panel_units, lanes, True, slab), TileReading(1, 1, False, slab)]
+    panel_chunks = max(1, panel // (math.prod(g.largest(chunks)) * item_bytes))
+    lanes = min(panel_chunks, machine.lanes(a.buffer_bytes))
+    return [TileReading(panel_chunks, lanes, True, slab), TileReading(1, 1, False, slab)]
 
 
-def _tilings(units: g.Grid, slots: int) -> list[g.Grid]:
+def _tilings(chunks: g.Grid, slots: int) -> list[g.Grid]:
     """Strips of rows and strips of columns; among them, those that give each slot one."""
     found = []
     for step in (1, -1):
-        grid = units[::step]
+        grid = chunks[::step]
         across, even = len(grid[1]) - 1, g.ceil_div(len(grid[0]) - 1, slots)
         found += [tiles[::step] for tiles in (*g.groupings(grid, 12), g.group(grid, even * across))]
     return list(dict.fromkeys(found))
 
 
 def _resident_bytes(a: Layout) -> float:
-    once = g.outline(g.whole(a.shape))
-    return sum(f.reach(range(2), once)[1] * f.item_bytes for f in a.footprints if f.held)
+    """Of the blocks of `a` that Dask holds."""
+    return sum(f.fetched_bytes(g.outline(g.whole(a.shape))) for f in a.footprints if f.held)
 
 
 def _plan(
     a: Layout,
-    units: g.Grid,
+    chunks: g.Grid,
     tiles: g.Grid,
     reading: TileReading,
     item_bytes: int,
@@ -115,17 +115,17 @@ def _plan(
 ) -> MatvecPlan:
     """If the kept tiles do not fit, the plan has no spare memory."""
     tile = math.prod(g.largest(tiles))
-    panel = min(tile, reading.panel_units * math.prod(g.largest(units)))
+    panel = min(tile, reading.panel_chunks * math.prod(g.largest(chunks)))
     fetching = math.ceil(a.held_bytes(tiles) + a.reading_bytes(panel, reading.lanes))
     casting = min(tile, reading.slab) * _WIDEST_ITEM
     if not kept:
         memory = (1 + reading.prefetch) * panel * item_bytes + fetching + casting
-        return MatvecPlan(units, tiles, reading, 0, 0, memory, machine.memory - memory)
+        return MatvecPlan(chunks, tiles, reading, 0, 0, memory, machine.memory - memory)
     share = g.ceil_div(g.count(tiles), machine.slots) * tile * kept
     loading = share + _resident_bytes(a) / machine.slots + fetching
     fits = share <= _KEPT_SHARE * machine.memory and loading <= machine.memory
     spare = machine.memory - share - casting if fits else 0
-    return MatvecPlan(units, tiles, reading, kept, tile * kept + fetching, tile * kept + casting, spare)
+    return MatvecPlan(chunks, tiles, reading, kept, tile * kept + fetching, tile * kept + casting, spare)
 
 
 def _rank(plan: MatvecPlan, item_bytes: int, machine: Machine) -> tuple[int, float]:

@@ -34,7 +34,7 @@ class TileJob:
     """One tile of the matrix, and how to read it."""
 
     operand: Operand
-    units: g.Grid
+    chunks: g.Grid
     """The tile, cut at the edges of chunks."""
     reading: TileReading
     computed: tuple[Any, ...]
@@ -42,22 +42,18 @@ class TileJob:
 
     @property
     def box(self) -> g.Box:
-        return tuple(range(edges[0], edges[-1]) for edges in self.units)
+        return tuple(range(edges[0], edges[-1]) for edges in self.chunks)
 
     @property
     def panels(self) -> g.Grid:
         """Chunks are joined along the slow axis, so that each lands in one run of a buffer."""
         step = -1 if memory_order(self.operand) == [0, 1] else 1
-        return g.group(self.units[::step], self.reading.panel_units)[::step]
+        return g.group(self.chunks[::step], self.reading.panel_chunks)[::step]
 
-    def diagonal_units(self, block_size: int) -> list[g.Box]:
+    def diagonal_chunks(self, block_size: int) -> list[g.Box]:
         """The chunks that meet a diagonal block."""
-        found: list[g.Box] = []
-        for cols in g.spans(self.units[1]):
-            if rows := diagonal_rows((self.box[0], cols), block_size):
-                parts = (part for part, _, _ in g.axis_overlaps(self.units[0], rows))
-                found += [(range(*self.units[0][i : i + 2]), cols) for i in parts]
-        return found
+        met = [(diagonal_rows((self.box[0], cols), block_size), cols) for cols in g.spans(self.chunks[1])]
+        return [g.part(self.chunks, index) for box in met for index, _, _ in g.overlaps(self.chunks, box)]
 
 
 def load(job: TileJob, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
@@ -88,7 +84,7 @@ def diagonal(job: TileJob, source: TileSource, block_size: int) -> tuple[NDArray
     dtype = source[0].dtype if isinstance(source, tuple) else job.operand.dtype
     band = np.zeros((len(rows), block_size), dtype)
     with holding(band.nbytes):
-        for box, values in _pieces(job, source, job.diagonal_units(block_size)):
+        for box, values in _pieces(job, source, job.diagonal_chunks(block_size)):
             copy_diagonal_blocks(band, rows, values, box)
     return band, _checksum_of_tile(job, source)
 
