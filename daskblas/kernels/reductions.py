@@ -60,10 +60,8 @@ class Reduction:
             missing: Any = np.isnan(values) if self.skips_nan and values.dtype.kind in "fc" else np.False_
             if missing.any():
                 skipped = self._folded(np.add, missing.view(np.uint8), np.min_scalar_type(count))
-                count, values = (
-                    count - skipped.astype(np.int64),
-                    np.where(missing, self.kind == "prod", values),
-                )
+                count = count - skipped.astype(np.int64)
+                values = np.where(missing, self.kind == "prod", values)
             if self.kind in _UFUNCS:
                 return (self._folded(self._ufunc, values, _wide(self.dtype)),)
             total = self._folded(np.add, values, _wide(np.result_type(values.dtype, self.dtype)))

@@ -34,7 +34,7 @@ class ResultLayer(MaterializedLayer):
     lower_bounds: Mapping[Any, int] = MappingProxyType({})
     uses_scratch = False
     scratch: Any = None
-    """That of its tasks, if they use it or leave anything in it for a rerun."""
+    """The scratch of its tasks, if they use it or leave anything in it for a rerun."""
     resumes = False
     """Whether a rerun can go on from what its tasks leave in `scratch`."""
     witnesses: tuple[Any, ...] = ()

@@ -33,7 +33,7 @@ def account_of(given: Sequence[Operand], names: Sequence[str], choice: Choice[An
         key = tuple(tokens), token
         if key in found:
             found[key] = replace(found[key], passes=found[key].passes + _passes(operand, reads))
-        elif token or operand.leaves:
+        elif operand.leaves:
             found[key] = _account(name, operand, reads, choice)
     return found
 

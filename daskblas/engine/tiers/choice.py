@@ -108,9 +108,7 @@ class Chooser(Generic[P]):
         beside = [s for x in operands for s in x.blocks if s not in mains and self.is_uploaded(s)]
         operands = self._marked(operands, [], beside, 1)
         try:
-            form = (
-                Rewritten(list(operands), refusal=refusal) if refusal else with_passes(operands, self.machine)
-            )
+            form = Rewritten(operands, refusal=refusal) if refusal else with_passes(operands, self.machine)
         except BudgetError as error:
             self._refusals.append(error)
             return None
@@ -126,8 +124,9 @@ class Chooser(Generic[P]):
             except BudgetError as error:
                 self._refusals.append(error)
                 continue
-            reads, args = self.reads(plan), (form.operands, streamed, staged)
-            if not streamed or _is_read_once(self._marked(*args, _STREAMED_COPIES), reads):
+            reads = self.reads(plan)
+            marked = self._marked(form.operands, streamed, staged, _STREAMED_COPIES) if streamed else None
+            if marked is None or _is_read_once(marked, reads):
                 return Choice(form, chosen, plan, reads, streamed)
         return None
 
@@ -139,13 +138,8 @@ class Chooser(Generic[P]):
 
     def _is_needed_first(self, source: Blocks, blocks: Sequence[Blocks]) -> bool:
         """Whether a block of another operand, such as a mean, waits for more of `source` than fits."""
-        for other in blocks:
-            if (
-                other != source
-                and other.lazy
-                and other.graph is not None
-                and source.token in other.graph.cull_layers([other.token]).layers
-            ):
+        for other in (x for x in blocks if x != source and x.lazy and x.graph is not None):
+            if source.token in other.graph.cull_layers([other.token]).layers:
                 needed = other.graph.cull({(other.token, *[0] * len(other.grid))}).get_all_external_keys()
                 count = sum(isinstance(key, tuple) and key[0] == source.token for key in needed)
                 if count * source.block_bytes > max(self.machine.holdable_bytes, source.block_bytes) * 2:

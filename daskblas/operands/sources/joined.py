@@ -85,19 +85,12 @@ class Joined(Derived):
 
     def _merged(self, found: dict[int, Footprint]) -> Footprint:
         first, axis = next(iter(found.values())), self.axis
-        along = [
-            found[i].axes[axis] if i in found else u.unread(x.pieces[axis])
-            for i, x in enumerate(self.operands)
-        ]
-        names, buffer = (
-            sorted({f.source for f in found.values()}),
-            max(f.buffer_bytes for f in found.values()),
-        )
-        name, axes = (
-            names[0] if len(names) == 1 else digest(names),
-            with_item(first.axes, axis, u.joined(along)),
-        )
-        return replace(first, source=name, axes=axes, buffer_bytes=buffer)
+        parts = enumerate(self.operands)
+        along = u.joined([found[i].axes[axis] if i in found else u.unread(x.pieces[axis]) for i, x in parts])
+        names = sorted({f.source for f in found.values()})
+        name = names[0] if len(names) == 1 else digest(names)
+        buffer = max(f.buffer_bytes for f in found.values())
+        return replace(first, source=name, axes=with_item(first.axes, axis, along), buffer_bytes=buffer)
 
     @cached_property
     def piece_bytes(self) -> int:

@@ -138,9 +138,8 @@ class Spanned(_Spanning):
 
     @cached_property
     def grid(self) -> Grid:
-        return tuple(
-            (0, x.edges[-1]) if i in self.axes else x.edges for i, x in enumerate(self.operand.units)
-        )
+        edges = [axis.edges for axis in self.operand.units]
+        return tuple((0, x[-1]) if i in self.axes else x for i, x in enumerate(edges))
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
