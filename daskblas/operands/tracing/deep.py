@@ -19,10 +19,10 @@ from daskblas.operands.tracing.blockwise import constant, elementwise, opened, p
 from daskblas.operands.tracing.functions import cast as cast
 from daskblas.operands.tracing.pure import replayed
 from daskblas.operands.tracing.reductions import reduced
-from daskblas.operands.tracing.tracer import GraphArray, Rule, function_name, is_in_memory, trace_with
+from daskblas.operands.tracing.tracer import GraphArray, LayerRule, function_name, is_in_memory, trace_with
 
 _MOST_READS = 128  # an expression that uses its parts again and again would read them as often
-_RULES: dict[str, Rule] = {
+_RULES: dict[str, LayerRule] = {
     "broadcast_to": moves.broadcast,
     "concatenate": moves.concatenated,
     "eye": moves.identity,

@@ -15,7 +15,7 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.results import ResultLayer
 from daskblas.operands.sources.blocks import Blocks, layer_of
 
-Rule = Callable[["GraphArray"], Operand | None]
+LayerRule = Callable[["GraphArray"], Operand | None]
 _DEEPEST = 48  # layers
 
 
@@ -36,7 +36,7 @@ class GraphArray:
     layer: Any
     grid: Grid
     dtype: np.dtype[Any]
-    rule: Rule
+    rule: LayerRule
     depth: int = 0
     traced: dict[str, Operand] = field(default_factory=dict)
     """By name, the arrays that this walk has finished."""
@@ -84,7 +84,7 @@ class GraphArray:
         return self.traced[self.name]
 
 
-def trace_with(rule: Rule, top: Blocks) -> Operand:
+def trace_with(rule: LayerRule, top: Blocks) -> Operand:
     return GraphArray(top.graph, top.token, top.layer, top.grid, top.dtype.newbyteorder("="), rule).trace()
 
 
