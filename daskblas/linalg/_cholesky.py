@@ -10,15 +10,13 @@ from daskblas.algorithms.cholesky.graph import Cholesky
 from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
-from daskblas.engine.tiles.board import SHEET
-from daskblas.engine.tiles.given import Given, Shaped
-from daskblas.engine.tiles.stages import Stage
-from daskblas.engine.tiles.views import Sheet
+from daskblas.engine.tiles.dag import Stage
+from daskblas.engine.tiles.inputs import InputMatrix, Triangle
+from daskblas.engine.tiles.results import MatrixView, stage_result
 from daskblas.linalg._square import (
     given,
     is_lower,
     pair,
-    result,
     right_hand_side,
     solution,
     square,
@@ -41,8 +39,8 @@ def cholesky(a: ArrayLike, lower: bool = False) -> da.Array:
     """
     machine = current_machine()
     x = square(a, "a", machine)
-    stage = Cholesky(given(x, Shaped(is_lower(lower))), working_dtype(x))
-    return result(stage, _factor_view(lower), x.chunks, machine)
+    stage = Cholesky(given(x, Triangle(is_lower(lower))), working_dtype(x))
+    return stage_result(stage, _factor_view(lower), x.chunks, machine)
 
 
 def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
@@ -85,9 +83,9 @@ def cholesky_sweeps(lower: bool) -> list[Sweep]:
     return [Sweep(lower, transposed, transposed) for transposed in (not lower, lower)]
 
 
-def _factor_view(lower: Any) -> Sheet:
-    return Sheet("cholesky", SHEET, Shaped(is_lower(lower)))
+def _factor_view(lower: Any) -> MatrixView:
+    return MatrixView("cholesky", Triangle(is_lower(lower)))
 
 
-def _triangle(x: Argument, lower: Any) -> Stage | Given:
-    return stage_behind(x, _factor_view(lower)) or given(x, Shaped(is_lower(lower)))
+def _triangle(x: Argument, lower: Any) -> Stage | InputMatrix:
+    return stage_behind(x, _factor_view(lower)) or given(x, Triangle(is_lower(lower)))

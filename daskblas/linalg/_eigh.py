@@ -7,15 +7,17 @@ from typing import Any
 
 import dask.array as da
 
-from daskblas.algorithms.spectral.decompositions import Eigh, Entries, Numbers
 from daskblas.algorithms.spectral.eigh_whole import WholeEigh
+from daskblas.algorithms.spectral.graph import TiledEigh
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.engine.sinks import Mirror
-from daskblas.engine.tiles.given import Shaped
+from daskblas.engine.tiles.decomposition import TiledResults
+from daskblas.engine.tiles.inputs import Triangle
+from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
 from daskblas.errors import UsageError
-from daskblas.linalg._blocked import Blocked, first_that_fits
-from daskblas.linalg._square import given, is_lower, pair, result, square
+from daskblas.linalg._fallback import first_that_fits
+from daskblas.linalg._square import given, is_lower, pair, square
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
 
 
@@ -34,19 +36,23 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     x = square(a, "a", machine)
     n, dtype = len(x.array), working_dtype(x)
     subset = _subset(subset_by_index, n)
-    k, source = len(subset), given(x, Shaped(is_lower(lower), Mirror.CONJUGATE))
+    k, source = len(subset), given(x, Triangle(is_lower(lower), Mirror.CONJUGATE))
     if not n:
         w = zeros((0,), real_dtype(dtype))
         return w if eigvals_only else (w, zeros((0, 0), dtype))
 
     def whole() -> Any:
         stage, chunks = WholeEigh(source, dtype, subset, not eigvals_only), x.chunks[1] if k == n else (k,)
-        w = result(stage, Numbers("eigh-w"), ((k,),), machine, real_dtype(dtype))
-        return w if eigvals_only else (w, result(stage, Entries("eigh-v"), (x.chunks[0], chunks), machine))
+        w = stage_result(stage, VectorView("eigh-w"), ((k,),), machine, real_dtype(dtype))
+        return (
+            w
+            if eigvals_only
+            else (w, stage_result(stage, MatrixView("eigh-v"), (x.chunks[0], chunks), machine))
+        )
 
     def tiled() -> Any:
-        results = Blocked("eigh", Eigh(subset.start, subset.stop), [source], dtype, machine)
-        w = results.numbers("w", (k,))
+        results = TiledResults("eigh", TiledEigh(subset.start, subset.stop), [source], dtype, machine)
+        w = results.vector("w", (k,))
         return w if eigvals_only else (w, results.matrix("v", (n, k)))
 
     return first_that_fits(whole, tiled)

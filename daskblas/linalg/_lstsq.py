@@ -8,14 +8,15 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from daskblas.algorithms.spectral import decompositions
-from daskblas.algorithms.spectral.shortest import Cutoff
+from daskblas.algorithms.lstsq.graph import TiledLstsq
+from daskblas.algorithms.lstsq.tasks import Cutoff
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
+from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import ShapeError
 from daskblas.kernels.least_squares import LeastSquares, ShortestSolution, cutoff
-from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
     ArrayLike,
@@ -74,15 +75,15 @@ def _tiled(
 ) -> Results:
     dtype = working_dtype(x, y)
     method, in_double = (
-        decompositions.Lstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
+        TiledLstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
         for rtol in (cutoff(rcond, kind, max(x.array.shape), short_side(x)) for kind in (dtype, float))
     )
-    results = Blocked("lstsq", method, [given(x), given(y)], dtype, machine, in_double)
+    results = TiledResults("lstsq", method, [given(x), given(y)], dtype, machine, in_double)
     return (
         results.matrix("x", shape),
-        results.numbers("residuals", y.array.shape[1:]),
-        results.numbers("rank", (), np.intp),
-        results.numbers("s", (short_side(x),)),
+        results.vector("residuals", y.array.shape[1:]),
+        results.vector("rank", (), np.intp),
+        results.vector("s", (short_side(x),)),
     )
 
 

@@ -9,21 +9,20 @@ import dask.array as da
 import numpy as np
 
 from daskblas.algorithms.cholesky.graph import Cholesky
+from daskblas.algorithms.lu import results as of_lu
 from daskblas.algorithms.lu.graph import Lu
 from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.engine.sinks import Mirror
-from daskblas.engine.tiles.board import SHEET
-from daskblas.engine.tiles.given import Shaped
-from daskblas.engine.tiles.views import LogDeterminant, Permutation, Pivots, Sheet, Sign
+from daskblas.engine.tiles.inputs import WHOLE, Triangle
+from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
 from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.linalg._cholesky import cholesky_sweeps, solve_triangular
 from daskblas.linalg._square import (
     given,
     is_lower,
     pair,
-    result,
     right_hand_side,
     solution,
     square,
@@ -33,7 +32,7 @@ from daskblas.linalg._square import (
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype
 from daskblas.operands.arguments import argument
 
-_PACKED, _PIVOTS = Sheet("lu-packed", SHEET), Pivots("lu-pivots")
+_PACKED, _PIVOTS = MatrixView("lu-packed", WHOLE), VectorView("lu-pivots", of_lu.pivots)
 _SWEEPS = [Sweep(lower=True, unit=True), Sweep(lower=False)]
 _MIRRORS = {"gen": Mirror.NONE, "sym": Mirror.TRANSPOSE, "her": Mirror.CONJUGATE}
 _LONG_NAMES = {"general": "gen", "symmetric": "sym", "hermitian": "her", "positive definite": "pos"}
@@ -57,9 +56,11 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
     x = square(a, "a", machine)
     stage = Lu(given(x), working_dtype(x)).pinned(machine)
     return (
-        result(stage, Permutation("lu-p"), x.chunks, machine, real_dtype(stage.dtype)),
-        result(stage, Sheet("lu-l", SHEET, Shaped(lower=True, unit=True)), x.chunks, machine),
-        result(stage, Sheet("lu-u", SHEET, Shaped(lower=False)), x.chunks, machine),
+        stage_result(
+            stage, VectorView("lu-p", of_lu.permutation), x.chunks, machine, real_dtype(stage.dtype)
+        ),
+        stage_result(stage, MatrixView("lu-l", Triangle(lower=True, unit=True)), x.chunks, machine),
+        stage_result(stage, MatrixView("lu-u", Triangle(lower=False)), x.chunks, machine),
     )
 
 
@@ -69,7 +70,9 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
     machine = current_machine()
     x = square(a, "a", machine)
     stage = Lu(given(x), working_dtype(x)).pinned(machine)
-    return result(stage, _PACKED, x.chunks, machine), result(stage, _PIVOTS, x.chunks[:1], machine, np.int32)
+    return stage_result(stage, _PACKED, x.chunks, machine), stage_result(
+        stage, _PIVOTS, x.chunks[:1], machine, np.int32
+    )
 
 
 @with_budget_advice
@@ -136,9 +139,9 @@ def solve(
     y = right_hand_side(b, x, machine)
     dtype, lower = working_dtype(x, y), is_lower(lower)
     if kind == "pos":
-        factor = Cholesky(given(x, Shaped(lower)), dtype)
+        factor = Cholesky(given(x, Triangle(lower)), dtype)
         return solution(factor, cholesky_sweeps(lower), x, y, dtype, machine, probed=True)
-    stage = Lu(given(x, Shaped(None if kind == "gen" else lower, _MIRRORS[kind])), dtype)
+    stage = Lu(given(x, Triangle(None if kind == "gen" else lower, _MIRRORS[kind])), dtype)
     return solution(stage, _SWEEPS, x, y, dtype, machine, exchange="before", probed=True)
 
 
@@ -169,6 +172,6 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     if not len(x.array):
         return SlogdetResult(da.ones((), dtype=stage.dtype), da.zeros((), dtype=real))
     return SlogdetResult(
-        result(stage, Sign("slogdet-sign"), (), machine),
-        result(stage, LogDeterminant("slogdet-log"), (), machine, real),
+        stage_result(stage, VectorView("slogdet-sign", of_lu.determinant_sign), (), machine),
+        stage_result(stage, VectorView("slogdet-log", of_lu.log_determinant), (), machine, real),
     )

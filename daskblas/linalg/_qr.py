@@ -6,15 +6,16 @@ from typing import Any, Literal
 
 import dask.array as da
 
-from daskblas.algorithms.spectral import decompositions
+from daskblas.algorithms.qr.graph import TiledQr
 from daskblas.algorithms.tsqr.projection import Projection
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
+from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
 from daskblas.kernels.finishes import Qr
-from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._svd import svd
 from daskblas.linalg._tall import ArrayLike, Tall, matrix, working_dtype, zeros
@@ -58,8 +59,8 @@ def _tall(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | None
 
 def _tiled(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | None, da.Array]:
     (m, n), k = x.array.shape, min(x.array.shape)
-    results = Blocked("qr", decompositions.Qr(), [given(x)], working_dtype(x), machine)
-    return results.matrix("q", (m, k)) if wants_q else None, results.matrix("r", (k, n), upper=True)
+    results = TiledResults("qr", TiledQr(), [given(x)], working_dtype(x), machine)
+    return results.matrix("q", (m, k)) if wants_q else None, results.matrix("r", (k, n))
 
 
 def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:

@@ -1,4 +1,4 @@
-"""What the routines on square matrices share: their checks, and making lazy results of a stage."""
+"""What the routines on square matrices share: their checks, and the lazy result of a solve."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ import dask.array as da
 import numpy as np
 
 from daskblas.algorithms.triangular.graph import Solve
-from daskblas.algorithms.triangular.tasks import SOLUTION, Sweep
+from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.core.machine import Machine
-from daskblas.engine.recipes import lazy_result, recipe_of
-from daskblas.engine.tiles.given import WHOLE, Given, Shaped
-from daskblas.engine.tiles.stages import Outcome, Stage, View
-from daskblas.engine.tiles.views import Sheet
+from daskblas.engine.recipes import recipe_of
+from daskblas.engine.tiles.dag import Stage
+from daskblas.engine.tiles.inputs import WHOLE, InputMatrix, Triangle
+from daskblas.engine.tiles.results import MatrixView, StageResult, VectorView, stage_result
 from daskblas.errors import ShapeError, UsageError
 from daskblas.linalg._tall import ArrayLike, matrix
-from daskblas.operands.arguments import Argument, Chunks, argument
+from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Pick
 
 _TRANSPOSITIONS = {0: 0, "N": 0, 1: 1, "T": 1, 2: 2, "C": 2}
@@ -39,12 +39,12 @@ def right_hand_side(value: ArrayLike, a: Argument, machine: Machine) -> Argument
     return b
 
 
-def given(x: Argument, shaped: Shaped = WHOLE) -> Given:
+def given(x: Argument, triangle: Triangle = WHOLE) -> InputMatrix:
     """A vector becomes a column."""
     operand = x.operand()
     if len(operand.shape) == 1:
         operand = operand.view([Pick(0)], (*operand.shape, 1))
-    return Given(operand, x.name, shaped)
+    return InputMatrix(operand, x.name, triangle)
 
 
 def transposition(trans: Any) -> tuple[bool, bool]:
@@ -67,19 +67,14 @@ def pair(value: Any, name: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def stage_behind(x: Argument, view: View) -> Stage | None:
+def stage_behind(x: Argument, view: MatrixView | VectorView) -> Stage | None:
     """If `x` is this view of a factorisation, its tiles can be used with no detour through chunks."""
     recipe = recipe_of(x)
-    return recipe.stage if isinstance(recipe, Outcome) and recipe.view == view else None
-
-
-def result(stage: Stage, view: View, chunks: Chunks, machine: Machine, dtype: Any = None) -> da.Array:
-    recipe = Outcome(stage, view, tuple(map(sum, chunks)), np.dtype(dtype or stage.dtype))
-    return lazy_result(recipe, view.describe()[0], chunks, machine)
+    return recipe.stage if isinstance(recipe, StageResult) and recipe.view == view else None
 
 
 def solution(
-    factor: Stage | Given,
+    factor: Stage | InputMatrix,
     sweeps: list[Sweep],
     a: Argument,
     b: Argument | None,
@@ -89,4 +84,4 @@ def solution(
 ) -> da.Array:
     """With no `b`, the inverse."""
     stage = Solve(factor, tuple(sweeps), given(b) if b else None, len(a.array), dtype, **options)
-    return result(stage, Sheet("solve-result", SOLUTION), (b or a).chunks, machine)
+    return stage_result(stage, MatrixView("solve-result", WHOLE), (b or a).chunks, machine)

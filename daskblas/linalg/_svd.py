@@ -7,14 +7,16 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from daskblas.algorithms.spectral import decompositions
-from daskblas.algorithms.spectral.shortest import Cutoff
+from daskblas.algorithms.lstsq.graph import TiledPinv
+from daskblas.algorithms.lstsq.tasks import Cutoff
+from daskblas.algorithms.spectral.graph import TiledSvd
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
+from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
 from daskblas.kernels.finishes import PseudoInverse, Svd, Values, noise
-from daskblas.linalg._blocked import Blocked, first_that_fits
+from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, square
 from daskblas.linalg._tall import (
     ArrayLike,
@@ -69,21 +71,21 @@ def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machin
 
     def tiled() -> Triplets:
         results = _by_jacobi(x, signs, k, machine)
-        return results.matrix("u", (m, k)), results.numbers("s", (k,)), results.matrix("vh", (k, n), True)
+        return results.matrix("u", (m, k)), results.vector("s", (k,)), results.matrix("vh", (k, n))
 
     return first_that_fits(whole, tiled, x.is_sized)
 
 
-def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> Blocked:
-    return Blocked("svd", decompositions.Svd(signs, keep), [given(x)], working_dtype(x), machine)
+def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> TiledResults:
+    return TiledResults("svd", TiledSvd(signs, keep), [given(x)], working_dtype(x), machine)
 
 
-def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine) -> Blocked:
+def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine) -> TiledResults:
     dtype = working_dtype(x)
     rtol = noise(dtype, max(x.array.shape), short_side(x)) if values.rtol is None else values.rtol
-    method = decompositions.Pinv(Cutoff(values.atol, rtol), inverts)
+    method = TiledPinv(Cutoff(values.atol, rtol), inverts)
     in_double = method if inverts and _needs_double(values, dtype) else None
-    return Blocked("pinv" if inverts else "matrix", method, [given(x)], dtype, machine, in_double)
+    return TiledResults("pinv" if inverts else "matrix", method, [given(x)], dtype, machine, in_double)
 
 
 def _needs_double(values: Values, dtype: np.dtype[Any]) -> bool:
@@ -106,7 +108,7 @@ def svdvals(a: ArrayLike) -> da.Array:
     k = short_side(x)
     return first_that_fits(
         lambda: Tall("svd", [x], Values(), machine, transposed=is_wide(x)).small("s", 0, (k,), dtype),
-        lambda: _by_jacobi(x, True, k, machine).numbers("s", (k,)),
+        lambda: _by_jacobi(x, True, k, machine).vector("s", (k,)),
         x.is_sized,
     )
 
@@ -140,7 +142,7 @@ def matrix_rank(
     finish = Values(0.0, rtol) if tol is None else Values(tol, 0.0)
     return first_that_fits(
         lambda: Tall("matrix", [x], finish, machine, transposed=is_wide(x)).small("rank", 1, (), np.intp),
-        lambda: _tiled_inverse(x, finish, False, machine).numbers("rank", (), np.intp),
+        lambda: _tiled_inverse(x, finish, False, machine).vector("rank", (), np.intp),
         x.is_sized,
     )
 
@@ -180,7 +182,7 @@ def pinv(
 
     def tiled() -> Any:
         results = _tiled_inverse(x, finish, True, machine)
-        inverse = results.matrix("x", x.array.shape[::-1], adjoint=not is_wide(x))
-        return (inverse, results.numbers("rank", (), np.intp)) if return_rank else inverse
+        inverse = results.matrix("x", x.array.shape[::-1])
+        return (inverse, results.vector("rank", (), np.intp)) if return_rank else inverse
 
     return first_that_fits(whole, tiled, x.is_sized)

@@ -15,8 +15,9 @@ from distributed import Client
 import daskblas
 from daskblas import linalg
 from daskblas.cli import main
-from daskblas.engine.tiles import stages
-from daskblas.engine.tiles.board import Done, _agreed
+from daskblas.engine.tiles import results
+from daskblas.engine.tiles.steps import consistent_digests
+from daskblas.engine.tiles.store import StepOutput
 from daskblas.errors import LinAlgError
 from daskblas.kernels import triangles
 from tests.algorithms.gemm.test_planning import metadata_only
@@ -169,7 +170,7 @@ def test_scratch_that_a_worker_may_not_see_is_the_last_resort(client, tmp_path, 
 @pytest.mark.parametrize("chunks", [120, ((200, 0, 280), (0, 100, 380, 0)), (480, 77)])
 @pytest.mark.parametrize("memory", ["2MB", "1GB"])
 def test_large_chunks_come_straight_from_the_factors(chunks, memory, monkeypatch):
-    monkeypatch.setattr(stages, "_WORTH_A_TASK", 0)
+    monkeypatch.setattr(results, "_WORTH_A_TASK", 0)
     a, s = (da.from_array(x, chunks) for x in (A, S))
     with budget(memory):
         u, (p, lower, upper), x = linalg.cholesky(s), linalg.lu(a), linalg.solve(a, B[:, 0])
@@ -272,11 +273,11 @@ def test_a_finished_factor_of_another_plan_is_not_kept_beside_a_new_one(routine,
 
 
 def test_a_step_that_was_repeated_with_another_outcome_is_noticed():
-    first, second = (Done("potrf", digest, {}, {}, {}) for digest in "ab")
-    below = Done("trsm", "c", {"potrf": "a"}, {}, {})
-    assert _agreed([first, below]) == {"potrf": "a", "trsm": "c"}
+    first, second = (StepOutput("potrf", digest, {}, {}, {}) for digest in "ab")
+    below = StepOutput("trsm", "c", {"potrf": "a"}, {}, {})
+    assert consistent_digests([first, below]) == {"potrf": "a", "trsm": "c"}
     with pytest.raises(LinAlgError, match="repeated"):
-        _agreed([second, below])
+        consistent_digests([second, below])
 
 
 def test_a_changed_input_is_factored_afresh(tmp_path):

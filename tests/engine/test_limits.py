@@ -73,7 +73,7 @@ def test_a_cholesky_of_many_tiles_has_few_edges(tmp_path, monkeypatch, lookahead
     edges = tuple(range(23))
     plan = TilePlan(edges, edges, lookahead, 0, 1, 10**4)
     monkeypatch.setattr("daskblas.algorithms.cholesky.graph.plan_cholesky", lambda *_: plan)
-    monkeypatch.setattr("daskblas.engine.tiles.stages._RUN", 4)
+    monkeypatch.setattr("daskblas.engine.tiles.dag._RUN", 4)
     factor = linalg.cholesky(DEFINITE[:22, :22])
     steps = [factor.dask[key] for key in tags_in(factor.dask) if key[0].startswith("cholesky-trsm")]
     assert max(len(step.dependencies) for step in steps) <= 2 * (20 // 4 + 3) + 1

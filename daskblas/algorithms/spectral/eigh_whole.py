@@ -2,44 +2,34 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from daskblas.core import grid as g
-from daskblas.core.layout import Target, bytes_once, too_small
+from daskblas.core.layout import Layout, Target, too_small
 from daskblas.core.meter import current_meter, holding, phase
-from daskblas.engine.graph import Graph
-from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiles.board import Board
-from daskblas.engine.tiles.given import Given
-from daskblas.engine.tiles.plan import TilePlan, reading_bytes
-from daskblas.engine.tiles.stages import Sealed, Steps
-from daskblas.engine.tiles.tiled import RESULT
+from daskblas.engine.tiles.dag import TileDag
+from daskblas.engine.tiles.matrix import RESULT, TileMatrix
+from daskblas.engine.tiles.plan import StepTimes, TilePlan, reading_bytes
+from daskblas.engine.tiles.square_stage import SquareStage
+from daskblas.engine.tiles.store import StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels.finishes import peaks
 from daskblas.kernels.householder import phases
 from daskblas.kernels.triangles import flops
-from daskblas.operands.expression import Operand
-from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
 
 
 @dataclass(frozen=True)
-class WholeEigh:
-    a: Given
-    dtype: np.dtype[Any]
+class WholeEigh(SquareStage):
+    routine = "eigh"
     subset: range
     vectors: bool
 
-    @property
-    def operands(self) -> tuple[Operand, ...]:
-        return (self.a.operand,)
-
     def describe(self, name_of: Namer) -> list[Any]:
-        ends = self.subset.start, self.subset.stop
-        return ["eigh", self.a.describe(name_of), self.dtype.str, ends, self.vectors]
+        return [*super().describe(name_of), (self.subset.start, self.subset.stop), self.vectors]
 
     @property
     def terms(self) -> float:
@@ -52,37 +42,33 @@ class WholeEigh:
         copies = (4 if self.vectors else 1) + (double > self.dtype.itemsize)
         return (n + 64) * n * (self.dtype.itemsize + double * copies)
 
-    def add_to(self, graph: Graph) -> Sealed:
-        n, machine = self.a.operand.shape[0], graph.machine
-        grid = (0, n), (0, len(self.subset))
+    def plan(self, a: Layout, times: StepTimes) -> TilePlan:
+        edges, machine = (0, a.shape[0]), times.machine
+        held = (a.shape[0] * self.vectors + 2) * len(self.subset) * self.dtype.itemsize
+        for lanes in (machine.lanes(a.buffer_bytes), 1):
+            if (memory := self.nbytes + reading_bytes(a, (edges, edges), lanes)) <= machine.memory:
+                return TilePlan(edges, edges, (), held, lanes, memory)
+        raise too_small(memory, machine, Target(()), a)
 
-        def plan_for(operand: Operand) -> TilePlan:
-            layout = layout_of(operand, "a")
-            held = (n * self.vectors + 2) * len(self.subset) * self.dtype.itemsize
-            for lanes in (machine.lanes(layout.buffer_bytes), 1):
-                memory = self.nbytes + reading_bytes(layout, (grid[0], grid[0]), lanes)
-                if memory <= machine.memory:
-                    return TilePlan(grid[0], grid[0], (), held, lanes, memory)
-            raise too_small(memory, machine, Target(()), layout)
+    def matrix(self, plan: TilePlan) -> TileMatrix:
+        return TileMatrix(RESULT, (plan.rows, (0, len(self.subset))))
 
-        [operand], plan = graph.planned(self.operands, "a", plan_for, lambda x: [Reads((x.rows, x.cols))])
-        stage = replace(self, a=self.a.with_operand(operand))
-        steps, reads = Steps(graph, "eigh", stage, plan), stage.a.reads(g.whole((n, n)))
-        steps.add("lapack", (0,), 0, steps.work(self.terms), _decompose, stage, reads=reads)
-        return steps.seal((RESULT,), grid, bytes_once(layout_of(operand, "a")) // 2)
+    def build(self, dag: TileDag, out: TileMatrix) -> None:
+        whole = self.a.region(g.whole(self.a.operand.shape))
+        dag.add("lapack", _decompose, self, reads=[whole], writes=[out[0, 0]], terms=self.terms, index=(0,))
 
 
-def _decompose(board: Board, stage: WholeEigh) -> None:
-    a, subset = np.empty(stage.a.operand.shape, board.dtype), slice(stage.subset.start, stage.subset.stop)
+def _decompose(ctx: StepContext, stage: WholeEigh) -> None:
+    a, subset = np.empty(stage.a.operand.shape, ctx.dtype), slice(stage.subset.start, stage.subset.stop)
     with holding(stage.nbytes):
         with phase("read"):
-            stage.a.fill(board)(g.whole(a.shape), a)
+            stage.a.fill(ctx)(g.whole(a.shape), a)
         with phase("kernel"), np.errstate(over="ignore"):
             w, v = np.linalg.eigh(a) if stage.vectors else (np.linalg.eigvalsh(a), None)
         del a
-        current_meter().add(flops=flops(board.dtype, stage.terms))
+        current_meter().add(flops=flops(ctx.dtype, stage.terms))
         if not np.isfinite(w).all():
-            raise LinAlgError(f"the norm of a is too large for {board.dtype}: scale the input down")
-        board.note((RESULT, 0), w[subset])
+            raise LinAlgError(f"the norm of a is too large for {ctx.dtype}: scale the input down")
+        ctx.record_part((RESULT, 0), w[subset])
         if v is not None:
-            board.put((RESULT, 0, 0), v[:, subset] * phases(peaks(v[:, subset], board.dtype)[1]).conj())
+            ctx.write((RESULT, 0, 0), v[:, subset] * phases(peaks(v[:, subset], ctx.dtype)[1]).conj())

@@ -5,23 +5,22 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
-from dask.task_spec import TaskRef
 
-from daskblas.algorithms.triangular import tasks as run
+from daskblas.algorithms.triangular import tasks
 from daskblas.algorithms.triangular.plan import SweepProblem, plan_sweeps
 from daskblas.algorithms.triangular.tasks import PROBES, SOLUTION, Sweep, SweepJob
 from daskblas.core import grid as g
 from daskblas.core.layout import bytes_once
-from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph
 from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiles.given import Given
-from daskblas.engine.tiles.plan import TilePlan, links
-from daskblas.engine.tiles.stages import Sealed, Stage, Steps, cost_of_reading, setting_of
+from daskblas.engine.tiles.dag import FinishedStage, Read, Stage, TileDag
+from daskblas.engine.tiles.inputs import InputMatrix
+from daskblas.engine.tiles.matrix import Access, TileMatrix, TileRef
+from daskblas.engine.tiles.plan import StepTimes, TilePlan, split_sum
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
@@ -29,14 +28,14 @@ from daskblas.operands.source import Namer
 
 @dataclass(frozen=True)
 class Solve:
-    """`b`, or the identity, divided by the triangles of `factor` in turn.
+    """The stage that solves with the triangles of `factor` in turn, for `b` or for the identity.
 
     Rows are exchanged "before" or "after" the sweeps: as `pivots` say, or as the factorisation did.
     """
 
-    factor: Stage | Given
+    factor: Stage | InputMatrix
     sweeps: tuple[Sweep, ...]
-    b: Given | None
+    b: InputMatrix | None
     n: int
     dtype: np.dtype[Any]
     exchange: Literal["before", "after"] | None = None
@@ -47,12 +46,12 @@ class Solve:
     @property
     def _own(self) -> dict[str, Operand]:
         given = {"factor": self.factor, "b": self.b}
-        own = {name: x.operand for name, x in given.items() if isinstance(x, Given)}
+        own = {name: x.operand for name, x in given.items() if isinstance(x, InputMatrix)}
         return own if self.pivots is None else own | {"pivots": self.pivots}
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (*self._own.values(), *(() if isinstance(self.factor, Given) else self.factor.operands))
+        return (*self._own.values(), *(() if isinstance(self.factor, InputMatrix) else self.factor.operands))
 
     def describe(self, name_of: Namer) -> list[Any]:
         parts = [x and x.describe(name_of) for x in (self.factor, self.b, self.pivots)]
@@ -65,18 +64,18 @@ class Solve:
         }
         return replace(self, **changes)
 
-    def add_to(self, graph: Graph) -> Sealed:
-        below = None if isinstance(self.factor, Given) else self.factor.add_to(graph)
+    def add_to(self, graph: Graph) -> FinishedStage:
+        below = None if isinstance(self.factor, InputMatrix) else self.factor.add_to(graph)
         k = self.n if self.b is None else self.b.operand.shape[1]
 
         def plan_for(*operands: Operand) -> TilePlan:
             layouts = {name: layout_of(x, name) for name, x in zip(self._own, operands, strict=True)}
-            factor = replace(layouts["factor"], name="a") if below is None else below.grid[0]
+            factor = replace(layouts["factor"], name="a") if below is None else below.matrix.grid[0]
             sizes = self.n, k + PROBES * self.probed, len(self.sweeps)
             problem = SweepProblem(
                 *sizes, factor, layouts.get("b"), bool(self.exchange), below.held_bytes if below else 0
             )
-            return plan_sweeps(problem, setting_of(graph, self.dtype))
+            return plan_sweeps(problem, StepTimes.of(graph, self.dtype))
 
         def reads(plan: TilePlan) -> list[Reads]:
             found = {
@@ -91,89 +90,75 @@ class Solve:
 
         operands, plan = graph.planned(list(self._own.values()), list(self._own), plan_for, reads)
         stage = self._with(*operands)
-        given = stage.factor if isinstance(stage.factor, Given) else None
+        given = stage.factor if isinstance(stage.factor, InputMatrix) else None
         job = SweepJob(given, self.sweeps, stage.b, k, (plan.rows, plan.cols), self.exchange)
-        steps = Steps(graph, "solve", stage, plan, below)
-        if not steps.are_left_out:
-            _Builder(steps, job, below).add_sweeps(stage.pivots)
         words = len(self.sweeps) * self.n**2 * k / math.sqrt(graph.machine.memory / self.dtype.itemsize)
         once = sum(bytes_once(layout_of(x.operand, "")) // (1 + (x is given)) for x in (given, stage.b) if x)
-        bound = max(once, int(words * self.dtype.itemsize) * (not plan.held_bytes))
-        return steps.seal((SOLUTION,), job.grid, bound, partial(run.judge, job) if self.probed else None)
+        least_bytes = max(once, int(words * self.dtype.itemsize) * (not plan.held_bytes))
+        dag = TileDag.of(graph, "solve", stage, plan, least_bytes, below)
+        if not dag.is_sketch:
+            solve_graph(dag, job, below, stage.pivots)
+        check = tasks.warn_if_inaccurate if self.probed else None
+        return dag.finish(TileMatrix(SOLUTION, job.grid), check)
 
 
-class _Builder:
-    def __init__(self, steps: Steps, job: SweepJob, below: Sealed | None) -> None:
-        self.steps, self.job, self.below = steps, job, below
-        self.rows, self.cols = map(g.spans, job.grid)
-        self.known = [below.ref] if below else []
-        self.made: dict[tuple[int, int, int], TaskRef] = {}
-        self._columns: dict[int, tuple[list[tuple[Operand, g.Box]], Cost]] = {}
+def solve_graph(dag: TileDag, job: SweepJob, below: FinishedStage | None, pivots: Operand | None) -> None:
+    """The triangles are the matrix of the stage `below`, or else the job's input."""
+    known: list[Read] = [Access([below.ref])] if below else []
+    if pivots is not None:
+        region = InputMatrix(pivots, "piv").region(g.whole(pivots.shape))
+        dag.add("order", tasks.read_pivots, pivots, reads=[region], writes=["order"], index=(0,))
+        known.append("order")
+    rows, cols = map(g.spans, job.grid)
 
-    def _given(self, i: int, c: int) -> tuple[list[tuple[Operand, g.Box]], Cost]:
-        """What a first step reads of b: its own rows or, if they are exchanged, all."""
-        job = self.job
-        if job.b is None or not (cols := job.given(self.cols[c])):
-            return [], Cost()
-        if job.exchange != "before" or c not in self._columns:
-            reads = job.b.reads(
-                *((x, cols) for x in (self.rows if job.exchange == "before" else [self.rows[i]]))
-            )
-            self._columns[c] = reads, cost_of_reading(reads)
-        return self._columns[c]
+    @cache
+    def of_b(c: int, *spans: range) -> Access:
+        given = job.given(cols[c])
+        return job.b.region(*((span, given) for span in spans)) if job.b and given else Access()
 
-    def add_sweeps(self, pivots: Operand | None) -> None:
-        steps, job, last = self.steps, self.job, len(self.job.sweeps) - 1
-        if pivots is not None:
-            reads = [(pivots, g.whole(pivots.shape))]
-            self.known.append(steps.add("order", (0,), 0, Cost(), run.read_pivots, pivots, reads=reads))
-        for c, s in itertools.product(range(len(self.cols)), range(last + 1)):
-            for place in range(len(self.rows)):
-                self._add_tile(s, place, c)
-        for i, c in np.ndindex(len(self.rows), len(self.cols)) if job.exchange == "after" else ():
-            shapes = [(len(rows), len(self.cols[c])) for rows in self.rows]
-            after = [*self.known, *(self.made[last, row, c] for row in range(len(self.rows)))]
-            cost = steps.moved(shapes) + steps.moved([shapes[i]], written=True)
-            steps.add("exchange", (i, c), 0, cost, run.exchange, job, i, c, after=after)
+    def of_triangle(sweep: Sweep, i: int, met: range, last: bool) -> Access:
+        """T[i, met], and in the `last` step T[i, i]."""
+        if job.factor is not None:
+            boxes = [(rows[i], rows[k]) for k in [*met, *[i] * last]]
+            return job.factor.region(*(box[::-1] if sweep.transposed else box for box in boxes))
+        assert below is not None
+        entries = below.matrix[i, met].size + last * len(rows[i]) ** 2
+        return Access(cost=below.store.reading_cost(entries, len(met) + last))
 
-    def _add_tile(self, s: int, place: int, c: int) -> None:
-        steps, job, sweep = self.steps, self.job, self.job.sweeps[s]
-        order = range(len(self.rows))[:: 1 if sweep.forward else -1]
-        i, width = order[place], len(self.cols[c])
-        height, parts = len(self.rows[i]), links(place, steps.plan.lookahead)
-        turn = (s + place / len(order)) / len(job.sweeps)
-        after = [self.made[s - 1, i, c]] if s else []
-        for link, part in enumerate(parts):
-            last, met = part is parts[-1], order[part.start : part.stop][:: order.step] or range(0)
-            depth = job.grid[0][met.stop] - job.grid[0][met.start]
-            cost = steps.work(height * width * (depth + last * height / 2)) + steps.streamed(
-                width, depth, len(met)
-            )
-            cost += steps.moved([(height, width)] * bool(s or link)) + steps.moved(
-                [(height, width)], written=True
-            )
-            reads, reading = self._given(i, c) if s == link == 0 else ([], Cost())
-            if job.factor is not None:
-                boxes = (
-                    (self.rows[i], self.rows[k])[:: -1 if sweep.transposed else 1]
-                    for k in [*met, *[i] * last]
-                )
-                triangle = job.factor.reads(*boxes)
-                reads, reading = triangle + reads, reading + cost_of_reading(triangle)
-            if self.below is not None:
-                cost += self.below.streamed(height * (depth + last * height), len(met) + last)
-            after += [*self.known, *steps.of_line((s, c), lambda k: self.made[s, k, c], met)]
-            args = run.substitute, job, s, i, c, met, link == 0, last
-            after = [
-                steps.add(
-                    "trsm" if last else "update",
-                    (s, i, c, link),
-                    turn,
-                    cost,
-                    *args,
-                    after=after,
-                    reads=reads,
-                    reading=reading,
-                )
-            ]
-        self.made[s, i, c] = after[0]
+    for c, (s, sweep) in itertools.product(range(len(cols)), enumerate(job.sweeps)):
+        x = job.swept(s)
+        order = x.rows if sweep.forward else x.rows[::-1]
+        for place, i in enumerate(order):
+            # T[i, i]·X[i, c] = B[i, c] − Σ T[i, k]·X[k, c], where B is the X of the sweep before
+            b_rows = rows if job.exchange == "before" else [rows[i]]
+            total: Read = job.swept(s - 1)[i, c] if s else of_b(c, *b_rows)
+            (m, n), turn = x[i, c].shape, (s + place / len(order)) / len(job.sweeps)
+            for link, part in enumerate(split_sum(place, dag.plan.lookahead)):
+                last, met = part.stop == place, order[part.start : part.stop][:: order.step] or range(0)
+                out, earlier = x[i, c] if last else TileRef(("sum", i, c), (m, n)), x[met, c]
+                step = "trsm" if last else "update", tasks.substitute, job, s, i, c, met, link == 0, last
+                reads = [of_triangle(sweep, i, met, last), total, *known, earlier]
+                terms = m * (earlier.size + last * m * n / 2)
+                dag.add(*step, reads=reads, writes=[out], terms=terms, index=(s, i, c, link), turn=turn)
+                total = out
+    if job.exchange == "after":
+        x, solution = job.swept(len(job.sweeps) - 1), TileMatrix(SOLUTION, job.grid)
+        for i, c in itertools.product(x.rows, x.cols):
+            reads = [*known, *x.column(c)]
+            dag.add("exchange", tasks.exchange, job, i, c, reads=reads, writes=[solution[i, c]], index=(i, c))
+
+
+def solved(dag: TileDag, label: str, t: TileMatrix, b: TileMatrix) -> TileMatrix:
+    """Add the steps for t⁻¹·b, in a decomposition. `t` is an upper triangle, or the adjoint of one.
+
+    A zero on the diagonal is taken for 1. One step solves a whole column of tiles, since `b` is seldom wide.
+    """
+    x, order = TileMatrix(label, b.grid), b.rows if t.transposed else b.rows[::-1]
+    sums = [(i, b.rows[:i] if t.transposed else b.rows[i + 1 :]) for i in order]
+    for j in b.cols:
+        # T[i, i]·X[i, j] = B[i, j] − Σ T[i, k]·X[k, j]
+        reads: list[Read] = [y for i, met in sums for y in (b[i, j], t[i, i], *(t[i, k] for k in met))]
+        reads += [Access(cost=dag.store.reading_cost(x[met, j].size, len(met))) for _, met in sums]
+        terms = t.shape[0] ** 2 * b[0, j].shape[1] / 2
+        dag.add(label, tasks.solve_column, t, b, x, j, sums, reads=reads, writes=x.column(j), terms=terms)
+    return x

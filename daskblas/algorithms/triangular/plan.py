@@ -11,8 +11,8 @@ from daskblas.core.limits import with_graph
 from daskblas.engine.tiles.plan import (
     LOOKAHEADS,
     ROW_BYTES,
-    Search,
-    Setting,
+    PlanSearch,
+    StepTimes,
     TilePlan,
     reading_bytes,
     tilings,
@@ -34,28 +34,26 @@ class SweepProblem:
     """What every step has to hold already."""
 
 
-def plan_sweeps(problem: SweepProblem, setting: Setting) -> TilePlan:
-    n, k, b, item = problem.n, problem.k, problem.b, setting.item_bytes
+def plan_sweeps(problem: SweepProblem, times: StepTimes) -> TilePlan:
+    n, k, b, item = problem.n, problem.k, problem.b, times.item_bytes
     a = problem.factor if isinstance(problem.factor, Layout) else None
     reserved = problem.held_bytes + problem.permutes * ROW_BYTES * n
 
-    search = Search(setting, n * k * item, a, b, reserved=reserved)
+    search = PlanSearch(times, n * k * item, a, b, reserved=reserved)
 
     def consider(rows: g.Edges, cols: g.Edges) -> None:
         count, strips, cuts = len(rows) - 1, len(cols) - 1, (rows, cols)
         side, width = g.largest(cuts)
-        unit, step = setting.product(side, width, side), setting.step(side * width)
+        unit, step = times.product(side, width, side), times.step(side * width)
         below = count * (count - 1) / 2
-        reading = setting.reading(a, (rows, rows)) * strips * problem.sweeps / 2 if a else 0
+        reading = times.reading(a, (rows, rows)) * strips * problem.sweeps / 2 if a else 0
         if b is not None:
-            reading += setting.reading(b, g.clip(cuts, g.whole(b.shape))) * (count if problem.permutes else 1)
+            reading += times.reading(b, g.clip(cuts, g.whole(b.shape))) * (count if problem.permutes else 1)
         for lookahead in LOOKAHEADS:
             steps = count * (1 + len(lookahead))
             work = problem.sweeps * strips * ((below + 0.7 * count) * unit + steps * step) + reading
             path = (below / (1 + max(lookahead, default=0)) + count) * unit + count * step
-            seconds = with_graph(
-                setting.elapsed(work, problem.sweeps * path), problem.sweeps * strips * steps
-            )
+            seconds = with_graph(times.elapsed(work, problem.sweeps * path), problem.sweeps * strips * steps)
             total = n * k * item * (problem.sweeps * (1 + len(lookahead)) + problem.permutes)
             for held, lanes in search.choices(seconds, total):
                 elements = (2 if count == 1 else 4) * side**2 + 5 * side * width

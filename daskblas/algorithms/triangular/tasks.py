@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import LinAlgWarning
 
+from daskblas.algorithms.gemm.update import updated
 from daskblas.cluster.notices import warn_user
 from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
-from daskblas.engine.tiles.board import SHEET, Board, Fill
-from daskblas.engine.tiles.given import Given, Shaped, gather
-from daskblas.engine.tiles.views import fill_permutation
+from daskblas.engine.tiles.inputs import InputMatrix, Triangle, gather
+from daskblas.engine.tiles.matrix import FACTOR, TileMatrix
+from daskblas.engine.tiles.store import Fill, StepContext
 from daskblas.errors import LinAlgError, UsageError
 from daskblas.kernels import triangles
 from daskblas.operands.expression import Operand
@@ -41,96 +42,105 @@ class Sweep(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class SweepJob:
-    factor: Given | None
+    """What the steps of a `Solve` share. b has `k` columns, and `grid` cuts it and the probes beside it."""
+
+    factor: InputMatrix | None
     sweeps: tuple[Sweep, ...]
-    b: Given | None
+    b: InputMatrix | None
     k: int
     grid: g.Grid
     exchange: str | None
 
     def given(self, cols: range) -> range:
-        """Those that are no probes."""
+        """Those of the columns that belong to b, and are no probes."""
         return range(cols.start, max(cols.start, min(cols.stop, self.k)))
 
-    def sheet(self, s: int) -> str:
-        return SOLUTION if s + 1 == len(self.sweeps) and self.exchange != "after" else f"sweep {s}"
+    def swept(self, s: int) -> TileMatrix:
+        """What sweep s leaves."""
+        is_final = s + 1 == len(self.sweeps) and self.exchange != "after"
+        return TileMatrix(SOLUTION if is_final else f"sweep {s}", self.grid)
 
-    def box(self, i: int, c: int) -> g.Box:
-        return tuple(range(edges[x], edges[x + 1]) for edges, x in zip(self.grid, (i, c), strict=True))
+
+def fill_permutation(order: NDArray[Any], box: g.Box, out: NDArray[Any]) -> None:
+    """A box of the identity's rows in this order."""
+    cols = order[box[0].start : box[0].stop] - box[1].start
+    [rows] = np.nonzero((cols >= 0) & (cols < len(box[1])))
+    out[...] = 0
+    out[rows, cols[rows]] = 1
 
 
-def read_pivots(board: Board, pivots: Operand) -> None:
+def read_pivots(ctx: StepContext, pivots: Operand) -> None:
     swaps = np.empty(pivots.shape, np.int64)
-    read(pivots, g.whole(pivots.shape), swaps, board.inputs)
+    read(pivots, g.whole(pivots.shape), swaps, ctx.inputs)
     if len(wrong := np.flatnonzero((swaps < 0) | (swaps >= len(swaps)))):
         raise UsageError(
             f"piv[{wrong[0]}] is {swaps[wrong[0]]}, which is no row of a matrix with {len(swaps)}"
         )
-    board.note(("order", 0), triangles.order_of(swaps, len(swaps)))
+    ctx.record(order=triangles.order_of(swaps, len(swaps)))
 
 
-def _probe_scale(board: Board) -> float:
+def _probe_scale(ctx: StepContext) -> float:
     """Probes of about the matrix's own size have solutions that neither overflow nor underflow."""
-    return float(board.noted("norm").max()) ** 0.5
+    return float(ctx.vector("norm").max()) ** 0.5
 
 
-def _right_hand_side(board: Board, job: SweepJob) -> Fill:
-    order = board.noted("order") if job.exchange == "before" else None
+def _right_hand_side(ctx: StepContext, job: SweepJob) -> Fill:
+    order = ctx.vector("order") if job.exchange == "before" else None
 
     def fill(box: g.Box, out: NDArray[Any]) -> None:
         rows, cols = box[0], job.given(box[1])
         given, probes = out[:, : len(cols)], out[:, len(cols) :]
         if probes.size:
             random = np.random.default_rng([rows.start, box[1].start])
-            probes[...] = random.standard_normal(probes.shape) * _probe_scale(board)
+            probes[...] = random.standard_normal(probes.shape) * _probe_scale(ctx)
         if not cols:
             return
         if job.b is None:
             fill_permutation(np.arange(job.k) if order is None else order, (rows, cols), given)
         elif order is None:
-            job.b.fill(board)((rows, cols), given)
+            job.b.fill(ctx)((rows, cols), given)
         else:
-            gather(job.b.fill(board), job.grid[0], order[rows.start : rows.stop], cols, given)
+            gather(job.b.fill(ctx), job.grid[0], order[rows.start : rows.stop], cols, given)
 
     return fill
 
 
 def substitute(
-    board: Board, job: SweepJob, s: int, i: int, c: int, met: range, first: bool, last: bool
+    ctx: StepContext, job: SweepJob, s: int, i: int, c: int, met: range, first: bool, last: bool
 ) -> None:
-    """Subtract T[i, met]·X[met, c] from the tile's sum, and if that is the `last` part divide by T[i, i]."""
-    sweep, (edges, cols), box = job.sweeps[s], job.grid, job.box(i, c)
+    """Subtract T[i, met]·X[met, c] from the tile's sum, and if that is the `last` part solve with T[i, i]."""
+    sweep, edges, x = job.sweeps[s], job.grid[0], job.swept(s)
+    box = x.box(i, c)
     if job.factor is None:
-        stored = board.sheet(SHEET, (edges, edges))
+        stored = ctx.fill(TileMatrix(FACTOR, (edges, edges)))
     else:
-        stored = replace(job.factor, shaped=Shaped(sweep.lower, unit=sweep.unit)).fill(board)
-    triangle = board.operand(stored, (edges[-1],) * 2).transpose((1, 0) if sweep.transposed else (0, 1))
+        stored = replace(job.factor, triangle=Triangle(sweep.lower, unit=sweep.unit)).fill(ctx)
+    triangle = ctx.operand(stored, (edges[-1],) * 2).transpose((1, 0) if sweep.transposed else (0, 1))
     triangle = triangle.conjugate() if sweep.conjugated else triangle
-    solved = board.operand(board.sheet(job.sheet(s), job.grid), (edges[-1], cols[-1]))
     if first and s == 0:
-        start = _right_hand_side(board, job)
+        start = _right_hand_side(ctx, job)
     else:
-        start = board.tile(job.sheet(s - 1) if first else "sum", i, c)
-    tile = board.subtract(start, triangle, solved.transpose((1, 0)), box, edges[met.start : met.stop + 1])
+        start = ctx.tile_fill(job.swept(s - 1).label if first else "sum", i, c)
+    tile = updated(ctx, start, triangle, ctx.matrix(x), box, edges[met.start : met.stop + 1])
     with holding(tile.nbytes):
         if last:
-            _divide(board, sweep, stored, box[0], tile)
+            _trsm(ctx, sweep, stored, box[0], tile)
             given = len(job.given(box[1]))
             if math.isnan(triangles.frobenius(tile[:, :given])):
                 raise LinAlgError(
                     "the solution overflows: a is singular to working precision, or b is too large"
                 )
             if s + 1 == len(job.sweeps) and given < len(box[1]):
-                board.note(("probe", i, c), triangles.frobenius(tile[:, given:]))
-        board.put((job.sheet(s) if last else "sum", i, c), tile)
+                ctx.record_part(("probe", i, c), triangles.frobenius(tile[:, given:]))
+        ctx.write(x[i, c] if last else ("sum", i, c), tile)
 
 
-def _divide(board: Board, sweep: Sweep, stored: Fill, rows: range, tile: NDArray[Any]) -> None:
-    box, conjugated = (rows, rows), sweep.conjugated and board.dtype.kind == "c"
-    with holding(len(rows) ** 2 * board.dtype.itemsize):
+def _trsm(ctx: StepContext, sweep: Sweep, stored: Fill, rows: range, tile: NDArray[Any]) -> None:
+    box, conjugated = (rows, rows), sweep.conjugated and ctx.dtype.kind == "c"
+    with holding(len(rows) ** 2 * ctx.dtype.itemsize):
         with phase("read"):
-            if conjugated or (block := borrow(board.operand(stored, (rows.stop,) * 2), box, {})) is None:
-                stored(box, block := np.empty(g.shape_of(box), board.dtype))
+            if conjugated or (block := borrow(ctx.operand(stored, (rows.stop,) * 2), box, {})) is None:
+                stored(box, block := np.empty(g.shape_of(box), ctx.dtype))
         if not sweep.unit and not block.diagonal().all():
             place = rows[np.abs(block.diagonal()).argmin()]
             raise LinAlgError(f"a is singular: entry {place} on the diagonal of its triangle is zero")
@@ -141,23 +151,37 @@ def _divide(board: Board, sweep: Sweep, stored: Fill, rows: range, tile: NDArray
         )
 
 
-def exchange(board: Board, job: SweepJob, i: int, c: int) -> None:
+def exchange(ctx: StepContext, job: SweepJob, i: int, c: int) -> None:
     """Undo the order of the pivots."""
-    rows, cols = job.box(i, c)
-    tile, places = np.empty((len(rows), len(cols)), board.dtype), np.argsort(board.noted("order"))
+    rows, cols = g.part(job.grid, (i, c))
+    tile, places = np.empty((len(rows), len(cols)), ctx.dtype), np.argsort(ctx.vector("order"))
     with holding(tile.nbytes):
-        swept = board.sheet(job.sheet(len(job.sweeps) - 1), job.grid)
+        swept = ctx.fill(job.swept(len(job.sweeps) - 1))
         gather(swept, job.grid[0], places[rows.start : rows.stop], cols, tile)
-        board.put((SOLUTION, i, c), tile)
+        ctx.write((SOLUTION, i, c), tile)
 
 
-def judge(job: SweepJob, board: Board) -> None:
+def solve_column(
+    ctx: StepContext, t: TileMatrix, b: TileMatrix, x: TileMatrix, j: int, sums: list[tuple[int, range]]
+) -> None:
+    for i, met in sums:
+        panels = t.grid[1][met.start : met.stop + 1]
+        tile = updated(ctx, ctx.fill(b), ctx.matrix(t), ctx.matrix(x), x.box(i, j), panels)
+        block = ctx.read(t[i, i])
+        np.fill_diagonal(block, np.where(block.diagonal() == 0, 1, block.diagonal()))
+        triangles.trsm(tile, block, left=True, lower=t.transposed)
+        if math.isnan(triangles.frobenius(tile)):
+            raise LinAlgError("the solution overflows: scale a up, or give a larger cut-off")
+        ctx.write(x[i, j], tile)
+
+
+def warn_if_inaccurate(ctx: StepContext) -> None:
     """The mean of ‖A⁻¹·r‖² over Gaussian r is the square of the inverse's Frobenius norm."""
-    scale = _probe_scale(board)
-    norm = math.hypot(*(board.noted("norm") / scale))
-    condition = norm * math.hypot(*board.noted("probe")) / math.sqrt(PROBES)
-    eps = float(np.finfo(board.dtype).eps)
-    pivot = float(np.abs(board.noted("diagonal")).max()) if ("diagonal", 0) in board.facts else 0.0
+    scale = _probe_scale(ctx)
+    norm = math.hypot(*(ctx.vector("norm") / scale))
+    condition = norm * math.hypot(*ctx.vector("probe")) / math.sqrt(PROBES)
+    eps = float(np.finfo(ctx.dtype).eps)
+    pivot = float(np.abs(ctx.vector("diagonal")).max()) if ("diagonal", 0) in ctx.vectors else 0.0
     if (growth := pivot / scale / norm) > eps**-0.5:
         warn_user(
             f"the pivots of a grew to {growth:.0e} times its norm, so few digits may be right: "

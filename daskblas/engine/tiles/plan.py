@@ -1,4 +1,4 @@
-"""What the planners of steps on tiles share: the prices of steps, the tilings, and the search among them.
+"""What the planners of Cholesky, LU and the solves share: the times of steps, the tilings, and the search.
 
 A step makes one tile from the finished tiles that it streams. Finished tiles stay in memory, where one task
 must be able to hold them all, or go through scratch.
@@ -10,14 +10,19 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.layout import Layout, Target, too_small
 from daskblas.core.machine import LONGEST_TASK_SECONDS, Machine
+from daskblas.engine.graph import Graph
+from daskblas.kernels.triangles import flops
 
 LOOKAHEADS = ((), (1,), (1, 4, 16))
 ROW_BYTES = 48
-"""What the pivots, and what is noted of them, take for each row."""
+"""What the pivots, and what is recorded with them, take for each row."""
 _WIDEST = 8192  # wider tiles gain nothing, and some builds of OpenBLAS crash on twice this
 _MOST_TILES = 256  # along a side, for the sake of short steps
 _HELD_SHARE = 5  # what is held must leave a task the room to write chunks of the default size
@@ -29,11 +34,17 @@ _PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) 
 
 
 @dataclass(frozen=True)
-class Setting:
+class StepTimes:
+    """The predicted seconds of the parts of a step."""
+
     machine: Machine
     item_bytes: int
     flops_per_term: int
     local_scratch: bool
+
+    @classmethod
+    def of(cls, graph: Graph, dtype: np.dtype[Any]) -> StepTimes:
+        return cls(graph.machine, dtype.itemsize, flops(dtype, 1), graph.scratch.folder.is_local)
 
     def moving(self, elements: float) -> float:
         """Seconds to read or write a tile."""
@@ -69,6 +80,8 @@ class Setting:
 
 @dataclass(frozen=True)
 class TilePlan:
+    """The tiles of a stage. Its `repr` goes into the names of results."""
+
     rows: g.Edges
     cols: g.Edges
     lookahead: tuple[int, ...]
@@ -83,10 +96,10 @@ class TilePlan:
         return f"{routine}: tiles of {rows} x {cols}" + ", looking ahead" * bool(self.lookahead)
 
 
-def links(depth: int, lookahead: Sequence[int]) -> list[range]:
-    """The parts of a sum over `depth` tiles.
+def split_sum(depth: int, lookahead: Sequence[int]) -> list[range]:
+    """The parts of a sum over `depth` tiles, each of which is a step.
 
-    >>> links(6, (1, 4))
+    >>> split_sum(6, (1, 4))
     [range(0, 2), range(2, 5), range(5, 6)]
     """
     cuts = sorted(depth - distance for distance in lookahead if distance < depth)
@@ -117,8 +130,8 @@ def reading_bytes(layout: Layout | None, cuts: g.Grid, lanes: int, reach: g.Grid
     return math.ceil(held + layout.reading_bytes(math.prod(g.largest(cuts)), lanes))
 
 
-class Search:
-    """For the quickest plan that fits.
+class PlanSearch:
+    """Keeps the quickest of the plans that it is offered and that fit.
 
     Tiles stay in memory if they can, unless they would have to be so small that scratch is much quicker.
 
@@ -129,14 +142,14 @@ class Search:
 
     def __init__(
         self,
-        setting: Setting,
+        times: StepTimes,
         least_bytes: float,
         *layouts: Layout | None,
         reserved: int = 0,
         slack: float = 1,
     ) -> None:
         self._slack = slack
-        self._setting, self._layouts, machine = setting, list(filter(None, layouts)), setting.machine
+        self._times, self._layouts, machine = times, list(filter(None, layouts)), times.machine
         self._room = machine.memory // _HELD_SHARE - reserved
         self._must_store = least_bytes > self._room
         self._lanes = {machine.lanes(max((x.buffer_bytes for x in self._layouts), default=0)), 1}
@@ -146,12 +159,12 @@ class Search:
 
     def rules_out(self, steps: int, in_a_chain: int) -> bool:
         """Whether merely starting this many steps takes longer than the best plan so far."""
-        each = self._setting.machine.task_seconds
-        seconds = self._setting.elapsed(steps * each, in_a_chain * each)
+        each = self._times.machine.task_seconds
+        seconds = self._times.elapsed(steps * each, in_a_chain * each)
         return self._price(seconds, self._must_store) > self._rank[:2]
 
     def _price(self, seconds: float, stores: bool) -> tuple[bool, float]:
-        is_last_resort = stores and not self._setting.machine.shares_scratch
+        is_last_resort = stores and not self._times.machine.shares_scratch
         return is_last_resort, _SCRATCH_GAIN * seconds + _BRIEF_SECONDS if stores else seconds
 
     def choices(self, seconds: float, tile_bytes: float) -> Iterable[tuple[int, int]]:
@@ -164,7 +177,7 @@ class Search:
     def offer(self, seconds: float, plan: TilePlan) -> None:
         """A plan with one of the `choices`."""
         self._leanest = min(self._leanest, plan.task_memory)
-        if plan.task_memory > self._setting.machine.memory:
+        if plan.task_memory > self._times.machine.memory:
             return
         rank, best = (*self._price(seconds, not plan.held_bytes), -plan.lanes), self._best
         if best is None or rank < self._rank:
@@ -176,11 +189,11 @@ class Search:
 
     def settles_for_one_tile(self, terms: float) -> bool:
         """Whether the best plan holds the matrix whole, and has too few multiply-adds to share them out."""
-        best, setting = self._best, self._setting
+        best, times = self._best, self._times
         whole = best is not None and bool(best.held_bytes) and len(best.rows) == len(best.cols) == 2
-        return whole and terms * setting.flops_per_term < _BRIEF_SECONDS * setting.machine.flops_per_second
+        return whole and terms * times.flops_per_term < _BRIEF_SECONDS * times.machine.flops_per_second
 
     def best(self) -> TilePlan:
         if self._best is None:
-            raise too_small(self._leanest, self._setting.machine, Target(()), *self._layouts)
+            raise too_small(self._leanest, self._times.machine, Target(()), *self._layouts)
         return self._best

@@ -13,7 +13,7 @@ from distributed import Client
 import daskblas
 from daskblas import linalg
 from daskblas.algorithms.spectral import block_jacobi
-from daskblas.engine.tiles import blocked, tiled_work
+from daskblas.engine.tiles import dag
 from tests.algorithms.spectral.test_blocked import assert_qr, assert_svd, on_tiles, tiles_of
 from tests.algorithms.spectral.test_eigh import assert_eigh, hermitian
 from tests.conftest import local_cluster
@@ -48,7 +48,7 @@ def test_the_plan_of_a_qr_is_what_happens(shape, tmp_path, scratch):
 @pytest.mark.parametrize("routine", [linalg.qr, linalg.svd, linalg.eigh])
 def test_the_plan_bounds_the_work_and_the_memory(routine, tmp_path, scratch):
     a, peaks, memory = hermitian(0.7 ** np.arange(400)), [], 4_000_000
-    perform = tiled_work._perform
+    perform = dag.run_step
 
     def watched(*args):
         tracemalloc.start()
@@ -57,7 +57,7 @@ def test_the_plan_bounds_the_work_and_the_memory(routine, tmp_path, scratch):
         tracemalloc.stop()
         return done
 
-    with budget(memory), mock.patch.object(tiled_work, "_perform", watched):
+    with budget(memory), mock.patch.object(dag, "run_step", watched):
         results = routine(store(tmp_path / "a", a, (100, 100)))
         plan, (report, _) = daskblas.explain(*results), written(tmp_path, results)
     assert report.flops <= 1.01 * plan.flops and report.bytes_read <= 1.05 * plan.bytes_read
@@ -71,8 +71,8 @@ def test_sweeps_do_not_pile_up_in_scratch(scratch):
     def measure(*_):
         sizes.append(sum(x.stat().st_size for x in scratch.rglob("*") if x.is_file() and not x.suffix))
 
-    judge = block_jacobi._judge
-    with tiles_of(20, 80, "f8"), mock.patch.object(block_jacobi, "_judge", lambda *a: measure(judge(*a))):
+    judge = block_jacobi._end_sweep
+    with tiles_of(20, 80, "f8"), mock.patch.object(block_jacobi, "_end_sweep", lambda *a: measure(judge(*a))):
         linalg.eigvalsh(S).compute()
     assert len(sizes) > 3 and max(sizes) <= 4 * S.nbytes
 
@@ -103,7 +103,7 @@ def test_a_changed_input_is_decomposed_afresh(tmp_path, scratch):
 
 
 def test_too_few_sweeps_raise(monkeypatch, scratch):
-    monkeypatch.setattr(blocked, "most_sweeps", lambda blocks: 2)
+    monkeypatch.setattr(block_jacobi, "most_sweeps", lambda blocks: 2)
     with tiles_of(20, 80, "f8"):
         for x in (linalg.svdvals(A), linalg.eigvalsh(S)):
             with pytest.raises(linalg.LinAlgError, match="did not converge in 2 sweeps"):

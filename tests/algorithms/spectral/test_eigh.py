@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas import linalg
-from daskblas.algorithms.spectral import decompositions, lanczos
+from daskblas.algorithms.spectral import graph, lanczos
 from daskblas.errors import ShapeError, UsageError
 from tests.algorithms.spectral.test_blocked import (
     KINDS,
@@ -113,7 +113,7 @@ def test_where_lanczos_fails_jacobi_takes_over_or_it_raises(monkeypatch):
     a = hermitian(values(300, seed=3))
     with budget("1.6MB"):
         assert_eigh(a, *on_tiles(*linalg.eigh(a, subset_by_index=[299, 299])), (299, 300))
-        monkeypatch.setattr(decompositions, "_MOST_SPARE_BLOCKS", 2)
+        monkeypatch.setattr(graph, "_MOST_SPARE_BLOCKS", 2)
         with pytest.raises(linalg.LinAlgError, match="did not converge in 2 passes"):
             linalg.eigvalsh(a, subset_by_index=[0, 0]).compute()
 

@@ -1,4 +1,4 @@
-"""The matrices that a factorisation is given: read by the triangle that counts, and checked for NaN."""
+"""The input matrices of a stage: read by the triangle that counts, and checked for NaN."""
 
 from __future__ import annotations
 
@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from daskblas.core import grid as g
 from daskblas.core.meter import holding
+from daskblas.core.summary import Cost
 from daskblas.engine.sinks import Mirror
-from daskblas.engine.tiles.board import Board, Fill
+from daskblas.engine.tiles.matrix import Access
+from daskblas.engine.tiles.store import Fill, StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels.gemm import mirror_lower
 from daskblas.kernels.triangles import clear_upper, frobenius
@@ -25,8 +27,8 @@ from daskblas.operands.source import Namer
 
 
 @dataclass(frozen=True)
-class Shaped:
-    """A matrix of which only the `lower` or the upper triangle counts; with None, all of it.
+class Triangle:
+    """Which part of a matrix counts: the `lower` triangle, the upper, or with None all of it.
 
     The other triangle is zero, or the `mirror` image. With `unit` the diagonal is 1.
     """
@@ -56,7 +58,9 @@ class Shaped:
         return [part if stored else part[::-1] for part, stored in parts if stored or mirrored]
 
     def over(self, fill: Fill, edges: g.Edges) -> Fill:
-        def shaped(box: g.Box, out: NDArray[Any]) -> None:
+        """The whole matrix, from a `fill` that is asked only for the part that counts."""
+
+        def whole_matrix(box: g.Box, out: NDArray[Any]) -> None:
             for part, stored in self._parts(box, edges):
                 place = out[g.within(part, box)]
                 if stored:
@@ -70,7 +74,7 @@ class Shaped:
                     if self.mirror is Mirror.CONJUGATE:
                         np.conjugate(place, out=place)
 
-        return shaped
+        return whole_matrix
 
     def _complete(self, block: NDArray[Any]) -> None:
         if self.mirror is Mirror.NONE:
@@ -84,14 +88,16 @@ class Shaped:
         return [self.lower, self.mirror.value, self.unit]
 
 
-WHOLE = Shaped()
+WHOLE = Triangle()
 
 
 @dataclass(frozen=True)
-class Given:
+class InputMatrix:
+    """An argument of the user's, which errors call `name`. Steps declare its `region`s, and `fill` them."""
+
     operand: Operand
     name: str
-    shaped: Shaped = WHOLE
+    triangle: Triangle = WHOLE
 
     @cached_property
     def _edges(self) -> g.Edges:
@@ -102,33 +108,37 @@ class Given:
         """A task cannot work the edges out: it is not sent all that the planner knows of a source."""
         return self.__dict__ | {"_edges": self._edges}
 
-    def with_operand(self, operand: Operand) -> Given:
+    def with_operand(self, operand: Operand) -> InputMatrix:
         return replace(self, operand=operand)
 
     def describe(self, name_of: Namer) -> list[Any]:
-        return [self.operand.describe(name_of), *self.shaped.describe()]
+        return [self.operand.describe(name_of), *self.triangle.describe()]
 
-    def reads(self, *boxes: g.Box) -> list[tuple[Operand, g.Box]]:
-        return [(self.operand, part) for box in boxes for part in self.shaped.reads(box, self._edges)]
+    def region(self, *boxes: g.Box) -> Access:
+        """What a step that reads these boxes declares."""
+        parts = [part for box in boxes for part in self.triangle.reads(box, self._edges)]
+        layout = layout_of(self.operand, "")
+        cost = sum((layout.cost(g.outline(part)) for part in parts), Cost())
+        return Access((), cost, [(self.operand, part) for part in parts])
 
-    def unchecked(self, board: Board) -> Fill:
-        lanes = board.desk.lanes
-        return self.shaped.over(
-            lambda box, out: read(self.operand, box, out, board.inputs, lanes), self._edges
+    def unchecked(self, ctx: StepContext) -> Fill:
+        lanes = ctx.store.lanes
+        return self.triangle.over(
+            lambda box, out: read(self.operand, box, out, ctx.inputs, lanes), self._edges
         )
 
-    def fill(self, board: Board) -> Fill:
-        """It raises at NaN or infinity."""
-        shaped = self.unchecked(board)
+    def fill(self, ctx: StepContext) -> Fill:
+        """Reads boxes of the matrix, and raises at NaN or infinity."""
+        whole_matrix = self.unchecked(ctx)
 
         def checked(box: g.Box, out: NDArray[Any]) -> None:
-            shaped(box, out)
+            whole_matrix(box, out)
             if math.isnan(frobenius(out)):
                 i, j = next(
                     (i, int(j)) for i, row in enumerate(out) for j in np.flatnonzero(~np.isfinite(row))
                 )
                 i, j = box[0][i], box[1][j]
-                i, j = (i, j) if self.shaped.lower in (None, i >= j) else (j, i)
+                i, j = (i, j) if self.triangle.lower in (None, i >= j) else (j, i)
                 where = f"row {i}" + f", column {j}" * (self.operand.shape[1] > 1)
                 raise LinAlgError(f"{self.name} has NaN or infinity at {where}")
 

@@ -1,10 +1,14 @@
-"""The square tiles of QR, SVD and `eigh` where the small factor does not fit a task."""
+"""The square tiles of a decomposition: QR, SVD, `eigh` or least squares where no factor fits a task.
+
+There is no search by time, as in plan.py: how many sweeps will run is not known, so memory decides.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 from daskblas.core import grid as g
 from daskblas.core.layout import Layout, Target, too_small
@@ -20,13 +24,14 @@ PROBES = 8
 _MOST_TILES = 2**17
 _QR_TILES = 10
 _ROTATION_TILES = 48  # twelve matrices of two blocks' width, in double precision
-_LANCZOS_BLOCKS = 24
 _NARROWEST = 256  # narrower tiles are not worth a task of their own
 _WIDEST = 4096
 
 
 @dataclass(frozen=True)
 class BlockedPlan:
+    """Its `repr` goes into the names of the steps' notes."""
+
     side: int
     leaf: int
     """The tiles of a column that one task factors."""
@@ -34,18 +39,17 @@ class BlockedPlan:
     """For each input, the tiles that one task reads, down and across."""
     lanes: int
     task_memory: int
+    held_bytes: ClassVar[int] = 0
+
+    def describe(self, routine: str) -> str:
+        return f"{routine}: tiles of {self.side} x {self.side}"
+
+    def groups(self, tiles: int) -> list[range]:
+        """So many tiles of a column, in runs that make one task each."""
+        return g.spans(g.coarsen(tuple(range(tiles + 1)), self.leaf))
 
     def edges(self, length: int) -> g.Edges:
         return g.regular_grid((length,), (self.side,))[0]
-
-
-def most_sweeps(blocks: int) -> int:
-    """About twice what the slowest spectra that were tried took."""
-    return 14 + 3 * (blocks - 1).bit_length()
-
-
-def lanczos_bytes(n: int, width: int, item_bytes: int) -> int:
-    return _LANCZOS_BLOCKS * (n + 8 * width) * width * item_bytes
 
 
 def plan_blocked(

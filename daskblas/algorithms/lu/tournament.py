@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from daskblas.kernels.triangles import Matrix, getrf, trsm
 
 
-def play(rows: Matrix) -> tuple[NDArray[np.intp], Matrix]:
-    """The winners among at least as many rows as columns, in order, and their packed L and U.
+def choose_pivots(rows: Matrix) -> tuple[NDArray[np.intp], Matrix]:
+    """The pivot rows among at least as many rows as columns, in order, and their packed L and U.
 
     Every row is L′·U for an L′ that is zero in the columns where U has no pivot.
     """

@@ -1,0 +1,1 @@
+"""Least squares, the rank and the pseudo-inverse on tiles, where the small factor does not fit a task."""

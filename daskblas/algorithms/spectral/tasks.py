@@ -1,0 +1,47 @@
+"""The steps that put eigenpairs and singular triplets in order, and choose their signs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from daskblas.algorithms.spectral import lanczos
+from daskblas.engine.tiles.matrix import TileRef
+from daskblas.engine.tiles.results import SIGNS
+from daskblas.engine.tiles.store import StepContext
+from daskblas.kernels.finishes import joined_peaks, peaks
+from daskblas.kernels.householder import phases
+from daskblas.kernels.rotations import double
+
+
+def sort_singular_values(ctx: StepContext, values: str) -> None:
+    order = np.argsort(-ctx.vector(values), kind="stable")
+    ctx.record(s=ctx.unscaled(ctx.vector(values)[order]), s_order=order)
+
+
+def sort_eigenvalues(ctx: StepContext, values: str, subset: slice) -> None:
+    order = np.argsort(ctx.vector(values), kind="stable")[subset]
+    ctx.record(w=ctx.unscaled(ctx.vector(values)[order]), w_order=order)
+
+
+def choose_values(ctx: StepContext) -> None:
+    ctx.record(chosen=ctx.vector(lanczos.VALUES if ctx.number(lanczos.FOUND) else "w"))
+
+
+def find_signs(
+    ctx: StepContext, tiles: list[TileRef], j: int, span: range, singular_values: str | None
+) -> None:
+    """The factors that make the first largest entry of each column in `span` positive.
+
+    With `singular_values` it is the sum that becomes positive, unless that is lost in rounding.
+    """
+    sums, found, eps = 0, [], float(np.finfo(ctx.dtype).eps)
+    for tile in map(ctx.read, tiles):
+        sums = sums + double(tile).sum(0)
+        found.append(peaks(tile, ctx.dtype))
+    deciding = joined_peaks(found, ctx.dtype)[1]
+    if singular_values:
+        s, length = ctx.vector(singular_values), sum(x.shape[0] for x in tiles)
+        own = s[span.start : span.stop]
+        lost = np.abs(sums) * own <= np.maximum(eps**0.5 * own, 8 * eps * length**0.5 * s[0])
+        deciding = np.where(lost, deciding, sums)
+    ctx.record_part((SIGNS, j), phases(deciding).conj().astype(ctx.dtype))

@@ -1,0 +1,263 @@
+"""The tile DAG: steps whose dependencies and costs follow from what they declare to read and write."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+from dask.task_spec import TaskRef
+
+from daskblas.cluster.tags import EAGER, Tag
+from daskblas.core import grid as g
+from daskblas.core.predict import KernelCall, is_single
+from daskblas.core.summary import Cost
+from daskblas.engine.graph import Graph, by_token, token_of
+from daskblas.engine.tiles.matrix import IDENTITY, ZERO, Access, TileGroup, TileMatrix, TileRef, TileRun
+from daskblas.engine.tiles.plan import TilePlan
+from daskblas.engine.tiles.steps import StepCall, collect, finish_stage, run_step
+from daskblas.engine.tiles.store import StepContext, TileStore
+from daskblas.kernels.triangles import flops
+from daskblas.operands.results import Described
+from daskblas.storage.journal import NOTE_BYTES, NOTE_BYTES_PER_TILE, Journal, Name
+
+Written = TileRef | TileGroup | str | Name
+"""A `str` is a vector, to which each writer adds a part. A bare name costs nothing: it is one part of a
+vector, or a tile that is only handed on."""
+Read = Written | TileRun | Access
+
+_RUN = 16  # steps that one task collects
+_MOST_TILES_AT_ONCE = 100
+
+
+@dataclass(frozen=True)
+class FinishedStage:
+    """The task that holds a stage's `matrix` and its vectors once all steps are done."""
+
+    ref: TaskRef
+    store: TileStore
+    matrix: TileMatrix
+    held_bytes: int
+    """Of its tiles, if they are in memory."""
+
+
+class Stage(Described, Protocol):
+    """A factorisation or a solve. Its results wait for all of its steps, so they never mix two roundings."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+
+    def add_to(self, graph: Graph) -> FinishedStage:
+        """Plan for the graph's machine, and add the steps."""
+
+
+class TileDag:
+    """The steps of one stage, under construction. `plan` is a `TilePlan` or a `BlockedPlan`.
+
+    A rerun finds the notes of steps by `identity`. `token` names their tasks, so two results with the same
+    token share the steps that they have in common. `least_bytes` is the least that the stage could read.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        routine: str,
+        plan: Any,
+        store: TileStore,
+        identity: str,
+        token: str,
+        least_bytes: int,
+    ) -> None:
+        self.graph, self.routine, self.plan, self.store, self.dtype = graph, routine, plan, store, store.dtype
+        self._identity, self._token = identity[:12], token
+        self.is_sketch = False
+        """Whether to add no steps: the plan is large, and the graph is only asked for its name."""
+        self._tag = graph.with_device(Tag(0, plan.task_memory))
+        self._below: FinishedStage | None = None
+        self._steps: list[TaskRef] = []
+        self._counts: Counter[str] = Counter()
+        self._writers: dict[Name, TaskRef] = {}
+        self._vector_writers: dict[str, list[TaskRef]] = {}
+        self._collectors: dict[Any, TaskRef] = {}
+        self._always_read: tuple[str, ...] = ()
+        self._unless: tuple[str, ...] = ()
+        graph.uses_scratch |= store.scratch is not None
+        graph.resumes |= store.scratch is not None
+        if token not in graph.lower_bounds:
+            graph.algorithms.append(plan.describe(routine))
+            graph.lower_bounds[token] = least_bytes
+
+    @classmethod
+    def of(
+        cls,
+        graph: Graph,
+        routine: str,
+        stage: Stage,
+        plan: TilePlan,
+        least_bytes: int,
+        below: FinishedStage | None = None,
+    ) -> TileDag:
+        """For a stage that writes each tile once. It may go on from the stage `below`."""
+        scratch = None if plan.held_bytes else graph.scratch
+        store = TileStore(stage.dtype, scratch, isinstance(graph.scratch, Journal), plan.lanes)
+        # It is the same whatever the budget, and wherever the run stages its operands.
+        identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
+        device, tiles = graph.with_device(Tag(0, 0)).device, g.count((plan.rows, plan.cols))
+        token = token_of(stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device)
+        dag = cls(graph, routine, plan, store, identity, token, least_bytes)
+        caveat = "a factorisation's steps are timed as products, which are quicker"
+        work = KernelCall("gemm", g.largest((plan.rows,))[0], is_single(stage.dtype), caveat=caveat)
+        dag._tag = replace(dag._tag, threads=graph.machine.threads if tiles == 1 else 1, work=work)
+        dag._below, dag.is_sketch = below, graph.may_sketch and tiles > _MOST_TILES_AT_ONCE
+        graph.is_sketch |= dag.is_sketch
+        return dag
+
+    def add(
+        self,
+        label: str,
+        function: Callable[..., None],
+        *args: Any,
+        reads: Iterable[Read] = (),
+        writes: Sequence[Written] = (),
+        terms: float = 0,
+        index: tuple[int, ...] | None = None,
+        turn: float = 0,
+        memory: int = 0,
+        affinity: float | None = None,
+    ) -> None:
+        """Add the step function(ctx, *args), to run after the steps that last wrote what it `reads`.
+
+        `terms` counts its multiply-adds. Steps that are ready run in the order of `turn`, from 0 to 1.
+        `memory` is for a step that needs more bytes than the plan's, and `affinity` is that of a `Tag`.
+
+        Steps of one `label` are told apart by `index`, or else counted. Both, and the order of `reads`, go
+        into the name of the step's note: if they change, a run that was killed before starts again.
+        """
+        access, store = self.access(*self._always_read, *reads, *self._unless), self.store
+        cost = access.cost + self._own_cost(writes, terms)
+        number, self._counts[label] = self._counts[label], self._counts[label] + 1
+        ends_round = bool(self._unless) and self._unless[-1] in writes
+        step = StepCall(
+            f"{self._identity} {label} {index or number}", function, args, self._unless, ends_round
+        )
+        like, memory = self._tag, max(memory, self._tag.memory)
+        tag = Tag(
+            -EAGER * turn,
+            memory,
+            cost,
+            like.threads,
+            affinity=affinity,
+            device=like.device,
+            work=like.work,
+            scratch=self.graph.scratch.name,
+        )
+        key = f"{self.routine}-{label}-{self._token}", *(index or [number])
+        ref = self.graph.add(
+            key, tag, run_step, store, step, self.graph.inputs(access.regions), *access.steps
+        )
+        self._steps.append(ref)
+        for x in writes:
+            if not isinstance(x, str):
+                self._writers[x.name if isinstance(x, TileRef | TileGroup) else x] = ref
+            elif ends_round:
+                self._vector_writers[x] = [ref]
+            else:
+                self._vector_writers.setdefault(x, []).append(ref)
+
+    def access(self, *reads: Read) -> Access:
+        """Work out these reads. Do that once for those that many steps have in common."""
+        steps: list[TaskRef] = []
+        regions: list[Any] = []
+        cost, entries, tiles = Cost(), 0.0, 0
+        for x in reads:
+            if isinstance(x, TileRef):
+                if x.name not in (ZERO, IDENTITY):
+                    steps.append(self._writers[x.name])
+                    entries, tiles = entries + x.size, tiles + (x.size > 0)
+            elif isinstance(x, TileGroup):
+                steps.append(self._writers[x.name])
+                entries, tiles = entries + x.size, tiles + x.tiles * (x.size > 0)
+            elif isinstance(x, TileRun):
+                steps += self._writers_of(x)
+                entries, tiles = entries + x.size, tiles + len(x.part) * (x.size > 0)
+            elif isinstance(x, Access):
+                steps, regions, cost = [*steps, *x.steps], [*regions, *x.regions], cost + x.cost
+            else:
+                steps += self._vector_writers[x] if isinstance(x, str) else [self._writers[x]]
+        unique = list({ref.key: ref for ref in steps}.values())
+        return Access(unique, cost + self.store.reading_cost(entries, tiles), regions)
+
+    def _own_cost(self, writes: Sequence[Written], terms: float) -> Cost:
+        """Of a step's arithmetic, its tiles and its note, and of its look at the scratch's marker."""
+        store, work = self.store, flops(self.dtype, terms)
+        if store.scratch is None:
+            return Cost(work)
+        written = [x for x in writes if isinstance(x, TileRef | TileGroup) and x.size]
+        tiles = sum(x.tiles if isinstance(x, TileGroup) else 1 for x in written)
+        nbytes = round(sum(x.size for x in written) * self.dtype.itemsize)
+        note = NOTE_BYTES + NOTE_BYTES_PER_TILE * tiles * store.rewrites
+        return Cost(work, 0, nbytes + note * store.resumes, tiles + 1 + 2 * store.resumes)
+
+    def _writers_of(self, run: TileRun) -> list[TaskRef]:
+        """Long runs go through tasks that collect their writers, or n² steps would have n³ edges."""
+
+        def each(start: int, stop: int) -> list[TaskRef]:
+            return [self._writers[run.name(k)] for k in range(start, stop)]
+
+        first, stop = g.ceil_div(run.part.start, _RUN), run.part.stop // _RUN
+        if first >= stop or self.store.scratch is None:
+            return each(run.part.start, run.part.stop)
+        steps = each(run.part.start, first * _RUN)
+        for i in range(first, stop):
+            if (ref := self._collectors.get((run.line, i))) is None:
+                key = f"{self.routine}-collect-{self._token}", str(run.line), i
+                ref = self.graph.add(key, Tag(EAGER, 0), collect, *each(i * _RUN, (i + 1) * _RUN))
+                self._collectors[run.line, i] = ref
+            steps.append(ref)
+        return steps + each(stop * _RUN, run.part.stop)
+
+    @contextmanager
+    def unless(self, flag: str) -> Iterator[None]:
+        """The steps that are added in the block do nothing if the number `flag` turns out to be true."""
+        before, self._unless = self._unless, (*self._unless, flag)
+        try:
+            yield
+        finally:
+            self._unless = before
+
+    def rounds(self, most: int, until: str) -> Iterator[int]:
+        """Count the rounds of an iteration, each of which ends in one step that writes the number `until`.
+
+        Once that is true, the later rounds do nothing, and their last steps repeat that step's output.
+        """
+        for number in range(most):
+            with self.unless(until) if number else nullcontext():
+                yield number
+
+    def rest_on(self, vector: str) -> None:
+        """Let every later step read `vector`, which must depend on all of the input.
+
+        Their notes then hold for that input alone, so they are kept and trusted even in a lazy result.
+        """
+        self._always_read, self.store = (vector,), replace(self.store, resumes=True)
+
+    def finish(
+        self, matrix: TileMatrix, last: Callable[[StepContext], None] | None = None, result: str = ""
+    ) -> FinishedStage:
+        """End the stage with `matrix`. last(ctx) sees all that was written, and may check or rename it.
+
+        `result` tells apart the ends of stages that share a token.
+        """
+        graph, below, held = self.graph, self._below, self.plan.held_bytes
+        token = token_of(self._token, result) if result else self._token
+        tag = Tag(EAGER, held + (below.held_bytes if below else 0))
+        # "seal" is part of the names of notes and of results.
+        args = self.store, f"{self._identity} seal", matrix.label, last, *([below.ref] if below else [])
+        ref = graph.add(f"{self.routine}-seal-{token}", tag, finish_stage, *args, *self._steps)
+        witness = graph.add(f"{self.routine}-digest-{token}", tag, operator.attrgetter("digest"), ref)
+        graph.witnesses.append(witness.key)
+        return FinishedStage(ref, self.store, matrix, held)

@@ -1,0 +1,208 @@
+"""The stage for algorithms that load their inputs as square tiles in scratch, and rewrite those tiles.
+
+Such an algorithm is a `Method`. `TiledResults` plans it and gives its results as lazy arrays:
+
+    results = TiledResults("qr", TiledQr(), [a], dtype, machine)
+    q, r = results.matrix("q", (m, k)), results.matrix("r", (k, n))
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from abc import ABC, abstractmethod
+from dataclasses import astuple, dataclass, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from daskblas.cluster.machine import scratch_root
+from daskblas.core import grid as g
+from daskblas.core.layout import bytes_once
+from daskblas.core.machine import Machine
+from daskblas.core.meter import holding
+from daskblas.engine.graph import Graph, by_token, machine_for, token_of
+from daskblas.engine.tiers.choice import Reads
+from daskblas.engine.tiles.blocked_plan import BlockedPlan, plan_blocked
+from daskblas.engine.tiles.dag import FinishedStage, TileDag
+from daskblas.engine.tiles.inputs import InputMatrix
+from daskblas.engine.tiles.matrix import RESULT, TileMatrix
+from daskblas.engine.tiles.results import SIGNS, MatrixView, VectorView, stage_result
+from daskblas.engine.tiles.store import SCALE, StepContext, TileStore
+from daskblas.kernels.triangles import frobenius
+from daskblas.operands.expression import Operand
+from daskblas.operands.layouts import layout_of
+from daskblas.operands.source import Namer
+from daskblas.storage.journal import Journal, Name
+from daskblas.storage.scratch import Scratch
+
+
+class Signed(NamedTuple):
+    """A matrix whose stored columns are yet to be multiplied by the vector `SIGNS`."""
+
+    matrix: TileMatrix
+
+
+@dataclass(frozen=True)
+class Method(ABC):
+    """An algorithm on matrices of tiles. Its `label` and the values of its fields are its fingerprint."""
+
+    label: ClassVar[str]
+    rotates: ClassVar[bool] = True
+    """Whether it may use block Jacobi, whose steps need narrower tiles than those of QR."""
+
+    @abstractmethod
+    def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:
+        """Add the steps for the result `wanted`, and return it: a matrix, or the label of a vector.
+
+        Results share the steps that have the same label and number, so those must do the same for all.
+        Every step can read the number `SCALE`.
+        """
+
+
+@dataclass(frozen=True)
+class Decomposition:
+    """The stage behind one result of a `method`."""
+
+    routine: str
+    method: Method
+    inputs: tuple[InputMatrix, ...]
+    dtype: np.dtype[Any]
+    wanted: str
+    machine: Machine
+    """It decides the tiles for good, so that the results fit each other wherever they are computed."""
+    in_double: Method | None = None
+    """What is run in the place of `method`, in double precision. Fingerprints know nothing of that."""
+
+    @property
+    def _working_dtype(self) -> np.dtype[Any]:
+        return np.result_type(self.dtype, np.float64) if self.in_double else self.dtype
+
+    @property
+    def _reads_triangle(self) -> bool:
+        return self.inputs[0].triangle.lower is not None
+
+    @property
+    def operands(self) -> tuple[Operand, ...]:
+        return tuple(x.operand for x in self.inputs)
+
+    def describe(self, name_of: Namer) -> list[Any]:
+        method = [self.method.label, *astuple(self.method)]
+        return ["tiled", method, [x.describe(name_of) for x in self.inputs], self.dtype.str, self.wanted]
+
+    def plan(self, graph: Graph) -> tuple[Decomposition, BlockedPlan]:
+        names, item = [x.name for x in self.inputs], self._working_dtype.itemsize
+        rotation_item = np.result_type(self.dtype, np.float64).itemsize * self.method.rotates
+
+        def plan_for(*operands: Operand) -> BlockedPlan:
+            layouts = list(map(layout_of, operands, names))
+            return plan_blocked(layouts, item, rotation_item, graph.machine, self._reads_triangle)
+
+        def reads(plan: BlockedPlan) -> list[Reads]:
+            sides = [tuple(plan.side * count for count in counts) for counts in plan.loads]
+            return [
+                Reads(g.regular_grid(x.shape, side)) for x, side in zip(self.operands, sides, strict=True)
+            ]
+
+        operands, plan = graph.planned(self.operands, names, plan_for, reads, not self._reads_triangle)
+        return replace(self, inputs=tuple(map(InputMatrix.with_operand, self.inputs, operands))), plan
+
+    def add_to(self, graph: Graph) -> FinishedStage:
+        today, graph.machine = graph.machine, self.machine
+        try:
+            with graph.on(self.machine.steady_device):
+                return self._add_steps(graph)
+        finally:
+            graph.machine = today
+
+    def _add_steps(self, graph: Graph) -> FinishedStage:
+        (stage, plan), dtype = self.plan(graph), self._working_dtype
+        shared = replace(stage, wanted="")
+        identity = token_of(shared.describe(lambda source: source.token), repr(plan), graph.machine.slots)
+        if dtype != self.dtype:
+            identity = token_of(identity, dtype.str)
+        token = token_of(shared.describe(by_token), identity, repr(self.machine), graph.salt)
+        least_bytes = bytes_once(*(layout_of(x, "") for x in stage.operands)) // (1 + self._reads_triangle)
+        store = TileStore(dtype, graph.scratch, isinstance(graph.scratch, Journal), plan.lanes, rewrites=True)
+        dag = TileDag(graph, self.routine, plan, store, identity, token, least_bytes)
+        found = (self.in_double or self.method).build(dag, self.wanted, *_add_loads(dag, stage.inputs))
+        if isinstance(found, str):
+            column = TileMatrix(RESULT, ((0, max(x.shape[1] for x in self.operands)), (0, 1)))
+            return dag.finish(column, partial(_keep_only, {}, {RESULT: found}), self.wanted)
+        matrix, vectors = (found.matrix, {SIGNS: SIGNS}) if isinstance(found, Signed) else (found, {})
+        tiles = {(RESULT, *index): tile.name for index, tile in matrix.nonzero().items()}
+        renamed = replace(matrix, label=RESULT, names=None)
+        return dag.finish(renamed, partial(_keep_only, tiles, vectors), self.wanted)
+
+
+def _keep_only(tiles: dict[Name, Name], vectors: dict[str, str], ctx: StepContext) -> None:
+    """Both map new names to old ones."""
+    ctx.tiles = {new: ctx.tiles[old] for new, old in tiles.items()}
+    ctx.vectors = {(new, 0): ctx.vector(old) for new, old in vectors.items()}
+
+
+def _add_loads(dag: TileDag, inputs: tuple[InputMatrix, ...]) -> list[TileMatrix]:
+    """Copy the inputs into tiles, and find `SCALE`."""
+    matrices, norms = [], [f"norms {number}" for number in range(len(inputs))]
+    for number, (x, counts) in enumerate(zip(inputs, dag.plan.loads, strict=True)):
+        matrices.append(out := TileMatrix(f"input {number}", tuple(map(dag.plan.edges, x.operand.shape))))
+        for rows, cols in g.boxes(g.regular_grid((len(out.rows), len(out.cols)), counts)):
+            cuts = tuple(e[s.start : s.stop + 1] for e, s in zip(out.grid, (rows, cols), strict=True))
+            box, tiles = (
+                tuple(range(e[0], e[-1]) for e in cuts),
+                [out[i, j] for i, j in itertools.product(rows, cols)],
+            )
+            args = x, box, cuts, [tile.name for tile in tiles], norms[number]
+            dag.add("load", _load, *args, reads=[x.region(box)], writes=[*tiles, norms[number]])
+    dag.add("scale", _find_scale, reads=norms, writes=[SCALE])
+    dag.rest_on(SCALE)
+    return matrices
+
+
+def _load(ctx: StepContext, x: InputMatrix, box: g.Box, cuts: g.Grid, names: list[Name], norms: str) -> None:
+    values = np.empty(g.shape_of(box), ctx.dtype)
+    with holding(values.nbytes):
+        x.fill(ctx)(box, values)
+        ctx.record_part((norms, box[0].start, box[1].start), frobenius(values))
+        for name, part in zip(names, g.boxes(cuts), strict=True):
+            ctx.write(name, values[g.within(part, box)])
+
+
+def _find_scale(ctx: StepContext) -> None:
+    norm, limits = math.hypot(*ctx.vector("norms 0")), np.finfo(ctx.dtype)
+    exponent = math.frexp(min(norm, float(limits.max)))[1]
+    ctx.record_part((SCALE, 0), 2.0 ** -min(max(exponent, 2 - limits.maxexp), limits.maxexp - 2))
+
+
+class TiledResults:
+    """The lazy results of a `method`. Raises `BudgetError` at once if no tiles fit a task."""
+
+    def __init__(
+        self,
+        routine: str,
+        method: Method,
+        inputs: list[InputMatrix],
+        dtype: np.dtype[Any],
+        machine: Machine,
+        in_double: Method | None = None,
+    ) -> None:
+        def fitted(slots: Machine) -> tuple[Decomposition, BlockedPlan]:
+            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots, in_double)
+            return stage, stage.plan(Graph(slots, Scratch(scratch_root()), ""))[1]
+
+        self._machine = machine_for([x.operand for x in inputs], machine)
+        self._stage, self._plan = self._machine.first_fit(fitted)
+
+    def matrix(self, wanted: str, shape: g.Shape) -> da.Array:
+        """It is chunked as the tiles are."""
+        view = MatrixView(f"{self._stage.routine}-{wanted}")
+        chunks = tuple(tuple(map(len, g.spans(self._plan.edges(n)))) for n in shape)
+        return stage_result(replace(self._stage, wanted=wanted), view, chunks, self._machine)
+
+    def vector(self, wanted: str, shape: g.Shape, dtype: Any = None) -> da.Array:
+        """With `shape` (), a number. It is real, unless a `dtype` is given."""
+        view, chunks = VectorView(f"{self._stage.routine}-{wanted}"), tuple((n,) for n in shape)
+        dtype = dtype or np.finfo(self._stage.dtype).dtype
+        return stage_result(replace(self._stage, wanted=wanted), view, chunks, self._machine, dtype)
