@@ -43,6 +43,8 @@ def _named(shares: Matrix, what: str) -> str:
 
 @dataclass(frozen=True)
 class _Fit(FromR):
+    """Its fifth output is a warning, or None."""
+
     def warning(self, outputs: Outputs) -> str | None:
         return outputs[4]
 

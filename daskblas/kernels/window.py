@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from typing import Literal, NamedTuple
 
 from daskblas.core.grid import Box, Shape, ceil_div
@@ -16,7 +15,6 @@ Boundary = Literal["fixed", "periodic", "reflect"]
 LINE = 64
 """The bytes of a cache line."""
 _PAGE = 4096
-_UPDATES_PER_LOAD = 2  # on a GPU: the time of moving a cell to or from shared memory (an estimate)
 
 
 @dataclass(frozen=True)
@@ -71,35 +69,6 @@ def blocking(radius: Shape, item_bytes: int) -> Blocking:
     if len(radius) == 2:
         return Blocking((16, 4096 // item_bytes), 2 * ceil_div(16, max(1, radius[0])))
     return Blocking((4, 8, 4096 // item_bytes), 2 * ceil_div(4, max(1, radius[0])))
-
-
-@cache
-def device_blocking(radius: Shape, cells: int) -> Blocking | None:
-    """For a GPU: a block and the rim that its steps need are at most `cells`. None if no block is.
-
-    >>> device_blocking((1, 1), 2560)
-    Blocking(shape=(28, 52), steps=6)
-    """
-
-    def price(plan: Blocking) -> float:
-        """Of one step of one cell, in updates."""
-        sizes = [
-            math.prod(n + 2 * depth * r for n, r in zip(plan.shape, radius, strict=True))
-            for depth in range(plan.steps + 1)
-        ]
-        return (sum(sizes[:-1]) + _UPDATES_PER_LOAD * (sizes[-1] + sizes[0])) / sizes[0] / plan.steps
-
-    regions: list[Shape] = [(cells,)]
-    if len(radius) > 1:
-        regions = [(cells // row, row) for row in (32, 64, 128, 256)]
-    if len(radius) > 2:
-        regions = [(rest // rows, rows, row) for rest, row in regions for rows in range(1, rest + 1)]
-    plans = [
-        Blocking(tuple(n - 2 * steps * r for n, r in zip(region, radius, strict=True)), steps)
-        for region in regions
-        for steps in range(1, 17)
-    ]
-    return min((plan for plan in plans if min(plan.shape) > 0), key=price, default=None)
 
 
 def pitch(length: int, item_bytes: int) -> int:

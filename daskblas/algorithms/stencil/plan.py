@@ -16,8 +16,9 @@ import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Edges, Grid
-from daskblas.core.layout import Footprint, Layout, Target, too_small
+from daskblas.core.layout import Footprint, Layout, Target, cheapest
 from daskblas.core.machine import Machine
+from daskblas.core.predict import seconds
 from daskblas.core.summary import Cost
 from daskblas.kernels.stencil import updates
 from daskblas.kernels.window import Domain, padded_size, ring_length
@@ -160,7 +161,7 @@ def _cut(domain: Domain, axis: int, edges: Edges, depth: int, footprints: list[F
 
 class _HaloCandidate(NamedTuple):
     seconds: float
-    needed: int
+    task_memory: int
     """The memory of a slot: the task's, and that of the tiles that wait there."""
     plan: HaloPlan
 
@@ -180,16 +181,12 @@ def plan_halo(problem: HaloProblem, target: Target, machine: Machine) -> HaloPla
         for depth in _depths(problem.steps)
     }
     buffer = max(layout.buffer_bytes for layout in problem.layouts)
-    for lanes in ((machine.lanes(buffer), machine.lanes(target.buffer_bytes)), (1, 1)):
-        candidates = [
-            candidate
-            for depth, by_axis in cuts.items()
-            for axes in itertools.product(*by_axis)
-            for candidate in _candidates(problem, target, machine, axes, depth, *lanes)
-        ]
-        if fitting := [c for c in candidates if c.needed <= machine.memory]:
-            return min(fitting, key=lambda c: c.seconds).plan
-    raise too_small(min(c.needed for c in candidates), machine, target, *problem.layouts)
+    shapes = [(axes, depth) for depth, by_axis in cuts.items() for axes in itertools.product(*by_axis)]
+    groups = (
+        [x for axes, depth in shapes for x in _candidates(problem, target, machine, axes, depth, *lanes)]
+        for lanes in ((machine.lanes(buffer), machine.lanes(target.buffer_bytes)), (1, 1))
+    )
+    return cheapest(groups, lambda x: x.seconds, machine, target, *problem.layouts).plan
 
 
 def _depths(steps: int) -> list[int]:
@@ -222,6 +219,7 @@ def _candidates(
             held[number >= fields] += footprint.held * footprint.item_bytes * math.prod(m for _, m in reach)
             place += 1
 
+    # The memory of one task.
     padded = padded_size(shape, item)
     moving, still = padded * item * fields, padded * sum(size for _, size in problem.constants)
     ring = shape[0] if axes[0].unblocked else ring_length(shape[0], domain.radius, item)
@@ -230,35 +228,34 @@ def _candidates(
     delivering = writers * target.buffer_bytes + (target.tile_copies - 1) * tile_cells * item
     piece = min(_LARGEST_PIECE, machine.memory // 16 // max(readers, writers), tile_cells * item)
 
+    # The time of all tasks, wherever their tiles wait between the passes.
     worked = math.prod(cut.worked for cut in axes) * (1 + _CELLS_PER_ROW / shape[-1])
     if any(cut.unblocked for cut in axes) and moving > _CACHE_BYTES:
         worked *= 3
-    rate = machine.flops_per_second * _SHARE_OF_PEAK * 8 / item
-    seconds = problem.steps * worked * problem.flops_per_cell / rate
-    seconds += passes * (windows * item * fields / _COPY_BYTES_PER_SECOND + count * machine.task_seconds)
-    stored = sum(fetched) + cells * item * fields
+    flops = problem.steps * worked * problem.flops_per_cell / _SHARE_OF_PEAK * item / 8
+    shared = seconds(machine, flops=flops, stored=sum(fetched) + cells * item * fields, tasks=passes * count)
+    shared += passes * windows * item * fields / _COPY_BYTES_PER_SECOND
     # The slot with the most tiles decides; a tenth of a tile more stands for those that idle at the end.
     share = max(g.ceil_div(count, machine.slots) / count, tile_cells / cells) + 0.1 / count
 
-    def candidate(seconds: float, memory: float, waiting: float, resident: bool) -> _HaloCandidate:
+    def candidate(between: float, memory: float, waiting: float, resident: bool) -> _HaloCandidate:
+        """`between` is the time of getting from each pass to the next."""
         task = math.ceil(memory)
         plan = HaloPlan(tiles, depth, passes, resident, max(1, piece // item), readers, writers, task)
-        seconds *= share
+        time = (shared + (passes - 1) * between) * share
         if machine.rates is not None:  # on many slots the scheduler holds up the tasks that cut halos
             tasks = count * (1 + (passes - 1) * (3 ** len(axes) if resident else 1))
-            seconds = math.hypot(seconds, tasks * machine.rates.scheduler_seconds)
-        return _HaloCandidate(seconds, task + math.ceil(waiting), plan)
+            time = math.hypot(time, tasks * machine.rates.scheduler_seconds)
+        return _HaloCandidate(time, task + math.ceil(waiting), plan)
 
     extra = max(spare, reading, max(readers, writers) * piece if passes > 1 else 0)
     memory = moving + sum(held) + max(still + extra, delivering)
-    again = (passes - 1) * (fetched[1] + (windows + cells) * item * fields)
-    requests = (passes - 1) * count * fields * 2 * 3 ** len(axes) * machine.request_seconds
-    yield candidate(seconds + (stored + again) / machine.store_bytes_per_second + requests, memory, 0, False)
+    again, requests = fetched[1] + (windows + cells) * item * fields, count * fields * 2 * 3 ** len(axes)
+    yield candidate(seconds(machine, stored=again, requests=requests), memory, 0, False)
     if passes > 1:
         # A task also holds the tile of the pass before, and its halo; so does each tile that waits.
         halo = (math.prod(shape) - tile_cells) * item * fields
         memory = moving + still + max(sum(held) + max(spare, reading), moving + halo + max(spare, delivering))
         waiting = (g.ceil_div(count, machine.slots) - 1) * (moving + still + 2 * halo) + halo
-        exchange = (windows - cells) * item * fields / machine.link_bytes_per_second
-        seconds += (passes - 1) * (exchange + 3 * count * machine.task_seconds)
-        yield candidate(seconds + stored / machine.store_bytes_per_second, memory, waiting, True)
+        exchange = seconds(machine, sent=(windows - cells) * item * fields, tasks=3 * count)
+        yield candidate(exchange, memory, waiting, True)

@@ -13,6 +13,7 @@ from daskblas.core import grid as g
 from daskblas.core.grid import Edges
 from daskblas.core.layout import Layout, Target, too_small
 from daskblas.core.machine import ABOUT_AS_QUICK, LONGEST_TASK_SECONDS, Machine
+from daskblas.core.predict import seconds
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
 
@@ -92,9 +93,8 @@ class _TreeLevel:
         for part in problem.parts:
             for f in part.footprints:
                 units, volume, peak = f.reach(range(2), (edges, (0, part.shape[1])))
-                rate = machine.link_bytes_per_second if f.held else machine.store_bytes_per_second
-                requests = units * f.requests * machine.request_seconds
-                self.read_seconds += volume * f.item_bytes / rate + requests
+                moved = {"sent" if f.held else "stored": volume * f.item_bytes}
+                self.read_seconds += seconds(machine, requests=units * f.requests, **moved)
                 self.held += f.held * peak * f.item_bytes
 
 
@@ -103,7 +103,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
     levels = [_TreeLevel(problem, level, machine) for level in range(problem.tree.height + 1)]
     m, n, factor = problem.tree.bands[-1], problem.columns, problem.factor_bytes
     block = levels[0].rows * n * problem.item_bytes
-    compute = problem.flops_per_term * m * n * n / machine.flops_per_second / _HOUSEHOLDER_SHARE
+    flops = problem.flops_per_term * m * n * n / _HOUSEHOLDER_SHARE
     second = problem.long_columns is not None
     per_child = 2 * factor + problem.node_bytes if second else factor
     fixed = 2 * problem.node_bytes + _RECONCILING * factor if second else 6 * factor
@@ -128,29 +128,25 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 held, first, work = map(math.ceil, (leaf.held, first, work))
                 plan = TsqrPlan(high, low, depth, prefetch, lanes, leaf.rows, held, first, work, join)
                 # Time: all work, shared out in rounds of one leaf for each slot.
-                total = compute + panel.read_seconds + panel.count * machine.step_seconds
+                total = panel.read_seconds + seconds(machine, flops=flops, steps=panel.count)
                 waiting = panel.read_seconds / (panel.count if prefetch else leaf.count)
-                each = machine.task_seconds + waiting + 2 * factor / machine.link_bytes_per_second
+                each = waiting + seconds(machine, sent=2 * factor, tasks=1)
                 rounds = g.ceil_div(leaf.count, machine.slots)
                 # A tenth of a leaf more stands for the slots that idle at the end.
-                seconds = total * ((rounds - 1) / leaf.count + 1.1 * leaf.rows / m) + rounds * each
+                time = total * ((rounds - 1) / leaf.count + 1.1 * leaf.rows / m) + rounds * each
                 if total * leaf.rows > LONGEST_TASK_SECONDS * m:
-                    seconds *= 2
+                    time *= 2
                 needed = max(first, last * second, join * (leaf.count > 1), problem.root_bytes)
-                yield math.ceil(needed), seconds, plan
+                yield math.ceil(needed), time, plan
 
 
 def plan_tsqr(problem: TsqrProblem, machine: Machine) -> TsqrPlan:
     """The quickest plan that fits. It ignores the destinations, so that all results share the first pass."""
     candidates = list(_candidates(problem, machine.balanced()))
-    if fitting := [(seconds, plan) for needed, seconds, plan in candidates if needed <= machine.memory]:
+    if fitting := [(time, plan) for needed, time, plan in candidates if needed <= machine.memory]:
         least, best = min(fitting, key=lambda pair: pair[0])
-        alike = [
-            plan
-            for seconds, plan in fitting
-            if seconds <= ABOUT_AS_QUICK * least
-            and (plan.leaf_level, plan.prefetch) == (best.leaf_level, best.prefetch)
-        ]
+        quick = [plan for time, plan in fitting if time <= ABOUT_AS_QUICK * least]
+        alike = [x for x in quick if (x.leaf_level, x.prefetch) == (best.leaf_level, best.prefetch)]
         return min(alike, key=lambda plan: plan.panel_level)
     needed = min(needed for needed, _, _ in candidates)
     if needed > 40 * problem.factor_bytes + problem.root_bytes:

@@ -105,7 +105,10 @@ def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
 
 
 def _factored(leaf: TsqrLeaf, with_q: bool) -> Node:
-    """The tree of the leaf's blocks. One panel is factored while the next is read."""
+    """The tree of the leaf's blocks. One panel is factored while the next is read.
+
+    Unlike GEMM's `read_panels`, it reads several operands in one thread, and into recycled buffers.
+    """
     backend, n, blocks, panels = current_backend(), leaf.columns, g.spans(leaf.blocks), g.spans(leaf.panels)
     spaces = backend.geqrf_spaces([len(rows) for rows in blocks], n, leaf.dtype, with_q)
     buffers = [

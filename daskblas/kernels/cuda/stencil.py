@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import cache
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Shape
 from daskblas.kernels.stencil import SLOTS, Extrapolation, Rule, active_boxes, flat, updates, window_axis
-from daskblas.kernels.window import Blocking, device_blocking
+from daskblas.kernels.window import Blocking
 
 if TYPE_CHECKING:
     from daskblas.kernels.cuda.backend import Cuda
@@ -20,6 +21,36 @@ if TYPE_CHECKING:
 _THREADS = 256
 _WARP = 32
 _REGION_BYTES = 20480  # two of these, and the sums, fit the 48 kB of shared memory that every GPU gives
+_UPDATES_PER_LOAD = 2  # the time of moving a cell to or from shared memory (an estimate)
+
+
+@cache
+def device_blocking(radius: Shape, cells: int) -> Blocking | None:
+    """The quickest block that, with the halo of its steps, has at most `cells`. None if there is none.
+
+    >>> device_blocking((1, 1), 2560)
+    Blocking(shape=(28, 52), steps=6)
+    """
+
+    def price(plan: Blocking) -> float:
+        """Of one step of one cell, in updates."""
+        sizes = [
+            math.prod(n + 2 * depth * r for n, r in zip(plan.shape, radius, strict=True))
+            for depth in range(plan.steps + 1)
+        ]
+        return (sum(sizes[:-1]) + _UPDATES_PER_LOAD * (sizes[-1] + sizes[0])) / sizes[0] / plan.steps
+
+    regions: list[Shape] = [(cells,)]
+    if len(radius) > 1:
+        regions = [(cells // row, row) for row in (32, 64, 128, 256)]
+    if len(radius) > 2:
+        regions = [(rest // rows, rows, row) for rest, row in regions for rows in range(1, rest + 1)]
+    plans = [
+        Blocking(tuple(n - 2 * steps * r for n, r in zip(region, radius, strict=True)), steps)
+        for region in regions
+        for steps in range(1, 17)
+    ]
+    return min((plan for plan in plans if min(plan.shape) > 0), key=price, default=None)
 
 
 def kernel_source(dtype: np.dtype[Any]) -> tuple[str, str, tuple[str, ...]]:

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas.kernels.cuda import stencil as cuda_stencil
-from daskblas.kernels.window import Blocking, device_blocking
+from daskblas.kernels.cuda.stencil import device_blocking
+from daskblas.kernels.window import Blocking
 from tests import standin
 from tests.helpers import assert_same, budget, load, store, values
 from tests.stencil_reference import forced, jacobi_steps, poisson_solution, stencil_steps
