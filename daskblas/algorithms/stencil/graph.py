@@ -86,14 +86,13 @@ class StencilGraph:
                 yield self._key(last, i), box, *self._sweep(last, i, box)
 
     def _sweep(self, number: int, i: int, tile: Box) -> tuple[Tag, Task]:
-        steps, plan, before = self._passes[number], self.plan, list[Any]()
-        if number:
-            others = sorted({j for j, _, _ in self._needs[i]} - {i})
-            before = [TaskRef(self._key(number - 1, i)), *(self._halo(number - 1, j, i) for j in others)]
+        steps, plan, needs = self._passes[number], self.plan, self._needs[i] if number else []
+        halos = [self._halo(number - 1, j, i) for j in sorted({j for j, _, _ in needs} - {i})]
+        before = [TaskRef(self._key(number - 1, i)), *halos] if number else []
         inputs = self._inputs(() if number else steps.fields, tile)
         # Pass by pass: no tile runs ahead of its neighbours, so halos do not pile up.
         priority = in_turn(number * len(self._tiles) + i, plan.passes * len(self._tiles))
-        tag = self._tag(i, priority, plan.task_memory, self._cost(tile, number == 0, steps.count))
+        tag = self._tag(i, priority, plan.task_memory, self._cost(tile, steps.count, *needs))
         task = Task(None, tasks.take_pass, steps, plan, tile, self._constants(i, tile), inputs, *before)
         return replace(tag, work=KernelCall("stencil", steps.count, is_single(steps.dtype))), task
 

@@ -30,6 +30,9 @@ _CELLS_PER_ROW = 48  # what beginning a row costs
 _CACHE_BYTES = 2**22
 _LARGEST_PIECE = 2**23  # bytes of one scratch object
 
+Neighbour = tuple[int, Box, Box]
+"""A tile's number, its box, and the part of it that lies in some window."""
+
 
 @dataclass(frozen=True)
 class HaloProblem:
@@ -91,8 +94,8 @@ def relative(box: Box, outer: Box) -> Box:
     return tuple(range(part.start, part.stop) for part in g.within(box, outer))
 
 
-def under_window(tile: Box, domain: Domain, plan: HaloPlan) -> Iterator[tuple[int, Box, Box]]:
-    """The tiles that make up the window of `tile`: the number and box of each, and the part that it gives."""
+def under_window(tile: Box, domain: Domain, plan: HaloPlan) -> Iterator[Neighbour]:
+    """The tiles that make up the window of `tile`, itself included."""
     counts = [len(edges) - 1 for edges in plan.tiles]
     for box, _ in domain.parts(domain.window(tile, plan.depth)):
         for index, _, _ in g.overlaps(plan.tiles, box):
@@ -106,15 +109,15 @@ def reading_cost(layouts: tuple[Layout, ...], tile: Box, domain: Domain, plan: H
     return sum((layout.cost(g.outline(box)) for box, _ in parts for layout in layouts), Cost())
 
 
-def pass_cost(problem: HaloProblem, plan: HaloPlan, tile: Box, is_first: bool, steps: int) -> Cost:
-    """Of one pass over `tile`, without storing the result."""
+def pass_cost(problem: HaloProblem, plan: HaloPlan, tile: Box, steps: int, *before: Neighbour) -> Cost:
+    """Of one pass over `tile`, without storing the result. In the first pass there are no tiles `before`."""
     domain, fields = problem.domain, len(problem.fields)
     cost = Cost(problem.flops_per_cell * updates(domain, tile, domain.window(tile, plan.depth), steps))
-    if is_first:
+    if not before:
         cost += reading_cost(problem.fields, tile, domain, plan)
     if plan.resident:
         return cost
-    for _, other, box in () if is_first else under_window(tile, domain, plan):
+    for _, other, box in before:
         pieces = pieces_of(other, domain, plan)
         for index, _, _ in g.overlaps(pieces, relative(box, other)):
             cost += Cost(
