@@ -62,6 +62,7 @@ class StencilGraph:
         self._token = token_of(steps.describe(by_token), repr(plan), graph.machine.slots, token, graph.salt)
         self._needs = [list(under_window(x, self._domain, plan)) for x in self._tiles if plan.passes > 1]
         self._cost = cache(partial(pass_cost, self._problem, plan))
+        self._pieces = cache(partial(pieces_of, domain=self._domain, plan=plan))
         self._passes = [steps.stretch(number * plan.depth, plan.depth) for number in range(plan.passes)]
         graph.algorithms.append(plan.describe())
         graph.lower_bounds[self._token] = bytes_once(*self._problem.layouts)
@@ -98,7 +99,7 @@ class StencilGraph:
 
     def _stored(self, number: int, i: int, tag: Tag, patch: Task) -> tuple[Tag, Task]:
         """A task that puts `patch` into scratch."""
-        pieces = pieces_of(self._tiles[i], self._domain, self.plan)
+        pieces = self._pieces(self._tiles[i])
         objects = g.count(pieces) * len(self._steps.fields)
         written = Cost(bytes_written=g.size_of(self._tiles[i]) * self._cell_bytes, requests=objects + 1)
         before = TaskRef(self._key(number - 1, i)) if number else None

@@ -120,9 +120,8 @@ def pass_cost(problem: HaloProblem, plan: HaloPlan, tile: Box, steps: int, *befo
     for _, other, box in before:
         pieces = pieces_of(other, domain, plan)
         for index, _, _ in g.overlaps(pieces, relative(box, other)):
-            cost += Cost(
-                bytes_read=g.size_of(g.part(pieces, index)) * problem.item_bytes * fields, requests=fields
-            )
+            size = math.prod(edges[k + 1] - edges[k] for edges, k in zip(pieces, index, strict=True))
+            cost += Cost(bytes_read=size * problem.item_bytes * fields, requests=fields)
     return cost + reading_cost(problem.layouts[fields:], tile, domain, plan)
 
 
