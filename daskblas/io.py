@@ -2,49 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from functools import partial
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import dask.array as da
-import numpy as np
 
 from daskblas.algorithms.gemm.sharing import shared
-from daskblas.cluster.budgets import advise, with_budget_advice
-from daskblas.cluster.machine import (
-    active_client,
-    check_some_worker_fits,
-    current_machine,
-    refuse_asynchronous,
-)
-from daskblas.cluster.run import Totals, run
-from daskblas.core.grid import Shape, halve
-from daskblas.core.machine import Machine
-from daskblas.core.meter import Meter, metering
-from daskblas.core.summary import Plan, Report, report_of
-from daskblas.engine.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
-from daskblas.engine.recipes import Recipe, recipe_of
-from daskblas.engine.writing import WriteGraph, journal_of
-from daskblas.errors import BudgetError, LinAlgError, OverlapError, StoreError, UsageError
-from daskblas.operands.arguments import Argument, argument, stored_as_dask
+from daskblas.cluster.budgets import with_budget_advice
+from daskblas.cluster.machine import active_client
+from daskblas.cluster.run import run
+from daskblas.core.summary import Plan, Report
+from daskblas.engine.write_run import WriteRun, plan_of
+from daskblas.errors import UsageError
+from daskblas.operands.arguments import stored_as_dask
 from daskblas.operands.opened import warn, warn_if_packed
-from daskblas.operands.upstream import everything_read, opened_arrays
-from daskblas.storage.encoding import structure_of
-from daskblas.storage.halting import halting_threads
-from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
-from daskblas.storage.output import Output, OutputChangedError, new_document
-from daskblas.storage.partials import partials_in
 from daskblas.storage.reader import StoredArray
-from daskblas.storage.scratch import LostScratchError
 from daskblas.storage.stores import for_writing
-from daskblas.storage.writer import MismatchedTilesError, Writer
 
 StorageOptions = Mapping[str, Any] | None
-_MOST_LOSSES = 3  # in scratch; one more attempt follows, which does without the partial results
 
 
 def from_zarr(
@@ -54,13 +30,56 @@ def from_zarr(
     *,
     missing_chunks: Literal["fill", "raise"] = "fill",
 ) -> da.Array:
-    """Open the zarr array (v2 or v3) at a path, URL or zarr store as a dask array of its stored chunks.
+    """Open a zarr array, of version 2 or 3, as a dask array.
 
-    `component` names an array inside a group; `storage_options` go to fsspec. A chunk that is not stored
-    reads as the fill value, or raises with `missing_chunks="raise"`; in a daskblas result it always raises.
+    Only the metadata is read now.
 
-    Raises `NotFoundError`, `AccessError`, `UnfinishedError` for a result whose run has not finished, and
-    `StoreError` for a group.
+    Parameters
+    ----------
+    url : str, path or zarr store
+        Where the array or its group lies. A path is literal text, never a pattern.
+    component : str, optional
+        The name of the array inside a group.
+    storage_options : mapping, optional
+        Options for fsspec, such as the endpoint and credentials for S3. They travel to the workers.
+    missing_chunks : {"fill", "raise"}, default "fill"
+        Whether a chunk that is not stored reads as the fill value, or raises `NotFoundError` when it is
+        read. In a result of `to_zarr` it always raises.
+
+    Returns
+    -------
+    dask.array.Array
+        With the stored shape, dtype and chunks.
+
+    Raises
+    ------
+    NotFoundError
+        If there is no such array or bucket.
+    AccessError
+        If the store refuses the credentials.
+    UnfinishedError
+        If the array is the result of a run that has not finished.
+    StoreError
+        If the location holds a group, or metadata that cannot be used.
+    UsageError
+        If `url`, `component` or `missing_chunks` is not valid.
+
+    Warns
+    -----
+    PackedDataWarning
+        If the array has an attribute such as ``scale_factor``, since its values are read raw.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import zarr
+    >>> import daskblas
+    >>> _ = zarr.create_array("ones.zarr", data=np.ones((4, 6)), chunks=(2, 3))
+    >>> x = daskblas.from_zarr("ones.zarr")
+    >>> x.chunks
+    ((2, 2), (3, 3))
+    >>> float(x.sum().compute())
+    24.0
     """
     if missing_chunks not in ("fill", "raise"):
         raise UsageError(f"missing_chunks must be 'fill' or 'raise', not {missing_chunks!r}")
@@ -79,19 +98,77 @@ def to_zarr(
     resume: bool = True,
     **create_array_options: Any,
 ) -> Report:
-    """Compute any array into a zarr array, now, and report what it cost.
+    """Compute an array into a zarr array, now, and report what that cost.
 
     If the output holds an unfinished run of the same computation on unchanged inputs, only what is
-    missing is computed; if it holds the finished one, nothing is. Anything else there, or anything at all
-    with `resume=False`, raises `OutputExistsError` unless `overwrite=True`, which computes everything anew.
-    An output that another run is writing raises `OutputExistsError` even then, and one that is an input
-    `OverlapError`. Every check comes before the first change to the array.
+    missing is computed; if it holds the finished run, nothing is. Every check comes before the first
+    change to the output.
 
-    `create_array_options` (`chunks`, `shards`, `compressors`, `zarr_format`, ...) go to `zarr.create_array`.
-    By default the array has the chunks of `x`, no compression, and NaN as its fill value.
+    Parameters
+    ----------
+    x : array_like
+        A result of daskblas, or any dask, NumPy or zarr array, of any shape.
+    url : str, path or zarr store
+        Where to write. On a cluster, the client and all workers must see it.
+    component : str, optional
+        The name of the array inside a group at `url`. Groups that are missing are made.
+    storage_options : mapping, optional
+        Options for fsspec, such as the endpoint and credentials for S3. They travel to the workers.
+    overwrite : bool, default False
+        Replace whatever zarr array is there, and compute everything anew.
+    resume : bool, default True
+        Go on from an earlier run of the same computation. If False, any array there is refused, and no
+        input is read just so that a rerun can recognise it.
+    **create_array_options
+        Options for `zarr.create_array`, such as `chunks`, `shards`, `compressors` and `zarr_format`. By
+        default the output has no compression, NaN as its fill value where the dtype has one, and the
+        chunks of `x`, made smaller if one would take more than a quarter of a task's memory.
+
+    Returns
+    -------
+    Report
+        The tasks, flops, bytes, requests and seconds that the run took.
+
+    Raises
+    ------
+    OutputExistsError
+        If another array is there and `overwrite` is False. Whatever `overwrite` is, if a group or other
+        files are there, or another run is writing there.
+    OverlapError
+        If the output is, or overlaps, an input.
+    BudgetError
+        If a task would need more memory than it may use.
+    StoreError
+        If a store fails, or an input changes during the run.
+    UsageError
+        If the location or `create_array_options` cannot be used.
+    DtypeError
+        If zarr cannot store the dtype of `x`.
+
+    See Also
+    --------
+    to_zarr_many : Write several results in one run.
+    explain : Say what this will cost.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import daskblas
+    >>> x = da.ones((100, 3), chunks=(25, 3))
+    >>> report = daskblas.to_zarr(daskblas.gram(x), "gram.zarr")
+    >>> daskblas.from_zarr("gram.zarr")[0].compute()
+    array([100., 100., 100.])
+
+    The same call again finds the finished result:
+
+    >>> daskblas.to_zarr(daskblas.gram(x), "gram.zarr").tasks
+    0
     """
     with for_writing(url, active_client() is not None) as place:
-        return _write([(x, place, component)], storage_options, overwrite, resume, create_array_options)
+        requests = [(x, place, component)]
+        return WriteRun(
+            requests, storage_options, overwrite, resume, create_array_options, shared, run
+        ).to_the_end()
 
 
 def to_zarr_many(
@@ -102,192 +179,97 @@ def to_zarr_many(
     resume: bool = True,
     **create_array_options: Any,
 ) -> Report:
-    """`to_zarr` for `{url: array, ...}` in one run, so that what the arrays share is computed once."""
+    """Compute several arrays into zarr arrays in one run, so that what they share is computed once.
+
+    Parameters
+    ----------
+    results : mapping
+        ``{url: array, ...}``, with each as for `to_zarr`.
+    storage_options : mapping, optional
+        Options for fsspec, for all outputs.
+    overwrite : bool, default False
+        Replace whatever zarr arrays are there, and compute everything anew.
+    resume : bool, default True
+        Go on from an earlier run of the same computation.
+    **create_array_options
+        Options for `zarr.create_array`, for all outputs.
+
+    Returns
+    -------
+    Report
+        What the whole run took.
+
+    Raises
+    ------
+    UsageError
+        If `results` is not a mapping.
+    OverlapError
+        If an output overlaps another, or an input.
+    OutputExistsError, BudgetError, StoreError, DtypeError
+        As for `to_zarr`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import daskblas
+    >>> q, r = daskblas.linalg.qr(np.random.default_rng(0).random((100, 3)))
+    >>> report = daskblas.to_zarr_many({"q.zarr": q, "r.zarr": r})
+    >>> daskblas.from_zarr("q.zarr").shape, daskblas.from_zarr("r.zarr").shape
+    ((100, 3), (3, 3))
+    """
     if not isinstance(results, Mapping):
         raise UsageError(f"results must map each location to its array, but is a {type(results).__name__}")
     requests = [(x, url, None) for url, x in results.items()]
-    return _write(requests, storage_options, overwrite, resume, create_array_options)
+    return WriteRun(
+        requests, storage_options, overwrite, resume, create_array_options, shared, run
+    ).to_the_end()
 
 
 @with_budget_advice
 def explain(*arrays: Any, **create_array_options: Any) -> Plan:
-    """What writing these arrays with `to_zarr`, on today's workers, will cost. Reads and computes nothing.
+    """Say what writing these arrays with `to_zarr` will cost on today's workers.
 
-    The plan says how each operand reaches the tasks. Where a small change would save a pass, that is in the
-    plan's `advice` and in a `dask.array.PerformanceWarning`. If the setting `daskblas.rates` names a file
-    from `daskblas bench`, the plan also predicts the time.
+    Nothing is read or computed.
+
+    Parameters
+    ----------
+    *arrays : array_like
+        The arrays, which are planned as one run, as by `to_zarr_many`.
+    **create_array_options
+        Options for `zarr.create_array`, as for `to_zarr`.
+
+    Returns
+    -------
+    Plan
+        The algorithm, its tasks, flops, bytes, requests and memory, and how each operand reaches the
+        tasks. If the setting ``daskblas.rates`` names a file from ``daskblas bench``, also the time.
+
+    Raises
+    ------
+    BudgetError
+        If a task would need more memory than it may use.
+    UsageError
+        If `create_array_options` cannot be used.
+    DtypeError
+        If zarr cannot store the dtype of an array.
+
+    Warns
+    -----
+    dask.array.PerformanceWarning
+        For each small change that would save a pass over the data. The plan's `advice` has them too.
+
+    Examples
+    --------
+    >>> import dask.array as da
+    >>> import daskblas
+    >>> a, b = da.ones((200, 300)), da.ones((300, 100))
+    >>> plan = daskblas.explain(daskblas.matmul(a, b))
+    >>> plan.flops == 2 * 200 * 300 * 100
+    True
+    >>> plan.resumes
+    'by recipe'
     """
-    machine, jobs = current_machine(), []
-    for number, value in enumerate(arrays):
-        x = argument(value, "x", machine)
-        recipe = recipe_of(x)
-        document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), create_array_options)
-        writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
-        jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
-    plan = WriteGraph(jobs, machine, share=shared).timed_plan()
+    plan = plan_of(arrays, create_array_options, shared)
     for advice in plan.advice:
         warn(advice, da.PerformanceWarning)
     return plan
-
-
-def _default_chunks(x: Argument, machine: Machine) -> Shape:
-    """The array's own, made regular, and smaller if a task could not hold a few of them."""
-    return halve(tuple(max(1, *sizes) for sizes in x.chunks), machine.memory // 4 // max(1, x.array.itemsize))
-
-
-def _write(
-    requests: Sequence[tuple[Any, Any, str | None]],
-    storage_options: StorageOptions,
-    overwrite: bool,
-    resume: bool,
-    options: Mapping[str, Any],
-    losses: int = 0,
-) -> Report:
-    refuse_asynchronous("to_zarr")
-    start, machine = time.perf_counter(), current_machine()
-    with metering(Meter()) as meter:
-        arguments = [argument(x, "x", machine) for x, _, _ in requests]
-        recipes = list(map(recipe_of, arguments))
-        outputs = [Output(locate(url, None, storage_options), component) for _, url, component in requests]
-        _refuse_overlaps(arguments, outputs)
-        for x, recipe, output in zip(arguments, recipes, outputs, strict=True):
-            chunks = _default_chunks(x, machine)
-            output.prepare(recipe.shape, recipe.dtype, chunks, options, overwrite=overwrite, resume=resume)
-        jobs = [(r, o.writer, o.missing) for r, o in zip(recipes, outputs, strict=True)]
-        resumes = all(output.is_resuming for output in outputs) and not all(x.is_done for x in outputs)
-        partials = (
-            partials_in(journal_of(x.writer.run for x in outputs))
-            if resumes and losses < _MOST_LOSSES
-            else ()
-        )
-        try:
-            work = WriteGraph(jobs, machine, partials, shared)
-        except BudgetError as error:
-            nbytes = sum(x.array.nbytes for x in arguments)
-            advise(error, partial(explain, *(x.array for x in arguments), **options), nbytes)
-            raise
-        check_some_worker_fits(work.plan.task_memory_bytes)
-        try:
-            counts = _carry_out(work, recipes, outputs, Identity(recipes, machine, by_content=resume))
-        except LostScratchError:
-            if losses > _MOST_LOSSES:
-                raise
-            goes_on = all(output.can_resume for output in outputs)
-            return _write(requests, storage_options, not goes_on, resume or goes_on, options, losses + 1)
-        except OutputChangedError:
-            return _write(requests, storage_options, overwrite, resume, options)
-        except MismatchedTilesError as error:
-            if overwrite:
-                raise
-            warn(f"{error}: starting again", RuntimeWarning)
-            return _write(requests, storage_options, True, resume, options)
-    counts.update(meter.snapshot())
-    return report_of(work.plan, counts, counts.attempts, time.perf_counter() - start, work.tiles_skipped)
-
-
-def _carry_out(work: WriteGraph, recipes: list[Recipe], outputs: list[Output], inputs: Identity) -> Totals:
-    for recipe, output in zip(recipes, outputs, strict=True):
-        is_known = output.folder.takes_any_key or not watched_in(recipe)  # else no ledger can be kept
-        output.identify(
-            inputs.of(recipe, output.fingerprint) if is_known else None, partial(digests_now, recipe)
-        )
-    unfinished = [output for output in outputs if not output.is_done]
-    if not unfinished:
-        _remove_earlier_scratch(outputs)
-        return Totals()
-    ledgers = [
-        (r, x.ledger)
-        for r, x in zip(recipes, outputs, strict=True)
-        if not x.is_done and watched_in(r) and x.folder.takes_any_key
-    ]
-    needed = work.needed.get_all_external_keys() if ledgers else ()
-    watching = {key: watcher for key, watcher in watchers(ledgers).items() if key in needed}
-    with ExitStack() as claims:
-        # In one order for all, so that two runs with the same outputs do not each hold some.
-        for output in sorted(unfinished, key=lambda output: output.folder.token):
-            claims.enter_context(output.claimed())
-        if work.scratch is not None and work.needs_scratch:
-            work.scratch.root.check_writable()
-        if work.scratch is None or not all(output.is_resuming for output in outputs):
-            _remove_earlier_scratch(outputs)
-        # The records name the scratch folder, so they come first: else no rerun could find it.
-        for output in unfinished:
-            output.begin()
-        with _scratch_of(work, unfinished), halting_threads() if active_client() is None else nullcontext():
-            for upload in work.uploads:
-                upload()
-            with _unless_changed(inputs, unfinished):
-                changes, counts = (
-                    run(work.graph, work.keys, work.tags, watching) if work.keys else ([], Totals())
-                )
-            for output in unfinished:
-                output.folder.merge(changes)
-                output.finish()
-    return counts
-
-
-def _remove_earlier_scratch(outputs: list[Output]) -> None:
-    """Remove the scratch of the run that was here before, for a run that does not take it over.
-
-    Even a finished run may have left some, if it was killed or its store failed at the very end.
-    """
-    runs = [output.earlier.get("run") for output in outputs]
-    if all(runs) and any(x.is_resuming or not x.earlier.get("complete") for x in outputs):
-        journal_of(map(str, runs)).remove_if_unused()
-
-
-@contextmanager
-def _unless_changed(inputs: Identity, outputs: list[Output]) -> Iterator[None]:
-    """Raises if an input changes within the block, also in the place of whatever error that has led to."""
-    try:
-        try:
-            yield
-        except Exception as error:
-            # An error of a store names its place, and that store may not answer now.
-            if not isinstance(error, StoreError):
-                inputs.check_unchanged()
-            raise
-        inputs.check_unchanged()
-    except ChangedInputError:
-        for output in outputs:
-            output.abandon()
-        raise
-
-
-@contextmanager
-def _scratch_of(work: WriteGraph, outputs: list[Output]) -> Iterator[None]:
-    """It is removed afterwards, unless the run has failed and a rerun can go on from it."""
-    if (scratch := work.scratch) is None:
-        yield
-        return
-    with nullcontext() if work.needs_scratch else suppress(StoreError):
-        scratch.create()
-    try:
-        yield
-    except BaseException as error:
-        is_final = isinstance(error, MismatchedTilesError | LinAlgError | ChangedInputError)
-        if work.keeps_scratch and not is_final and all(output.can_resume for output in outputs):
-            scratch.release()
-        else:
-            scratch.remove()
-        raise
-    scratch.remove()
-
-
-def _refuse_overlaps(arguments: Sequence[Argument], outputs: Sequence[Output]) -> None:
-    for first, second in itertools.permutations(outputs, 2):
-        if first.folder.holds(second.folder):
-            raise OverlapError(f"the outputs {first.folder} and {second.folder} overlap")
-    graphs = [x.array.dask for x in arguments]
-    # Searching every task is slow, and is needed only where something could be deleted.
-    hints = {str(output.folder).rsplit("/", 1)[-1] for output in outputs if output.existing is not None}
-    arrays, folders = everything_read(graphs, hints) if hints else (opened_arrays(graphs), [])
-    for output in outputs:
-        clashes = [array.folder for array in arrays if output.overlaps(array)]
-        clashes += [
-            folder for folder in folders if output.existing is not None and output.folder.holds(folder)
-        ]
-        if clashes:
-            raise OverlapError(
-                f"the output {output.folder} is or overlaps the input {clashes[0]}: write elsewhere"
-            )

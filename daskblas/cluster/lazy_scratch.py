@@ -6,7 +6,6 @@ import atexit
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from functools import cache
@@ -19,28 +18,34 @@ from daskblas.storage.locate import locate
 from daskblas.storage.scratch import Scratch
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-_PATIENCE = 50  # times as long as asking the schedulers took
+_PAUSE_FACTOR = 50  # after asking the schedulers, wait this many times as long as that took
 
 _shared: weakref.WeakValueDictionary[Hashable, LazyScratch] = weakref.WeakValueDictionary()
-_owners: set[Scratch] = set()
-_sent: set[str] = set()
-_abandoned: deque[Scratch] = deque()
+_owners: dict[str, _Owner] = {}
+"""By name. The thread of `_remove_unused` runs while there are any."""
 _lock = threading.Lock()
-_reaper: threading.Thread | None = None
+
+
+class _Owner(Scratch):
+    """Makes the folder of a `LazyScratch`, and outlives that to remove it."""
+
+    def __init__(self, user: LazyScratch) -> None:
+        super().__init__(user.url, user.name)
+        self.user, self.was_sent = weakref.ref(user), False
 
 
 class LazyScratch(Scratch):
-    """What tasks hold. The folder is made when they are run or sent, by an owner that outlives this."""
+    """The scratch that the tasks of a lazy result hold. Its folder is made when they are run or sent."""
 
     _is_used = False
-    _owner: Scratch | None = None
 
     def __init__(self, root: str) -> None:
         super().__init__(root)
-        self._root = root
+        self.url = root
 
     def create(self) -> None:
-        _check_writable(self._root)
+        """Only check that the folder can be made."""
+        _check_writable(self.url)
         self._is_used = True
 
     def check_visible(self) -> None:
@@ -49,27 +54,22 @@ class LazyScratch(Scratch):
         else:
             super().check_visible()
 
-    def _make(self) -> None:
-        """Again, if somebody has deleted it."""
-        global _reaper
+    def _make(self, is_sent: bool = False) -> None:
+        """Make the folder; again, if somebody has deleted it."""
         with _lock:
-            if self._owner is None:
-                self._owner = owner = Scratch(self._root, self.name)
-                _owners.add(owner)
-                weakref.finalize(self, _abandoned.append, owner)  # which can run anywhere, so does no more
-            elif self.is_there:
-                return
-            self._owner.release()
-            self._owner.create()
-            if _reaper is None:
-                _reaper = threading.Thread(target=_reap, name="daskblas-scratch", daemon=True)
-                _reaper.start()
+            owner = _owners.get(self.name) or _Owner(self)
+            if not _owners:
+                threading.Thread(target=_remove_unused, name="daskblas-scratch", daemon=True).start()
+            is_new, _owners[self.name] = self.name not in _owners, owner
+            owner.was_sent |= is_sent
+            if is_new or not self.is_there:
+                owner.release()
+                owner.create()
 
     def __getstate__(self) -> dict[str, Any]:
         if self._is_used:
-            _sent.add(self.name)
             with suppress(StoreError):  # Dask would call that a failure to serialise; the tasks will name it
-                self._make()
+                self._make(is_sent=True)
         return super().__getstate__()
 
 
@@ -83,29 +83,25 @@ def _check_writable(root: str) -> None:
     locate(root).check_writable()
 
 
-def _reap() -> None:
-    global _reaper
+def _remove_unused() -> None:
+    """Remove each folder to which neither an array nor a task on a cluster refers, until none is left."""
     pause = 0.0
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS + pause)
-        owners, start = [_abandoned.popleft() for _ in range(len(_abandoned))], time.monotonic()
-        wanted = _wanted({owner.name for owner in owners} & _sent)
-        pause = min(60, _PATIENCE * (time.monotonic() - start)) * bool(wanted)
-        for owner in owners:
-            if owner.name in wanted:
-                _abandoned.append(owner)
-            else:
-                owner.remove()
-                _owners.discard(owner)
-                _sent.discard(owner.name)
+        dropped, start = [x for x in list(_owners.values()) if x.user() is None], time.monotonic()
+        wanted = _wanted({owner.name for owner in dropped if owner.was_sent})
+        pause = min(60, _PAUSE_FACTOR * (time.monotonic() - start)) * bool(wanted)
+        for owner in (unused := [owner for owner in dropped if owner.name not in wanted]):
+            owner.remove()
         with _lock:
+            for owner in unused:
+                del _owners[owner.name]
             if not _owners:
-                _reaper = None
                 return
 
 
 def _wanted(names: set[str]) -> set[str]:
-    """Those that a task on a cluster may still use."""
+    """Those of the folders `names` that a task on a cluster may still use."""
     found: set[str] = set()
     for client in (x for x in prepared_clients() if names and x.status == "running"):
         try:
@@ -125,5 +121,5 @@ def _wanted_there(names: list[str], pending: list[Any], dask_scheduler: Any) -> 
 
 @atexit.register
 def _remove_all() -> None:
-    for owner in list(_owners):
+    for owner in list(_owners.values()):
         owner.remove()

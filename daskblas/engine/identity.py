@@ -6,15 +6,15 @@ import itertools
 import math
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import xxhash
-from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.cluster.run import run, tags_in
@@ -42,15 +42,18 @@ from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.file import File
 from daskblas.operands.sources.stored import Stored
 from daskblas.operands.upstream import Boxes, boxes_read, opened_layers
+from daskblas.storage.block_log import Block, BlockLog, Digests
 from daskblas.storage.lanes import for_each
-from daskblas.storage.ledger import Block, Digests, Ledger
 from daskblas.storage.scratch import Scratch, digest_of
 
 _HASHED_IN_A_TASK = 2**24  # elements; part of the stored format
 
+Part = tuple[Source, Boxes]
+"""An input, and the boxes of it that a recipe reads."""
+
 
 def watched_in(recipe: Described) -> list[Blocks]:
-    """The inputs that Dask computes, with functions that may be impure. Their blocks go into a ledger."""
+    """The inputs that Dask computes, with functions that may be impure. Their blocks go into a `BlockLog`."""
     return [x for x in inputs_of(recipe) if isinstance(x, Blocks) and x.lazy]
 
 
@@ -61,7 +64,7 @@ def unstamped_in(recipes: Sequence[Described]) -> list[Source]:
 
 
 def stored_in(recipes: Sequence[Described]) -> list[Source]:
-    """Every input that is not in Dask's hands, also behind the operations that are."""
+    """Every input that daskblas reads itself, and those that Dask reads for the lazy ones."""
     sources = [x for recipe in recipes for x in inputs_of(recipe)]
     watched = dict.fromkeys(x for recipe in recipes for x in watched_in(recipe))
     graphs = [x.graph.cull_layers([x.token]) for x in watched if x.token in x.graph.layers]
@@ -74,29 +77,32 @@ def _is_lazy(source: Source) -> bool:
 
 
 class Identity:
-    """The state of the inputs of some recipes, taken now. Without `by_content`, nothing is read for it."""
+    """A snapshot of the inputs of some recipes, which gives their fingerprints and notices a later change.
+
+    An input is known by its stamp (sizes and ETags), or else, with `by_content`, by reading it now.
+    """
 
     def __init__(self, recipes: Sequence[Described], machine: Machine, by_content: bool = True) -> None:
         self._machine, self._stored = machine, stored_in(recipes)
         self._reads = {id(recipe): boxes_read(recipe) for recipe in recipes}
         self._each(lambda source: source.check_unchanged())
         self._stamps = self._look()
-        inputs = dict.fromkeys(x for recipe in recipes for x in inputs_of(recipe) if not _is_lazy(x))
+        self._inputs = dict.fromkeys(x for recipe in recipes for x in inputs_of(recipe) if not _is_lazy(x))
         self._literals = {
-            x: digest_of_values(x, blocks) for x in inputs if (blocks := literal_values(x)) is not None
+            x: digest_of_values(x, blocks) for x in self._inputs if (blocks := literal_values(x)) is not None
         }
-        self._names = {
-            recipe: {x: self._stamps.get((x, reads.get(x, ()))) for x in inputs} | self._literals
-            for recipe, reads in self._reads.items()
-        }
-        unknown = {
-            id(recipe): [x for x in inputs_of(recipe) if x in inputs and self._names[id(recipe)][x] is None]
-            for recipe in recipes
-        }
-        if by_content and any(unknown.values()):
-            parts = {key: _to_hash(self._reads[key], sources) for key, sources in unknown.items()}
-            for key, contents in _contents(parts, machine).items():
-                self._names[key] |= contents
+        unknown = [
+            (x, self._reads[id(recipe)].get(x, ()))
+            for recipe in (recipes if by_content else ())
+            for x in inputs_of(recipe)
+            if x in self._inputs and x not in self._literals
+        ]
+        self._contents = _contents([part for part in unknown if self._stamps.get(part) is None], machine)
+
+    def _names(self, recipe: Described) -> dict[Source, str | None]:
+        """What stands for each input in the recipe's fingerprint."""
+        reads, known = self._reads[id(recipe)], self._stamps | self._contents
+        return {x: known.get((x, reads.get(x, ()))) for x in self._inputs} | self._literals
 
     def of(
         self, recipe: Described, on_record: str | None = None, known: Mapping[Source, str] | None = None
@@ -108,12 +114,15 @@ class Identity:
         watched: dict[Source, str] = {
             x: digest(["content", i, x.grid, x.dtype.str]) for i, x in enumerate(watched_in(recipe))
         }
-        fingerprint = fingerprint_of(recipe, {**self._names[id(recipe)], **watched, **(known or {})})
+        fingerprint = fingerprint_of(recipe, {**self._names(recipe), **watched, **(known or {})})
         is_first_form = on_record not in (None, fingerprint) and on_record == self._in_first_form(recipe)
         return on_record if is_first_form else fingerprint
 
     def _in_first_form(self, recipe: Described) -> str | None:
-        """That knew a zarr array by all its objects, and files and small lazy arrays by their values."""
+        """The fingerprint of release 0.1.0.
+
+        That knew a zarr array by all its objects, and files and small lazy arrays by their values.
+        """
         small: dict[Blocks, bool] = {}
         files, arrays = set(), set()
         for operand in operands_under(recipe, deep=False):
@@ -130,21 +139,19 @@ class Identity:
         keys = [(x.token, *index) for x in small for index in g.indices(x.grid)]
         values = run(HighLevelGraph.merge(*(x.graph for x in small)), keys, {})[0] if keys else []
         blocks = dict(zip(keys, values, strict=True))
-        names = self._names[id(recipe)] | {x: x.stamp_of_all() for x in arrays}
+        names = self._names(recipe) | {x: x.stamp_of_all() for x in arrays}
         return fingerprint_of(recipe, names | {x: digest_of_values(x, blocks) for x in (*small, *files)})
 
     def check_unchanged(self) -> None:
         """Raise if what is read of a stored input is no longer as it was."""
-        changed = [
-            source for (source, boxes), now in self._look().items() if now != self._stamps[source, boxes]
-        ]
+        changed = [part[0] for part, now in self._look().items() if now != self._stamps[part]]
         self._each(lambda x: changed.extend([x] * (isinstance(x, Stored) and not x.array.is_unchanged())))
-        for source in changed:
+        if changed:
             raise ChangedInputError(
-                f"the input {source.label} changed during the run: run again with overwrite=True"
+                f"the input {changed[0].label} changed during the run: run again with overwrite=True"
             )
 
-    def _look(self) -> dict[tuple[Source, Boxes], str | None]:
+    def _look(self) -> dict[Part, str | None]:
         found = {}
 
         def look(source: Source) -> None:
@@ -159,48 +166,37 @@ class Identity:
 
 
 class ChangedInputError(StoreError):
-    """What has been computed from it must never be resumed."""
+    """An input changed during a run, so what that run has stored must never be resumed."""
 
 
-def _to_hash(reads: Mapping[Source, Boxes], sources: Sequence[Source]) -> dict[Source, list[g.Box]]:
-    """What is read of `sources`, in boxes that suit a task. Blocks are hashed where they lie."""
-    found = {}
-    for source in sources:
-        most = (
-            1
-            if isinstance(source, Blocks)
-            else _HASHED_IN_A_TASK // max(1, math.prod(g.largest(source.grid)))
-        )
-        boxes = reads.get(source, ())
-        cuts = g.group(source.grid, max(1, most)) if boxes else ()
-        found[source] = list(dict.fromkeys(piece for box in boxes for piece, _ in g.pieces(cuts, box)))
-    return found
-
-
-def _distinct(parts: Iterable[Mapping[Source, list[g.Box]]]) -> list[tuple[Source, g.Box]]:
-    """Results of one factorisation read the same boxes."""
-    return list(dict.fromkeys((x, box) for own in parts for x, boxes in own.items() for box in boxes))
+def _pieces(source: Source, boxes: Boxes) -> list[g.Box]:
+    """`boxes` in pieces that one task hashes. Blocks are hashed one by one, where they lie."""
+    most = _HASHED_IN_A_TASK // max(1, math.prod(g.largest(source.grid)))
+    cuts = g.group(source.grid, 1 if isinstance(source, Blocks) else max(1, most)) if boxes else ()
+    return list(dict.fromkeys(piece for box in boxes for piece, _ in g.pieces(cuts, box)))
 
 
 def cost_of_contents(recipes: Sequence[Described]) -> Cost:
-    """Of reading the inputs that have no stamp, to know them."""
+    """The cost of hashing the inputs that have no stamp. What several recipes read is hashed once."""
     sources = unstamped_in(recipes)
-    parts = _distinct(_to_hash(boxes_read(recipe), sources) for recipe in recipes if sources)
-    return sum(itertools.starmap(_cost, parts), Cost())
+    parts = {(x, reads.get(x, ())) for reads in map(boxes_read, recipes if sources else ()) for x in sources}
+    pieces = {(x, piece) for x, boxes in parts for piece in _pieces(x, boxes)}
+    return sum(itertools.starmap(_cost, pieces), Cost())
 
 
 def _cost(source: Source, box: g.Box) -> Cost:
     return layout_of(Operand.of(source), "").cost(tuple((span[0], span[-1] + 1) for span in box))
 
 
-def _contents(
-    parts: Mapping[int, Mapping[Source, list[g.Box]]], machine: Machine
-) -> dict[int, dict[Source, str]]:
-    """For each recipe, a digest of what it reads of each source."""
+def _contents(parts: Sequence[Part], machine: Machine) -> dict[Part, str]:
+    """A digest of the values of each part, computed by tasks."""
+    if not (pieces := {part: _pieces(*part) for part in parts}):
+        return {}
     graph, keys = Graph(machine, Scratch(scratch_root()), uuid.uuid4().hex), {}
-    for source in {source for own in parts.values() for source in own if own[source]}:
+    for source in {source for (source, _), own in pieces.items() if own}:
         graph.use(Operand.of(source))
-    for number, (source, box) in enumerate(_distinct(parts.values())):
+    distinct = dict.fromkeys((x, box) for (x, _), own in pieces.items() for box in own)
+    for number, (source, box) in enumerate(distinct):
         piece_bytes = math.prod(g.largest(source.grid)) * source.dtype.itemsize
         memory = layout_of(Operand.of(source), "").buffer_bytes + piece_bytes
         keys[source, box] = key = f"digest-{graph.salt}", number
@@ -213,8 +209,8 @@ def _contents(
         current_meter().add(**{name: counts[name] for name in ("bytes_read", "requests")})
         found = dict(zip(keys, values, strict=True))
     return {
-        recipe: {x: digest([x.shape, x.dtype.str, [found[x, box] for box in own[x]]]) for x in own}
-        for recipe, own in parts.items()
+        (x, boxes): digest([x.shape, x.dtype.str, [found[x, box] for box in own]])
+        for (x, boxes), own in pieces.items()
     }
 
 
@@ -245,26 +241,26 @@ def _key_of(source: Blocks, number: int) -> Any:
 def digests_now(recipe: Described, blocks: Sequence[Block]) -> Digests:
     """Compute these blocks of the watched inputs, and keep nothing of them but their digests."""
     sources, name = watched_in(recipe), f"digest-{uuid.uuid4().hex}"
-    layer = {
+    layer: Any = {
         (name, i): Task((name, i), _digest_of_block, TaskRef(_key_of(sources[source], number)))
         for i, (source, number) in enumerate(blocks)
     }
-    graph = layered(name, MaterializedLayer(layer), {x.token: x.graph for x in sources})
+    graph = layered(name, layer, {x.token: x.graph for x in sources})
     return dict(zip(blocks, run(graph, list(layer), {})[0], strict=True))
 
 
-def watchers(jobs: Sequence[tuple[Described, Ledger]]) -> dict[Any, Callable[[Any], Any]]:
-    """By Dask key, a function that notes the block in every ledger that needs it, and hands it on."""
-    places: dict[Any, list[tuple[Ledger, Block]]] = defaultdict(list)
-    for recipe, ledger in jobs:
+def watchers(jobs: Sequence[tuple[Described, BlockLog]]) -> dict[Any, Callable[[Any], Any]]:
+    """By Dask key, a function that adds the block's digest to every log that needs it, and hands it on."""
+    places: dict[Any, list[tuple[BlockLog, Block]]] = defaultdict(list)
+    for recipe, log in jobs:
         for i, source in enumerate(watched_in(recipe)):
             for number, index in enumerate(g.indices(source.grid)):
-                places[source.token, *index].append((ledger, (i, number)))
-    return {key: partial(_noted, own) for key, own in places.items()}
+                places[source.token, *index].append((log, (i, number)))
+    return {key: partial(_logged, own) for key, own in places.items()}
 
 
-def _noted(places: Sequence[tuple[Ledger, Block]], values: Any) -> Any:
+def _logged(places: Sequence[tuple[BlockLog, Block]], values: Any) -> Any:
     found = _digest_of_block(values)
-    for ledger, block in places:
-        ledger.note(block, found)
+    for log, block in places:
+        log.add(block, found)
     return values

@@ -15,7 +15,7 @@ from daskblas.storage.halting import halt_if_unwanted
 
 Bytes = bytes | bytearray | memoryview
 Guard = Callable[[], object]
-"""Raises if the folder has passed to another run."""
+"""A check before a write, which raises if another run has taken over the folder."""
 
 PROBE = ".daskblas-probe"
 """The key of a trial write. It is always the same, so that the next trial deletes one that was left."""
@@ -29,7 +29,10 @@ class Stamp(NamedTuple):
 
 
 class Folder(ABC):
-    """Its text form is its address and never holds a secret: Dask prints the arguments of a failed task."""
+    """Objects by key, in a directory, below a prefix of a bucket, or in a zarr store.
+
+    Its text form is its address and never holds a secret: Dask prints the arguments of a failed task.
+    """
 
     is_local = False
     copies_bodies = True
@@ -96,11 +99,11 @@ class Folder(ABC):
         """Make these objects outlast a power cut, where a write does not see to that."""
 
     def changes(self) -> Any:
-        """What a task must hand to the client's `merge`, for its writes to count."""
+        """In a transactional store, the writes so far. A task hands them to the client, for `merge`."""
         return None
 
     def merge(self, changes: Iterable[Any]) -> None:  # noqa: B027
-        """See `changes`."""
+        """Add the `changes` of tasks to the client's transaction."""
 
     @abstractmethod
     def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None: ...
@@ -120,7 +123,7 @@ class Folder(ABC):
         return False
 
     def guard(self, key: str, check: Guard) -> Guard:
-        """`check`, which depends on the object `key` alone, in the form for `put`. It is called once now."""
+        """Run `check`, which looks only at the object `key`, and return a guard for `put` that repeats it."""
         check()
         return check
 
@@ -132,6 +135,14 @@ class Folder(ABC):
         halt_if_unwanted()
         self._put(key, data, guard)
         current_meter().add(requests=1, bytes_written=len(data))
+
+    def has(self, name: str) -> bool:
+        """Whether `name` lies directly in the folder. Unlike `get`, this works in a cancelled task."""
+        return name in self.names()
+
+    def clear(self, but: str) -> None:
+        """Delete all that lies in the folder but one name."""
+        self.delete(key for key in self.listing() if key != but)
 
     def remove(self) -> None:
         self.delete(self.listing())

@@ -1,7 +1,7 @@
 """Ending a task whose result nobody wants any more, at its next read or write.
 
-Dask cannot interrupt a thread. Without this, the tiles of an interrupted run, and the first attempt at an
-overdue one, would go on for minutes: in the way of other tasks, and writing to places that are gone.
+Dask cannot interrupt a thread. Without this, the tasks of an interrupted run, and the first attempt at an
+overdue task, would go on for minutes: in the way of other tasks, and writing to places that are gone.
 """
 
 from __future__ import annotations

@@ -16,17 +16,17 @@ from daskblas.storage.halting import task_context
 T = TypeVar("T")
 
 
-def for_each(action: Callable[[T], object], items: Iterable[T], lanes: int) -> None:
-    """Do `action` for every item, `lanes` at a time. None is still running when this returns or raises."""
+def for_each(action: Callable[[T], object], items: Iterable[T], threads: int) -> None:
+    """Do `action` for every item, `threads` at a time. None is still running when this returns or raises."""
     items = list(items)
-    if lanes <= 1 or len(items) <= 1:
+    if threads <= 1 or len(items) <= 1:
         for item in items:
             action(item)
         return
     drain = partial(_drain, action, deque(items))
-    with ThreadPoolExecutor(lanes, thread_name_prefix="daskblas-io") as pool:
-        for lane in [pool.submit(task_context().run, drain) for _ in islice(items, lanes)]:
-            lane.result()
+    with ThreadPoolExecutor(threads, thread_name_prefix="daskblas-io") as pool:
+        for thread in [pool.submit(task_context().run, drain) for _ in islice(items, threads)]:
+            thread.result()
 
 
 def _drain(action: Callable[[T], object], waiting: deque[T]) -> None:
@@ -43,29 +43,29 @@ def _drain(action: Callable[[T], object], waiting: deque[T]) -> None:
 
 
 def as_they_come(
-    action: Callable[[T], object], batches: Iterable[Iterable[T]], early: int, lanes: int
+    action: Callable[[T], object], batches: Iterable[Iterable[T]], early: int, threads: int
 ) -> None:
-    """`for_each` over all batches, of which `early` threads begin on one while the next is being made."""
+    """`for_each` over all batches. `early` threads work while batches are being made; then `threads`."""
     waiting: deque[T] = deque()
     begun: list[Future[None]] = []
     drain = partial(_drain, action, waiting)
-    with ThreadPoolExecutor(max(early, lanes), thread_name_prefix="daskblas-io") as pool:
+    with ThreadPoolExecutor(max(early, threads), thread_name_prefix="daskblas-io") as pool:
 
-        def open_lanes(count: int) -> None:
-            for lane in [lane for lane in begun if lane.done()]:
-                begun.remove(lane)
-                lane.result()
+        def keep_busy(count: int) -> None:
+            for thread in [thread for thread in begun if thread.done()]:
+                begun.remove(thread)
+                thread.result()
             begun.extend(pool.submit(task_context().run, drain) for _ in range(count - len(begun)))
 
         try:
             for batch in batches:
                 waiting.extend(batch)
-                open_lanes(early)
+                keep_busy(early)
             with phase("write"):
-                open_lanes(lanes)
-                for lane in begun:
-                    lane.result()
-                drain()  # a lane may have been on its way out when the last batch came
+                keep_busy(threads)
+                for thread in begun:
+                    thread.result()
+                drain()  # a thread may have been on its way out when the last batch came
         finally:
             waiting.clear()
 

@@ -20,7 +20,10 @@ class Leftover(NamedTuple):
 
 
 def sweep(root: Folder, remove: bool) -> Iterator[Leftover]:
-    """Scratch is a folder directly in `root` with the right name and a marker."""
+    """Find the scratch in `root`, and with `remove` delete what no run uses.
+
+    Scratch is a folder directly in `root` with the right name and a marker.
+    """
     for name in root.names():
         folder = root.child(name)
         is_link = isinstance(root, LocalFolder) and folder.identity != f"{root.identity.rstrip('/')}/{name}"

@@ -48,6 +48,7 @@ class LocalFolder(Folder):
 
     @contextmanager
     def _explained(self, verb: str, key: str = "") -> Iterator[str]:
+        """The path of `key`. An `OSError` within the block becomes a `StoreError` that names it."""
         path = os.path.join(self.path, key) if key else self.path
         try:
             yield path
@@ -87,7 +88,7 @@ class LocalFolder(Folder):
                 raise AccessError(f"cannot delete from {path}: that needs permission to write to the folder")
 
     def sync(self, keys: Iterable[str]) -> None:
-        """Also the folders that name them, up to the one that holds this."""
+        """Sync these files and every directory above them, up to this folder's parent."""
         keys = list(keys)
         folders = {str(parent) for key in keys for parent in Path(key).parents}
         with self._explained("sync"):
@@ -118,8 +119,11 @@ class LocalFolder(Folder):
             with suppress(OSError):
                 os.rmdir(Path(self.path, parent))
 
+    def has(self, name: str) -> bool:
+        return os.path.exists(os.path.join(self.path, name))
+
     def clear(self, but: str) -> None:
-        """Delete all that lies in the folder but one name. Links are deleted, not followed."""
+        """Links are deleted, not followed."""
         for name in set(self.names()) - {but}:
             with self._explained("delete", name) as path, suppress(FileNotFoundError):
                 if os.path.isdir(path) and not os.path.islink(path):
@@ -165,7 +169,7 @@ class LocalFolder(Folder):
         return False
 
     def guard(self, key: str, check: Guard) -> Guard:
-        """It runs for every file, so it only compares bytes until they change."""
+        """A guard runs for every file, so this repeats `check` only if the bytes of `key` have changed."""
         seen: object = object()
 
         def guard() -> None:

@@ -12,6 +12,7 @@ from fsspec.implementations.local import LocalFileSystem
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
+from daskblas._compat.zarr import wrapped_by
 from daskblas.errors import StoreError, UsageError
 from daskblas.storage.bucket import S3Folder
 from daskblas.storage.folder import Folder
@@ -26,10 +27,14 @@ from daskblas.storage.remote import (
 )
 from daskblas.storage.stores import StoreFolder
 
+_USUALLY_ABSENT = {FileNotFoundError, IsADirectoryError, NotADirectoryError}
+"""The errors that an `FsspecStore` takes for an absent object, unless the user has named others."""
+
 
 def locate(
     url: Any, component: str | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> Folder:
+    """The folder of `component` at `url`. `storage_options` are fsspec's."""
     folder = _root(url, storage_options or {})
     parts = component_parts(component)
     return folder.child("/".join(parts)) if parts else folder
@@ -73,26 +78,22 @@ def _in_store(store: Store) -> Folder:
     """daskblas makes its own requests only where they are certain to find what the store's would."""
     if type(store) is LocalStore:
         return LocalFolder(store.root)
-    if isinstance(store, WrapperStore):
-        return StoreFolder(store, "", _in_store(store._store))
+    if isinstance(store, WrapperStore) and (inner := wrapped_by(store)) is not None:
+        return StoreFolder(store, "", _in_store(inner))
     if type(store) is FsspecStore:
         fs = getattr(store.fs, "sync_fs", store.fs)
         if type(fs) is LocalFileSystem or _is_understood(fs):
             below = _on_filesystem(fs, store.path)
-            is_usual = set(store.allowed_exceptions) == {
-                FileNotFoundError,
-                IsADirectoryError,
-                NotADirectoryError,
-            }
-            return below if is_usual else StoreFolder(store, "", below)
+            return (
+                below if set(store.allowed_exceptions) == _USUALLY_ABSENT else StoreFolder(store, "", below)
+            )
     return StoreFolder(store, "")
 
 
 def _is_understood(fs: Any) -> bool:
     """A cache or a subclass may go by the protocol of what it wraps."""
-    return protocol_of(type(fs)) in UNDERSTOOD and type(fs) is fsspec.get_filesystem_class(
-        protocol_of(type(fs))
-    )
+    protocol = protocol_of(type(fs))
+    return protocol in UNDERSTOOD and type(fs) is fsspec.get_filesystem_class(protocol)
 
 
 def _on_filesystem(fs: Any, path: str) -> Folder:

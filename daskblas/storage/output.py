@@ -21,6 +21,7 @@ from daskblas.core.limits import check_chunks
 from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, DtypeError, OutputExistsError, StoreError, UsageError
 from daskblas.storage import claim
+from daskblas.storage.block_log import Block, BlockLog, Digests, blocks_in, content_of, is_entry
 from daskblas.storage.encoding import (
     Document,
     document_files,
@@ -30,7 +31,6 @@ from daskblas.storage.encoding import (
     structure_of,
 )
 from daskblas.storage.folder import Folder, Stamp
-from daskblas.storage.ledger import Block, Digests, Ledger, blocks_in, content_of, is_entry
 from daskblas.storage.local import PARTIAL_SUFFIX
 from daskblas.storage.locate import component_parts
 from daskblas.storage.metadata import describe_group, is_group, read_node
@@ -85,7 +85,11 @@ def new_document(shape: Shape, dtype: np.dtype[Any], chunks: Shape, options: Map
 
 
 class Output:
-    """One array to write. Nothing in the store changes before `claimed` or `begin`."""
+    """One zarr array to write, at `component` below `root`.
+
+    Call `prepare` and `identify`, which only check; then, while it is `claimed`, `begin`, the tasks that use
+    its `writer`, and `finish`.
+    """
 
     def __init__(self, root: Folder, component: str | None) -> None:
         parts = component_parts(component)
@@ -143,9 +147,9 @@ class Output:
             self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None)
             self._document = new_document(shape, dtype, chunks, options)
         self.writer = Writer(self.folder, structure_of(self._document), self._record.run)
-        self.ledger = Ledger(self.folder, self._record.run)
+        self.block_log = BlockLog(self.folder, self._record.run)
         listing = self.folder.listing() if self.is_resuming else {}
-        self.missing, self._noted = self._absent(listing), self.ledger.entries(listing)
+        self.missing, self._logged = self._absent(listing), self.block_log.entries(listing)
         self._digests: Digests = {}
 
     def _resumable(self, existing: Document, resume: bool) -> Record:
@@ -162,7 +166,7 @@ class Output:
 
     @property
     def fingerprint(self) -> str | None:
-        """That of the run which is to be resumed."""
+        """The fingerprint on record, which until `identify` is that of the run to be resumed."""
         return self._record.fingerprint
 
     def identify(
@@ -180,10 +184,10 @@ class Output:
         if self.is_resuming and fingerprint != self._record.fingerprint:
             raise self._refusal(f"{held} of another computation, or of inputs that have changed")
         used = blocks_in(self._record.content)
-        if digests and (blocks := sorted({*used, *(block for block, _ in self._noted)})):
+        if digests and (blocks := sorted({*used, *(block for block, _ in self._logged)})):
             self._digests = now = digests(blocks)
             differs = content_of({block: now[block] for block in used}) != self._record.content
-            if differs or any(now[block] != digest for block, digest in self._noted):
+            if differs or any(now[block] != digest for block, digest in self._logged):
                 raise self._refusal(f"{held} of an operand whose blocks now have other values")
         self._record = replace(self._record, fingerprint=fingerprint)
 
@@ -217,13 +221,12 @@ class Output:
                 raise OutputChangedError
 
         # A store of zarr's keys alone has transactions instead.
-        return (
-            claim.claimed(self.folder, self._record.run, check)
-            if self.folder.takes_any_key
-            else nullcontext()
-        )
+        if not self.folder.takes_any_key:
+            return nullcontext()
+        return claim.claimed(self.folder, self._record.run, check)
 
     def begin(self) -> None:
+        """Make the groups above the array, delete what it replaces, and record it as unfinished."""
         for parent, node in zip(self._parents, self._parent_nodes, strict=True):
             if node is None and self._document["zarr_format"] == 2:
                 parent.put(".zgroup", b'{"zarr_format": 2}')
@@ -242,7 +245,7 @@ class Output:
             self.folder.delete(reversed(document_files(self.existing)))
 
     def _delete_objects(self) -> None:
-        """Writes of the run before may still be arriving."""
+        """Delete the old chunks until none is left, since writes of the run before may still be arriving."""
         for attempt in range(_DELETIONS + 1):
             left = [
                 key
@@ -259,10 +262,10 @@ class Output:
         """Mark the array finished, if the store really has every object."""
         record, _ = self.writer.check_ownership()
         listing = self.folder.listing()
-        entries = self.ledger.entries(listing)
-        current_meter().add(requests=len(set(entries) - set(self._noted)))
+        entries = self.block_log.entries(listing)
+        current_meter().add(requests=len(set(entries) - set(self._logged)))
         digests = self._digests | dict(entries)
-        # What a twin of this run has finished with is no longer listed, and so cannot be compared.
+        # A second copy of this run that has finished has deleted its entries, so they cannot be compared.
         if len({*entries, *self._digests.items()}) > len(digests) or (entries and record.complete):
             self.abandon()
             raise StoreError(

@@ -1,10 +1,14 @@
-"""Partial results that a run leaves in its scratch, so that a rerun need not compute them again."""
+"""Partial results that a run leaves in its scratch, so that a rerun need not compute them again.
+
+Each is one or several objects, and a JSON note that describes them. docs/formats.md specifies both.
+"""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,9 +16,9 @@ from numpy.typing import NDArray
 
 from daskblas.core.meter import phase
 from daskblas.errors import StoreError
-from daskblas.storage.journal import FORMAT
 from daskblas.storage.scratch import LostScratchError, Saved, Scratch, digest_of
 
+FORMAT = 1
 NOTE_BYTES = 160
 _PIECES = 8
 _LARGEST_WHOLE = 2**22
@@ -22,7 +26,7 @@ _NOTE = ".kept.json"
 
 
 def partials_in(scratch: Scratch) -> set[str]:
-    """The names of those that are complete."""
+    """The names of the complete partial results in `scratch`."""
     with suppress(StoreError):
         return {key.removesuffix(_NOTE) for key in scratch.folder.listing() if key.endswith(_NOTE)}
     return set()
@@ -36,15 +40,14 @@ def pieces_for(nbytes: int) -> int:
 def _pieces(name: str, values: NDArray[Any], count: int) -> list[tuple[str, NDArray[Any]]]:
     if count == 1:
         return [(name, values)]
-    return [
-        (f"{name}-{i}", x) for i, x in enumerate(np.array_split(values, count, int(np.argmax(values.shape))))
-    ]
+    pieces = np.array_split(values, count, int(np.argmax(values.shape)))
+    return [(f"{name}-{i}", piece) for i, piece in enumerate(pieces)]
 
 
 def save_partial(
     scratch: Scratch, name: str, values: NDArray[Any], rests_on: str, pieces: int = 1
 ) -> list[Saved]:
-    """The elements of each piece go into an object, in C order. The note comes last."""
+    """Store `values`, and last their note. `rests_on` is a digest of the factors that they were made with."""
     with phase("write"):
         scratch.check_visible()
         saved = [scratch.put(piece, key) for key, piece in _pieces(name, values, pieces)]
@@ -59,17 +62,14 @@ def save_partial(
 
 
 def load_partial(scratch: Scratch, name: str, rests_on: str) -> NDArray[Any]:
-    """One that is damaged or gone, or rests on other values, is no longer listed."""
+    """What `save_partial` stored. If that is damaged, gone or from other factors, forget it and raise."""
     with phase("read"), suppress(StoreError, ValueError, KeyError, TypeError):
         note = json.loads(bytes(scratch.folder.get(name + _NOTE) or b""))
         if (note["format"], note["rests_on"]) == (FORMAT, rests_on):
             values, digests = np.empty(note["shape"], note["dtype"]), []
             for key, piece in _pieces(name, values, note["pieces"]):
-                digests.append(
-                    scratch.load(key, piece.shape, piece.dtype, ..., piece)
-                    if piece.size
-                    else digest_of(piece)
-                )
+                load = partial(scratch.load, key, piece.shape, piece.dtype, ...) if piece.size else digest_of
+                digests.append(load(piece))
             if digest_of(np.array(digests)) == note["digest"]:
                 return values
     scratch.folder.delete([name + _NOTE])

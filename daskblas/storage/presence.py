@@ -1,4 +1,7 @@
-"""Signs of life: how one run tells whether another, which left a note in a store, is still going."""
+"""Heartbeats: how one run tells whether another, which has left its mark in a store, is still going.
+
+Both the claim on an output and the marker of a scratch folder hold them. docs/formats.md has their fields.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,13 @@ from typing import Any, NamedTuple
 import psutil
 
 _SECONDS_OF_JITTER = 2
-_living: set[str] = set()
+_beating: set[str] = set()
+"""The names of this process's heartbeats that have not been stopped."""
 
 
 class Sign(NamedTuple):
+    """One heartbeat: which process was at work, and when."""
+
     name: str
     host: str
     machine: str
@@ -32,7 +38,7 @@ class Sign(NamedTuple):
 
     @classmethod
     def parse(cls, fields: Any) -> Sign:
-        """Raises KeyError, TypeError or ValueError for anything that is no sign."""
+        """Raises KeyError, TypeError or ValueError for anything that is no heartbeat."""
         kinds = str, str, str, int, float, float
         return cls(*(kind(fields[name]) for kind, name in zip(kinds, cls._fields, strict=True)))
 
@@ -40,52 +46,51 @@ class Sign(NamedTuple):
         return f"process {self.pid} on {self.host}"
 
     def is_alive(self, silence: float) -> bool | None:
-        """None if that cannot be seen from here, and the sign is less than `silence` seconds old."""
+        """None if that cannot be seen from here, and the heartbeat is less than `silence` seconds old."""
         if self.machine == _machine():
             with suppress(psutil.Error):  # it may be hidden, or just ending
                 if not psutil.pid_exists(self.pid):
                     return False
                 if abs(_start_of(self.pid) - self.started) < _SECONDS_OF_JITTER:
                     if self.pid == os.getpid():
-                        return self.name in _living
+                        return self.name in _beating
                     return psutil.Process(self.pid).status() != psutil.STATUS_ZOMBIE
         return None if time.time() - self.time < silence else False
 
 
 class Presence:
-    """Calls `renew` every so many seconds, from `start` to `stop`."""
+    """Hands `store` a heartbeat every so many `seconds`, from `start` to `stop`."""
 
-    def __init__(self, renew: Callable[[], None], seconds: float) -> None:
-        self.name = uuid.uuid4().hex
-        self._renew, self._seconds = renew, seconds
+    def __init__(self, store: Callable[[Sign], None], seconds: float) -> None:
+        self.name, self._store, self._seconds = uuid.uuid4().hex, store, seconds
         self._stopped, self._lock = threading.Event(), threading.RLock()
+
+    def start(self) -> Presence:
+        """Store the first heartbeat now, and leave the others to a thread."""
+        _beating.add(self.name)
+        try:
+            self._store(self.sign())
+        except BaseException:
+            self.stop()
+            raise
+        threading.Thread(target=self._repeat, name="daskblas-presence", daemon=True).start()
+        return self
 
     def sign(self) -> Sign:
         pid = os.getpid()
         return Sign(self.name, socket.gethostname(), _machine(), pid, _start_of(pid), time.time())
 
-    def start(self) -> None:
-        """Renews once at once. If that fails, it has not started."""
-        _living.add(self.name)
-        try:
-            self._renew()
-        except BaseException:
-            _living.discard(self.name)
-            raise
-        threading.Thread(target=self._repeat, name="daskblas-presence", daemon=True).start()
-
     def stop(self) -> None:
-        """No renewal is under way when this returns."""
-        _living.discard(self.name)
-        self._stopped.set()
+        """No heartbeat is being stored when this returns."""
+        _beating.discard(self.name)
         with self._lock:
-            pass
+            self._stopped.set()
 
     def _repeat(self) -> None:
         while not self._stopped.wait(self._seconds):
             with self._lock, suppress(OSError):  # the run's own requests report a store that is down
                 if not self._stopped.is_set():
-                    self._renew()
+                    self._store(self.sign())
 
 
 def _start_of(pid: int) -> float:

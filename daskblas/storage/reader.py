@@ -124,20 +124,20 @@ class StoredArray:
         return codec.nbytes * max(1 + codec.stages, 1 if self.folder.is_local else 2)
 
     def __getitem__(self, index: Any) -> NDArray[Any]:
-        return read_index(self.shape, self.dtype, partial(self.read, lanes=LANES_OF_A_DASK_CHUNK), index)
+        return read_index(self.shape, self.dtype, partial(self.read, threads=LANES_OF_A_DASK_CHUNK), index)
 
-    def read(self, box: Box, out: NDArray[Any], lanes: int = 1) -> None:
-        """out[...] = self[box], for ascending ranges, with up to `lanes` requests in flight."""
+    def read(self, box: Box, out: NDArray[Any], threads: int = 1) -> None:
+        """out[...] = self[box], for ascending ranges, with up to `threads` requests in flight."""
         encoding = self.encoding
         parts = list(overlaps(self.grid, box))
         if self.folder.is_local and encoding.chunk.plain is not None:
-            lanes = 1  # copies out of the page cache: threads would only contend
+            threads = 1  # copies out of the page cache: threads would only contend
         tables: dict[Shape, NDArray[np.uint64] | None] = {}
         if encoding.index is not None:
             shards = {self._shard_of(index)[0] for index, _, _ in parts}
-            for_each(lambda shard: tables.update({shard: self._read_table(shard)}), shards, lanes)
+            for_each(lambda shard: tables.update({shard: self._read_table(shard)}), shards, threads)
         missing: list[str] = []
-        for_each(partial(self._read_chunk, out, tables, missing), parts, lanes)
+        for_each(partial(self._read_chunk, out, tables, missing), parts, threads)
         if missing:
             # A store that is gone, or that this worker cannot see, lacks every chunk.
             self.check_unchanged()
@@ -158,7 +158,7 @@ class StoredArray:
         return count(_grid(self.shape, self.encoding.object.shape))
 
     def check_unchanged(self) -> None:
-        """It may have grown."""
+        """Raise if the array has been replaced since it was opened. It may have grown."""
         now = StoredArray.open(self.folder)
         has_shrunk = any(map(operator.lt, now.shape, self.shape))
         if now.run != self.run or now.encoding.layout != self.encoding.layout or has_shrunk:

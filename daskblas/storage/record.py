@@ -21,7 +21,7 @@ class Record:
     fingerprint: str | None
     """Of the recipe and the inputs. With None the array never resumes."""
     witness: str | None = None
-    """A digest of the intermediate values that the stored tiles rest on, where rounding decides those."""
+    """A digest of the factors that the stored tiles were made with, since rounding may give others."""
     content: Any = None
     """For inputs that are known by their content: which blocks were used, and their digest."""
 

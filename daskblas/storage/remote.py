@@ -1,4 +1,4 @@
-"""Folders on whatever fsspec reaches, and what becomes of a request that fails."""
+"""Folders on any file system of fsspec's, with retries, and with errors that hold no secrets."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _WRAPPED_OPTIONS = ("target_options", "remote_options")
 _LOCAL_OPTIONS = ("asynchronous", "loop", "use_listings_cache", "skip_instance_cache")
 
 Diagnosis = tuple[type[OSError] | None, str]
-"""The kind of a lasting fault (None for one that may pass), and its description."""
+"""The error to raise for a fault (None for a transient one, which is retried), and its description."""
 
 
 def redact(text: str) -> str:
@@ -46,7 +46,7 @@ def protocol_of(kind: Any) -> str:
 
 
 def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """For a file system, and any that it wraps, that is not the user's and runs on fsspec's own loop."""
+    """`options` for a file system of our own: on fsspec's loop, and with no cache in any that it wraps."""
     return {
         name: own_options(value) | {"use_listings_cache": False}
         if name in _WRAPPED_OPTIONS and value
@@ -57,7 +57,7 @@ def own_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class RemoteFolder(Folder):
-    """Holds how to make its own file system object, so that no setting or cache of the user's is shared."""
+    """A folder on a file system of class `kind`. It has its own instance, so no cache of the user's."""
 
     def __init__(self, kind: type, args: tuple[Any, ...], options: Mapping[str, Any], path: str) -> None:
         self._kind, self._args, self.path = kind, args, path.rstrip("/")
@@ -78,7 +78,7 @@ class RemoteFolder(Folder):
 
     @cached_property
     def token(self) -> str:
-        """Any option may lead to another server or account, but for a password, which only proves one."""
+        """It covers the options, since any but a password may lead to another server or account."""
         described = self._protocol, self.path, _without_passwords([self._args, self._options])
         return f"{self} {hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]}"
 
@@ -93,11 +93,11 @@ class RemoteFolder(Folder):
 
     def names(self) -> list[str]:
         current_meter().add(requests=1)
-        paths = self._request("list", "", lambda path: self._fs.ls(path, detail=False)) or []
+        paths = self._request("list", "", lambda: self._fs.ls(self.path, detail=False)) or []
         return sorted(path.rstrip("/").rsplit("/", 1)[-1] for path in paths)
 
     def listing(self) -> dict[str, Stamp]:
-        found = self._request("list", "", lambda path: self._fs.find(path, detail=True)) or {}
+        found = self._request("list", "", lambda: self._fs.find(self.path, detail=True)) or {}
         current_meter().add(requests=1 + len(found) // KEYS_PER_PAGE)
         stamps = {}
         for path, info in found.items():
@@ -110,24 +110,29 @@ class RemoteFolder(Folder):
         """One by one, since `rm` takes its paths for patterns."""
         keys = list(keys)
         current_meter().add(requests=len(keys))
-        lanes = MOST_LANES if self._fs.async_impl else 1
-        for_each(lambda key: self._request("delete", key, self._fs.rm_file), keys, lanes)
+
+        def delete(key: str) -> None:
+            self._request("delete", key, lambda: self._fs.rm_file(self._path_of(key)))
+
+        for_each(delete, keys, MOST_LANES if self._fs.async_impl else 1)
 
     def _get(self, key: str, start: int | None, stop: int | None) -> Bytes | None:
-        return self._request("read", key, lambda path: self._fs.cat_file(path, start=start, end=stop))
+        return self._request(
+            "read", key, lambda: self._fs.cat_file(self._path_of(key), start=start, end=stop)
+        )
 
     def _put(self, key: str, data: Bytes, guard: Guard | None) -> None:
-        self._request("write", key, lambda path: self._fs.pipe_file(path, bytes(data)), guard=guard)
+        self._request("write", key, lambda: self._fs.pipe_file(self._path_of(key), bytes(data)), guard=guard)
 
     def _request(
         self,
         verb: str,
         key: str,
-        action: Callable[[str], T],
+        action: Callable[[], T],
         progress: Callable[[], int] = int,
         guard: Guard | None = None,
     ) -> T | None:
-        """Do `action`, again after a fault that may pass. None if the object does not exist.
+        """Do `action`, and again after a transient fault. None if the object does not exist.
 
         Faults count from the last attempt that added to `progress`.
         """
@@ -136,7 +141,7 @@ class RemoteFolder(Folder):
             if guard is not None:
                 guard()
             try:
-                return action(self._path_of(key) if key else self.path)
+                return action()
             except Exception as error:
                 kind, reason = self._diagnose(verb, error)
                 if kind is FileNotFoundError and verb != "write":

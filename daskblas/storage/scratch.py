@@ -1,12 +1,16 @@
-"""Scratch space for arrays that are computed once and do not fit in memory."""
+"""Scratch space for arrays that are computed once and do not fit in memory.
+
+Whatever goes there (staged blocks, partial results, tiles) is an array's elements in C order, written by
+`Scratch.store` and checked against a digest after `Scratch.load`. Callers differ only in how they name it.
+The folder's marker says that it is scratch, and holds a heartbeat of each run that uses it.
+"""
 
 from __future__ import annotations
 
 import json
 import math
-import os
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -19,16 +23,15 @@ from daskblas.core.meter import holding
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
 from daskblas.storage.folder import PROBE, Bytes, Folder
 from daskblas.storage.halting import halt_if_unwanted
-from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
 from daskblas.storage.presence import Presence, Sign
 
 PREFIX = "daskblas-"
 MARKER = "daskblas-scratch.json"
 FORMAT = 1
-SECONDS_BETWEEN_SIGNS = 60.0
+SECONDS_BETWEEN_HEARTBEATS = 60.0
 SECONDS_OF_SILENCE = 3600.0
-"""A user on another machine counts as dead when its last sign is this old."""
+"""A user on another machine counts as dead when its last heartbeat is this old."""
 _LONG_ROW = 128
 
 
@@ -42,10 +45,10 @@ def users_of(folder: Folder) -> list[Sign] | None:
         marker = json.loads(bytes(folder.get(MARKER) or b""))
         if marker["format"] != FORMAT:
             return None
-        signs = list(map(Sign.parse, marker.get("users", ())))
+        users = list(map(Sign.parse, marker.get("users", ())))
     except (ValueError, KeyError, TypeError):
         return None
-    return [sign for sign in signs if sign.is_alive(SECONDS_OF_SILENCE) is not False]
+    return [user for user in users if user.is_alive(SECONDS_OF_SILENCE) is not False]
 
 
 def remove_folder(folder: Folder) -> None:
@@ -54,10 +57,7 @@ def remove_folder(folder: Folder) -> None:
     What a kill leaves is thus still known as scratch. And no late write stays: either the last step sees
     it, or its task finds the marker gone and takes it back (`Scratch.store`).
     """
-    if isinstance(folder, LocalFolder):
-        folder.clear(but=MARKER)
-    else:
-        folder.delete(key for key in folder.listing() if key != MARKER)
+    folder.clear(but=MARKER)
     folder.delete([MARKER])
     folder.remove()
 
@@ -65,20 +65,21 @@ def remove_folder(folder: Folder) -> None:
 class Scratch:
     """A folder of blocks that a retry or a second run never changes. It exists within a `with` block."""
 
+    _heartbeats: Presence | None = None
+    _created = False
+
     def __init__(self, root: str, name: str | None = None) -> None:
         """With a `name`, `create` adopts whatever an earlier run of that name has left."""
         self.name = name or uuid.uuid4().hex
         self.root = locate(root)
         self.folder: Folder = self.root.child(PREFIX + self.name)
-        self._presence: Presence | None = None
-        self._created = False
 
     def __repr__(self) -> str:
         return f"<scratch at {self.folder}>"
 
     def __getstate__(self) -> dict[str, Any]:
         """A task's copy reads and writes blocks, and has no say in the folder's life."""
-        return {"name": self.name, "folder": self.folder, "_presence": None, "_created": False}
+        return {"name": self.name, "folder": self.folder}
 
     def __enter__(self) -> Scratch:
         self.create()
@@ -88,51 +89,40 @@ class Scratch:
         self.remove()
 
     def create(self) -> None:
-        if self._presence is None:
-            self._created, self._presence = False, Presence(self._sign, SECONDS_BETWEEN_SIGNS)
-            try:
-                self._presence.start()
-            except BaseException:
-                self._presence = None
-                raise
+        if self._heartbeats is None:
+            self._created = False
+            self._heartbeats = Presence(self._mark, SECONDS_BETWEEN_HEARTBEATS).start()
             self._created = True
 
-    def _sign(self) -> None:
-        assert self._presence is not None
+    def _mark(self, *own: Sign) -> None:
+        """Write the marker with the other live users, and this run's heartbeat if one is given."""
         # A folder that has been deleted must not come back and look whole.
         if (users := users_of(self.folder)) is not None or not self._created:
-            others = [user for user in users or () if user.name != self._presence.name]
-            self._mark([*others, self._presence.sign()])
+            newest = {user.name: user._asdict() for user in (*(users or ()), *own)}
+            self.folder.put(MARKER, json.dumps({"format": FORMAT, "users": [*newest.values()]}).encode())
 
-    def _mark(self, users: list[Sign]) -> None:
-        marker = {"format": FORMAT, "users": [user._asdict() for user in users]}
-        self.folder.put(MARKER, json.dumps(marker).encode())
-
-    def _leave(self) -> None:
-        if self._presence is not None:
-            self._presence.stop()
-            self._presence = None
+    def _leave(self, last_step: Callable[[], None]) -> None:
+        if self._heartbeats is not None:
+            self._heartbeats.stop()
+            self._heartbeats = None
+        if self._created:
+            with suppress(StoreError):
+                last_step()
 
     def release(self) -> None:
         """Leave the folder to a run that resumes, or to `daskblas clean`."""
-        self._leave()
-        with suppress(StoreError):
-            if self._created and (users := users_of(self.folder)) is not None:
-                self._mark(users)
+        self._leave(self._mark)
 
     def remove(self) -> None:
-        self._leave()
-        if self._created:
-            with suppress(StoreError):
-                remove_folder(self.folder)
+        self._leave(lambda: remove_folder(self.folder))
 
     def remove_if_unused(self) -> None:
-        """What a run has left that will never be resumed."""
+        """Remove what an earlier run of this name has left, unless a run still uses it."""
         with suppress(StoreError):
             if users_of(self.folder) == []:
                 remove_folder(self.folder)
-            else:
-                self._remove_if_unmarked()
+            elif not self.folder.has(MARKER):
+                self.folder.remove()
             if not self.root.is_local:
                 self.root.delete([PROBE])
 
@@ -141,6 +131,7 @@ class Scratch:
         return self.folder.get(MARKER, 0, 1) is not None
 
     def check_visible(self) -> None:
+        """Raise unless this process sees the folder that the client made."""
         if not self.is_there:
             raise LostScratchError(
                 f"the scratch folder {self.folder} is gone, or this worker cannot see it: "
@@ -155,7 +146,7 @@ class Scratch:
         return Saved(self, name or digest, digest)
 
     def store(self, name: str, data: Bytes) -> None:
-        """A task that outlives its run takes back what it has written after the folder was removed."""
+        """Write an object. If the folder has been removed meanwhile, remove what this has brought back."""
         unwanted = True
         try:
             self.folder.put(name, data)
@@ -164,15 +155,8 @@ class Scratch:
         finally:
             if unwanted or self.folder.is_local:
                 with suppress(StoreError):
-                    self._remove_if_unmarked()
-
-    def _remove_if_unmarked(self) -> None:
-        if isinstance(self.folder, LocalFolder):
-            marked = os.path.exists(os.path.join(self.folder.path, MARKER))
-        else:
-            marked = MARKER in self.folder.names()
-        if not marked:
-            self.folder.remove()
+                    if not self.folder.has(MARKER):
+                        self.folder.remove()
 
     def discard(self, names: Iterable[str]) -> None:
         """Delete blocks that nothing will read. What cannot be deleted now goes with the folder."""
@@ -193,6 +177,7 @@ class Scratch:
             return digest_of(block)
 
     def loss(self, name: str, how: str = "damaged") -> LostScratchError:
+        """The error for an object that cannot be used. Raises another if the whole folder is gone."""
         Scratch.check_visible(self)
         return LostScratchError(
             f"the scratch object {name} of {self.folder} is {how}: compute the result again"
@@ -213,7 +198,7 @@ class Saved(NamedTuple):
 
 
 def digest_of(array: NDArray[Any]) -> str:
-    """Of its elements in C order. Long rows are hashed where they lie."""
+    """The XXH3-128 of the elements in C order. Long rows are hashed where they lie, with no copy."""
     hasher = xxhash.xxh3_128()
     by_rows = array.ndim == 2 and not array.flags.c_contiguous and array.shape[1] >= _LONG_ROW
     for part in array if by_rows and array.strides[1] == array.itemsize else [array]:

@@ -1,4 +1,7 @@
-"""Folders in a zarr store of the user's, which does the reading and writing itself."""
+"""Folders in a zarr store object of the user's, which does the reading and writing itself.
+
+Such a store need not rest on fsspec, as obstore's and Icechunk's do not, so `RemoteFolder` cannot stand in.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +10,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
-from zarr.core.buffer import default_buffer_prototype
-from zarr.core.sync import sync
+from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
+from daskblas._compat.zarr import SYNC, ensure_open
 from daskblas.core.machine import MOST_LANES
 from daskblas.errors import AccessError, StoreError, UsageError
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
@@ -25,7 +28,9 @@ class StoreFolder(Folder):
         self._store, self._path, self._below = store, path, below
         self._prefix = f"{path}/" if path else ""
         self.takes_any_key = not _is_icechunk(store)
-        self._do("open", "", store._ensure_open())
+        if SYNC.value is None:
+            raise StoreError(f"cannot use a {type(store).__name__} with this release of zarr: give a URL")
+        self._do("open", "", ensure_open(store))
 
     @property
     def identity(self) -> str | None:
@@ -39,7 +44,7 @@ class StoreFolder(Folder):
 
     @property
     def _is_transparent(self) -> bool:
-        """A wrapper may change what it hands on."""
+        """Whether the store's objects are exactly those of `below`. A wrapper may change what it hands on."""
         return hasattr(self._store, "fs")
 
     def __str__(self) -> str:
@@ -57,7 +62,7 @@ class StoreFolder(Folder):
 
     def _do(self, verb: str, key: str, request: Coroutine[Any, Any, Any]) -> Any:
         try:
-            return sync(request)
+            return SYNC.value(request)
         except Exception as error:  # each store has its own kinds
             options = getattr(getattr(self._store, "fs", None), "storage_options", {})
             reason = without_secrets(str(error) or type(error).__name__, options)

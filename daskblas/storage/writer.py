@@ -23,11 +23,13 @@ from daskblas.storage.record import Record, metadata_bytes, record_in
 
 
 class MismatchedTilesError(StoreError):
-    """What is stored cannot be completed by this run."""
+    """The stored tiles were made with other factors than this run has, so it cannot complete them."""
 
 
 @dataclass(frozen=True)
 class Writer:
+    """What a task needs to write into an output: its folder, its metadata, and the run that owns it."""
+
     folder: Folder
     structure: str
     run: str
@@ -59,7 +61,7 @@ class Writer:
         )
 
     def check_ownership(self) -> tuple[Record, Document]:
-        """Tasks of a failed run can outlive it, and must not write into the array that replaced theirs."""
+        """The output's record and metadata. Raises if another run has replaced it since this task began."""
         document = read_node(self.folder)
         if document is None:
             raise StoreError(f"the output {self.folder} is gone, or is not on storage that every worker sees")
@@ -78,7 +80,7 @@ class Writer:
         return Cost(bytes_read=size, bytes_written=size, requests=2)
 
     def witness(self, digest: str) -> None:
-        """Note what the tiles to come rest on. Raises if those already stored rest on something else."""
+        """Record the digest of the factors that tiles are made with. Raises if another is on record."""
         record, document = self.check_ownership()
         if record.witness is None:
             replace(record, witness=digest).save(self.folder, document)
@@ -87,28 +89,28 @@ class Writer:
                 f"the tiles in {self.folder} came from another plan, or from workers that round differently"
             )
 
-    def write(self, box: Box, tile: NDArray[Any], lanes: int = 1) -> None:
+    def write(self, box: Box, tile: NDArray[Any], threads: int = 1) -> None:
         """Store `tile`, which covers whole objects: a part of one would race with its other writer."""
         objects = self._objects(box, tile)
         with phase("write"):
-            for_each(partial(self._put, self._guard()), objects, self._useful(lanes))
+            for_each(partial(self._put, self._guard()), objects, self._useful(threads))
 
-    def write_parts(self, parts: Iterable[tuple[Box, NDArray[Any]]], early: int, lanes: int) -> None:
-        """`write` each part, with `early` lanes while the next one is being computed."""
+    def write_parts(self, parts: Iterable[tuple[Box, NDArray[Any]]], early: int, threads: int) -> None:
+        """`write` each part, with `early` threads while the next one is being computed."""
         with phase("write"):
             put = partial(self._put, self._guard())
         batches = (self._objects(box, values) for box, values in parts)
-        as_they_come(put, batches, self._useful(early), self._useful(lanes))
+        as_they_come(put, batches, self._useful(early), self._useful(threads))
 
     @property
     def _bytes_in_flight(self) -> int:
         return self.buffer_bytes - (0 if self.folder.copies_bodies else self.encoding.object.nbytes)
 
-    def _useful(self, lanes: int) -> int:
-        """The writes to keep in flight with the memory of `lanes`, which was planned for any store."""
+    def _useful(self, threads: int) -> int:
+        """The writes to keep in flight with the memory of `threads`, which was planned for any store."""
         if self.folder.is_local and self.encoding.object.plain is not None:
             return 1
-        return lanes * self.buffer_bytes // self._bytes_in_flight
+        return threads * self.buffer_bytes // self._bytes_in_flight
 
     def _objects(self, box: Box, tile: NDArray[Any]) -> list[tuple[Shape, NDArray[Any]]]:
         encoding = self.encoding

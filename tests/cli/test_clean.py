@@ -111,15 +111,15 @@ def test_a_named_folder_is_adopted_and_lives_while_any_user_does(tmp_path, clean
     assert clean(tmp_path) == {"name": "removed"}
 
 
-def test_signs_are_renewed_but_bring_no_folder_back(tmp_path, monkeypatch):
-    monkeypatch.setattr(module, "SECONDS_BETWEEN_SIGNS", 0.01)
+def test_heartbeats_are_renewed_but_bring_no_folder_back(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "SECONDS_BETWEEN_HEARTBEATS", 0.01)
     with Scratch(str(tmp_path)) as scratch:
         marker = Path(scratch.folder.path, MARKER)
         first = marker.read_text()
         until(lambda: marker.read_text() != first)
-        with scratch._presence._lock:
+        with scratch._heartbeats._lock:
             scratch.folder.remove()
-        scratch._sign()
+        scratch._mark(scratch._heartbeats.sign())
         scratch.put(BLOCK, "late")
         assert not os.listdir(tmp_path)
 

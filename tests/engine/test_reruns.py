@@ -16,6 +16,8 @@ import daskblas
 from daskblas import linalg
 from daskblas.cluster.tags import TaggedTask
 from daskblas.errors import OutputExistsError, StoreError, UnfinishedError
+from daskblas.storage.output import Output
+from daskblas.storage.scratch import LostScratchError
 from tests.engine.test_resume import Killed
 from tests.helpers import assert_same, budget, load, snapshot, store, values
 
@@ -224,3 +226,17 @@ def test_the_fingerprints_of_expressions_keep_their_form(tmp_path):
         "1dc1c100585acfee",
         "7237efa5ad373544",
     )
+
+
+def test_scratch_that_is_lost_before_the_checks_gives_no_leave_to_overwrite(tmp_path):
+    daskblas.to_zarr(np.ones(3), tmp_path / "precious")
+    identify, losses = Output.identify, iter([LostScratchError])
+
+    def losing(*args):
+        if loss := next(losses, None):
+            raise loss
+        identify(*args)
+
+    with mock.patch.object(Output, "identify", losing), pytest.raises(OutputExistsError):
+        daskblas.to_zarr_many({tmp_path / "new": np.zeros(3), tmp_path / "precious": np.zeros(3)})
+    assert (load(tmp_path / "precious") == 1).all()

@@ -154,7 +154,7 @@ def test_a_claim_from_another_machine_that_is_renewed_holds(tmp_path, monkeypatc
 
 
 def test_a_claim_is_renewed(tmp_path, monkeypatch):
-    monkeypatch.setattr(claim, "SECONDS_BETWEEN_SIGNS", 0.01)
+    monkeypatch.setattr(claim, "SECONDS_BETWEEN_HEARTBEATS", 0.01)
     with paused_in(Writer, "write", lambda: daskblas.to_zarr(ONES, tmp_path)):
         [file] = tmp_path.glob(f"{claim.PREFIX}*.json")
         first = file.read_text()

@@ -276,8 +276,8 @@ def test_a_private_certificate_authority(tmp_path):
         daskblas.to_zarr(a, url, None, server.options, chunks=(200, 200))
         assert_same(daskblas.from_zarr(url, None, server.options), a)
         used = wire.wire_to(locate(url, None, server.options)._fs, BUCKET)
-        assert used._working and used._tls.check_hostname
-        assert used._tls.verify_flags == create_urllib3_context().verify_flags
+        assert used._working and used.tls.check_hostname
+        assert used.tls.verify_flags == create_urllib3_context().verify_flags
         used.is_usable = False
         daskblas.to_zarr(-a, url, None, server.options, overwrite=True)
         assert_same(daskblas.from_zarr(url, None, server.options), -a)
@@ -299,7 +299,7 @@ def test_every_request_says_that_the_requester_pays(s3_folder, proxy, monkeypatc
 
 @pytest.mark.parametrize("fault", [None, "stall", 403])
 def test_an_upload_in_parts_is_completed_or_aborted(s3, bucket, proxy, monkeypatch, fault):
-    monkeypatch.setattr(bodies, "_LARGEST_IN_ONE_PART", 10 * 2**20)
+    monkeypatch.setattr(bodies, "LARGEST_IN_ONE_PART", 10 * 2**20)
     data, faults = np.random.default_rng(0).bytes(11 * 2**20), iter([fault])
     proxy.fault = lambda method, path: next(faults, None) if "partNumber=2" in path else None
     folder = locate(f"s3://{bucket}/a", None, proxy.options | {"config_kwargs": {"read_timeout": 0.3}})

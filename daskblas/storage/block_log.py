@@ -1,7 +1,8 @@
-"""The digests of the blocks that an output rests on, where nothing else tells what they were.
+"""The digests of the operand blocks that Dask has computed for an output.
 
-Whoever computes such a block notes its digest before anything can use it. A note is the name of an empty
-object in the output's folder, so one listing gives them all. docs/formats.md specifies both forms.
+Dask's functions may be impure, so only these digests can tell a rerun that its operand is the same. A task
+logs the digest of its block before anything can use it. An entry is the name of an empty object in the
+output's folder, so one listing gives them all. docs/formats.md specifies the entries and their summary.
 """
 
 from __future__ import annotations
@@ -27,11 +28,11 @@ def is_entry(key: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class BlockLog:
     folder: Folder
     run: str
 
-    def note(self, block: Block, digest: str) -> None:
+    def add(self, block: Block, digest: str) -> None:
         self.folder.put(f"{_PREFIX}{self.run}-{block[0]}-{block[1]}-{digest}", b"")
 
     def entries(self, keys: Iterable[str]) -> list[tuple[Block, str]]:

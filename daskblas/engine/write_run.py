@@ -1,0 +1,237 @@
+"""The run behind `to_zarr`: check the outputs, plan, claim them, compute, and mark them finished."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from daskblas.cluster.budgets import advise
+from daskblas.cluster.machine import (
+    active_client,
+    check_some_worker_fits,
+    current_machine,
+    refuse_asynchronous,
+)
+from daskblas.cluster.run import Totals
+from daskblas.core.grid import Shape, halve
+from daskblas.core.machine import Machine
+from daskblas.core.meter import Meter, metering
+from daskblas.core.summary import Plan, Report, report_of
+from daskblas.engine.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
+from daskblas.engine.recipes import Recipe, recipe_of
+from daskblas.engine.writing import WriteGraph, journal_of
+from daskblas.errors import BudgetError, LinAlgError, OverlapError, StoreError
+from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.opened import warn
+from daskblas.operands.upstream import everything_read, opened_arrays
+from daskblas.storage.encoding import structure_of
+from daskblas.storage.halting import halting_threads
+from daskblas.storage.local import LocalFolder
+from daskblas.storage.locate import locate
+from daskblas.storage.output import Output, OutputChangedError, new_document
+from daskblas.storage.partials import partials_in
+from daskblas.storage.scratch import LostScratchError
+from daskblas.storage.writer import MismatchedTilesError, Writer
+
+_MOST_LOSSES = 3  # in scratch; one more attempt follows, which does without the partial results
+
+
+def plan_of(arrays: Sequence[Any], options: Mapping[str, Any], share: Any) -> Plan:
+    """What writing `arrays` to new outputs would cost. `share` is as for `WriteGraph`."""
+    machine, jobs = current_machine(), []
+    for number, value in enumerate(arrays):
+        recipe = recipe_of(x := argument(value, "x", machine))
+        document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), options)
+        writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
+        jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
+    return WriteGraph(jobs, machine, share=share).timed_plan()
+
+
+@dataclass(repr=False)  # `storage_options` may hold secrets
+class WriteRun:
+    """One call of `to_zarr`. Each request is an array, a location and a component.
+
+    `options` go to `zarr.create_array`, `share` to `WriteGraph`, and `compute` runs that graph.
+    """
+
+    requests: Sequence[tuple[Any, Any, str | None]]
+    storage_options: Mapping[str, Any] | None
+    overwrite: bool
+    resume: bool
+    options: Mapping[str, Any]
+    share: Any
+    compute: Callable[..., tuple[list[Any], Totals]]
+
+    def to_the_end(self) -> Report:
+        """Make attempts until one succeeds, or fails in a way that another would not mend."""
+        refuse_asynchronous("to_zarr")
+        losses = 0
+        while True:
+            try:
+                return self._attempt(use_partials=losses < _MOST_LOSSES)
+            except OutputChangedError:
+                continue
+            except LostScratchError:
+                if losses > _MOST_LOSSES:
+                    raise
+                losses += 1
+            except MismatchedTilesError as error:
+                if self.overwrite:
+                    raise
+                warn(f"{error}: starting again", RuntimeWarning)
+                self.overwrite, losses = True, 0
+
+    def _attempt(self, use_partials: bool) -> Report:
+        start, machine = time.perf_counter(), current_machine()
+        with metering(Meter()) as meter:
+            work, recipes = self._plan(machine, use_partials)
+            inputs = Identity(recipes, machine, by_content=self.resume)
+            for recipe, output in zip(recipes, self._outputs, strict=True):
+                # A store that takes only zarr's keys can keep no log of blocks.
+                is_known = output.folder.takes_any_key or not watched_in(recipe)
+                fingerprint = inputs.of(recipe, output.fingerprint) if is_known else None
+                output.identify(fingerprint, partial(digests_now, recipe))
+            unfinished = {
+                x: recipe for x, recipe in zip(self._outputs, recipes, strict=True) if not x.is_done
+            }
+            if not unfinished:
+                self._remove_earlier_scratch()
+            try:
+                counts = self._write(work, unfinished, inputs) if unfinished else Totals()
+            except LostScratchError:
+                # The outputs are this run's own by now, so the next attempt may resume or replace them.
+                can_resume = all(output.can_resume for output in self._outputs)
+                self.overwrite, self.resume = not can_resume, self.resume or can_resume
+                raise
+        counts.update(meter.snapshot())
+        return report_of(work.plan, counts, counts.attempts, time.perf_counter() - start, work.tiles_skipped)
+
+    def _plan(self, machine: Machine, use_partials: bool) -> tuple[WriteGraph, list[Recipe]]:
+        """Look at the outputs, and build the graph for what they lack. This changes nothing."""
+        arguments = [argument(x, "x", machine) for x, _, _ in self.requests]
+        recipes = list(map(recipe_of, arguments))
+        outputs = [Output(locate(url, None, self.storage_options), name) for _, url, name in self.requests]
+        _refuse_overlaps(arguments, outputs)
+        self._outputs, jobs = outputs, []
+        for x, recipe, output in zip(arguments, recipes, outputs, strict=True):
+            layout = recipe.shape, recipe.dtype, _default_chunks(x, machine), self.options
+            output.prepare(*layout, overwrite=self.overwrite, resume=self.resume)
+            jobs.append((recipe, output.writer, output.missing))
+        partials: set[str] = set()
+        if use_partials and all(x.is_resuming for x in outputs) and not all(x.is_done for x in outputs):
+            partials = partials_in(journal_of(x.writer.run for x in outputs))
+        try:
+            work = WriteGraph(jobs, machine, partials, self.share)
+        except BudgetError as error:
+            arrays = [x.array for x in arguments]
+            advise(error, partial(plan_of, arrays, self.options, self.share), sum(x.nbytes for x in arrays))
+            raise
+        check_some_worker_fits(work.plan.task_memory_bytes)
+        return work, recipes
+
+    def _write(self, work: WriteGraph, unfinished: Mapping[Output, Recipe], inputs: Identity) -> Totals:
+        watching = watchers([(r, x.block_log) for x, r in unfinished.items() if x.folder.takes_any_key])
+        needed = work.needed.get_all_external_keys() if watching else ()
+        watching = {key: watcher for key, watcher in watching.items() if key in needed}
+        with ExitStack() as stack:
+            # In one order for all, so that two runs with the same outputs do not each hold some.
+            for output in sorted(unfinished, key=lambda output: output.folder.token):
+                stack.enter_context(output.claimed())
+            if work.scratch is not None and work.needs_scratch:
+                work.scratch.root.check_writable()
+            if work.scratch is None or not all(output.is_resuming for output in self._outputs):
+                self._remove_earlier_scratch()
+            # The records name the scratch folder, so they come first: else no rerun could find it.
+            for output in unfinished:
+                output.begin()
+            stack.enter_context(_scratch_of(work, all(output.can_resume for output in unfinished)))
+            if active_client() is None:
+                stack.enter_context(halting_threads())
+            for upload in work.uploads:
+                upload()
+            changes, counts = list[Any](), Totals()
+            with _unless_changed(inputs, list(unfinished)):
+                if work.keys:
+                    changes, counts = self.compute(work.graph, work.keys, work.tags, watching)
+            for output in unfinished:
+                output.folder.merge(changes)
+                output.finish()
+        return counts
+
+    def _remove_earlier_scratch(self) -> None:
+        """Remove the scratch of the run that was here before, which this one does not take over.
+
+        Even a finished run may have left some, if it was killed or its store failed at the very end.
+        """
+        runs = [output.earlier.get("run") for output in self._outputs]
+        if all(runs) and any(x.is_resuming or not x.earlier.get("complete") for x in self._outputs):
+            journal_of(map(str, runs)).remove_if_unused()
+
+
+def _default_chunks(x: Argument, machine: Machine) -> Shape:
+    """The array's own, made regular, and smaller if a task could not hold a few of them."""
+    return halve(tuple(max(1, *sizes) for sizes in x.chunks), machine.memory // 4 // max(1, x.array.itemsize))
+
+
+@contextmanager
+def _unless_changed(inputs: Identity, outputs: list[Output]) -> Iterator[None]:
+    """Raises if an input changes within the block, also in the place of whatever error that has led to."""
+    try:
+        try:
+            yield
+        except Exception as error:
+            # An error of a store names its place, and that store may not answer now.
+            if not isinstance(error, StoreError):
+                inputs.check_unchanged()
+            raise
+        inputs.check_unchanged()
+    except ChangedInputError:
+        for output in outputs:
+            output.abandon()
+        raise
+
+
+@contextmanager
+def _scratch_of(work: WriteGraph, can_resume: bool) -> Iterator[None]:
+    """Make the scratch folder, and remove it afterwards unless a rerun can go on from it after a failure."""
+    if (scratch := work.scratch) is None:
+        yield
+        return
+    with nullcontext() if work.needs_scratch else suppress(StoreError):
+        scratch.create()
+    try:
+        yield
+    except BaseException as error:
+        is_final = isinstance(error, MismatchedTilesError | LinAlgError | ChangedInputError)
+        if work.keeps_scratch and not is_final and can_resume:
+            scratch.release()
+        else:
+            scratch.remove()
+        raise
+    scratch.remove()
+
+
+def _refuse_overlaps(arguments: Sequence[Argument], outputs: Sequence[Output]) -> None:
+    for first, second in itertools.permutations(outputs, 2):
+        if first.folder.holds(second.folder):
+            raise OverlapError(f"the outputs {first.folder} and {second.folder} overlap")
+    graphs = [x.array.dask for x in arguments]
+    # Searching every task is slow, and is needed only where something could be deleted.
+    hints = {str(output.folder).rsplit("/", 1)[-1] for output in outputs if output.existing is not None}
+    arrays, folders = everything_read(graphs, hints) if hints else (opened_arrays(graphs), [])
+    for output in outputs:
+        clashes = [array.folder for array in arrays if output.overlaps(array)]
+        clashes += [
+            folder for folder in folders if output.existing is not None and output.folder.holds(folder)
+        ]
+        if clashes:
+            raise OverlapError(
+                f"the output {output.folder} is or overlaps the input {clashes[0]}: write elsewhere"
+            )
