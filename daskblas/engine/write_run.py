@@ -172,7 +172,7 @@ class WriteRun:
         """
         runs = [output.earlier.get("run") for output in self._outputs]
         if all(runs) and any(x.is_resuming or not x.earlier.get("complete") for x in self._outputs):
-            journal_of(map(str, runs)).remove_if_unused()
+            journal_of(map(str, runs)).remove_leftover()
 
 
 def _default_chunks(x: Argument, machine: Machine) -> Shape:

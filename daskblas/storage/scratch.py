@@ -116,12 +116,15 @@ class Scratch:
     def remove(self) -> None:
         self._leave(lambda: remove_folder(self.folder))
 
-    def remove_if_unused(self) -> None:
-        """Remove what an earlier run of this name has left, unless a run still uses it."""
+    def remove_leftover(self) -> None:
+        """Remove what an earlier run of this name has left, once the caller has taken over its outputs.
+
+        The marker has no say in this: it may be damaged, or still show a client killed on another machine.
+        """
         with suppress(StoreError):
-            if users_of(self.folder) == []:
+            if self.folder.has(MARKER):
                 remove_folder(self.folder)
-            elif not self.folder.has(MARKER):
+            else:
                 self.folder.remove()
             if not self.root.is_local:
                 self.root.delete([PROBE])

@@ -1,7 +1,9 @@
 """However a run ends, its rerun leaves no scratch."""
 
 import itertools
+import json
 import os
+import time
 from contextlib import suppress
 from unittest import mock
 
@@ -91,3 +93,18 @@ def test_a_write_that_arrives_just_before_the_marker_goes(tmp_path, kind):
     with mock.patch.object(kind, "delete", deleting), Scratch(root) as scratch:
         pass
     assert late and not locate(root).listing()
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize("marker", ["damaged", "gone", "of a client killed on another machine"])
+def test_a_rerun_that_needs_no_scratch_removes_it_whatever_its_marker(product, tmp_path, marker, overwrite):
+    with dask.config.set({"daskblas.scratch": str(tmp_path / "scratch")}):
+        with mock.patch.object(Output, "finish", side_effect=StoreError), pytest.raises(StoreError):
+            daskblas.to_zarr(product(), tmp_path / "c")
+        [path] = tmp_path.glob(f"scratch/*/{MARKER}")
+        user = {"name": "x", "host": "far", "machine": "other", "pid": 1, "started": 1, "time": time.time()}
+        path.write_text("" if marker == "damaged" else json.dumps({"format": 1, "users": [user]}))
+        if marker == "gone":
+            path.unlink()
+        daskblas.to_zarr(product(), tmp_path / "c", overwrite=overwrite)
+    assert not os.listdir(tmp_path / "scratch")
