@@ -11,6 +11,7 @@ from daskblas.algorithms.spectral.eigh_whole import WholeEigh
 from daskblas.algorithms.spectral.graph import TiledEigh
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
+from daskblas.core.machine import Machine
 from daskblas.engine.sinks import Mirror
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.engine.tiles.inputs import Triangle
@@ -19,6 +20,7 @@ from daskblas.errors import UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, is_lower, pair, square
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
+from daskblas.operands.arguments import Chunks
 
 
 @with_budget_advice
@@ -36,26 +38,27 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     x = square(a, "a", machine)
     n, dtype = len(x.array), working_dtype(x)
     subset = _subset(subset_by_index, n)
-    k, source = len(subset), given(x, Triangle(is_lower(lower), Mirror.CONJUGATE))
+    source = given(x, Triangle(is_lower(lower), Mirror.CONJUGATE))
     if not n:
         w = zeros((0,), real_dtype(dtype))
         return w if eigvals_only else (w, zeros((0, 0), dtype))
+    stage = WholeEigh(source, dtype, subset, not eigvals_only)
+    return first_that_fits(lambda: _whole(stage, x.chunks, machine), lambda: _tiled(stage, machine))
 
-    def whole() -> Any:
-        stage, chunks = WholeEigh(source, dtype, subset, not eigvals_only), x.chunks[1] if k == n else (k,)
-        w = stage_result(stage, VectorView("eigh-w"), ((k,),), machine, real_dtype(dtype))
-        return (
-            w
-            if eigvals_only
-            else (w, stage_result(stage, MatrixView("eigh-v"), (x.chunks[0], chunks), machine))
-        )
 
-    def tiled() -> Any:
-        results = TiledResults("eigh", TiledEigh(subset.start, subset.stop), [source], dtype, machine)
-        w = results.vector("w", (k,))
-        return w if eigvals_only else (w, results.matrix("v", (n, k)))
+def _whole(stage: WholeEigh, chunks: Chunks, machine: Machine) -> Any:
+    k = len(stage.subset)
+    w = stage_result(stage, VectorView("eigh-w"), ((k,),), machine, real_dtype(stage.dtype))
+    chunks = chunks if k == sum(chunks[0]) else (chunks[0], (k,))
+    return (w, stage_result(stage, MatrixView("eigh-v"), chunks, machine)) if stage.vectors else w
 
-    return first_that_fits(whole, tiled)
+
+def _tiled(stage: WholeEigh, machine: Machine) -> Any:
+    """The same problem as `stage`, on tiles."""
+    n, subset = stage.a.operand.shape[0], stage.subset
+    results = TiledResults("eigh", TiledEigh(subset.start, subset.stop), [stage.a], stage.dtype, machine)
+    w = results.vector("w", (len(subset),))
+    return (w, results.matrix("v", (n, len(subset)))) if stage.vectors else w
 
 
 @with_budget_advice

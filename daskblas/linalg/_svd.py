@@ -165,7 +165,10 @@ def pinv(
     if 0 in x.array.shape:
         inverse, rank = zeros(x.array.shape[::-1], working_dtype(x)), zeros((), np.intp)
         return (inverse, rank) if return_rank else inverse
+    return _pseudo_inverse(x, finish, return_rank, machine)
 
+
+def _pseudo_inverse(x: Argument, finish: PseudoInverse, return_rank: bool, machine: Machine) -> Any:
     def whole() -> Any:
         # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
         tall = Tall(

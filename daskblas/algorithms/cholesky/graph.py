@@ -51,9 +51,9 @@ class Cholesky(SquareStage):
         turn = ((j - 1) * count + j + 0.5 if i == j > 0 else j * count + i) / count**2
         total: Read = self.a.region(tasks.stored_box(factor, i, j))
         for link, part in enumerate(split_sum(j, dag.plan.lookahead or (1,) * (i == j))):
-            rows = [factor[row, part] for row in {i, j}]  # in the set's order, which notes are named by
-            work = factor[i, part].size * ((out.shape[1] + 1) / 2 if i == j else out.shape[1])
-            step, reads, total = tasks.update, [total, *rows], TileRef(("sum", i, j), out.shape)
+            rows = {k: factor[k, part] for k in {i, j}}  # notes are named by the set's order
+            work = rows[i].size * ((out.shape[1] + 1) / 2 if i == j else out.shape[1])
+            step, reads, total = tasks.update, [total, *rows.values()], TileRef(("sum", i, j), out.shape)
             if part.stop == j:
                 step, reads, total, work = task, [*reads, *also], out, work + terms
             call = step.__name__, step, self.a, factor, i, j, part

@@ -37,13 +37,9 @@ def _summed(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int
     stored = ctx.matrix(factor.as_stored)
     rows = stored.transpose((1, 0)) if factor.transposed else stored
     left, right = (rows.conjugate(), rows) if factor.transposed and i > j else (rows, rows.conjugate())
-    start, panels = (
-        ctx.tile_fill("sum", i, j) if part.start else given,
-        factor.grid[1][part.start : part.stop + 1],
-    )
-    return updated(
-        ctx, start, left, right.transpose((1, 0)), stored_box(factor, i, j), panels, diagonal=i == j
-    )
+    start = ctx.tile_fill("sum", i, j) if part.start else given
+    box, panels = stored_box(factor, i, j), factor.grid[1][part.start : part.stop + 1]
+    return updated(ctx, start, left, right.transpose((1, 0)), box, panels, diagonal=i == j)
 
 
 def update(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> None:

@@ -80,7 +80,5 @@ def _multiply(
     for i in rows:
         part = _nonzero_terms(a, b, i, j)
         panels = a.grid[1][part.start : part.stop + 1]
-        ctx.write(
-            out[i, j],
-            updated(ctx, ctx.fill(start), ctx.matrix(a), ctx.matrix(b), out.box(i, j), panels, alpha),
-        )
+        tile = updated(ctx, ctx.fill(start), ctx.matrix(a), ctx.matrix(b), out.box(i, j), panels, alpha)
+        ctx.write(out[i, j], tile)

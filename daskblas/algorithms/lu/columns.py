@@ -9,6 +9,7 @@ is, and it is sorted at the end. Vector ("moved", k) lists the rows that column 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,9 +17,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.algorithms.lu.tasks import LuJob, finite, given_rows, write_diagonal
+from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
 from daskblas.engine.tiles.dag import Read, TileDag, Written
-from daskblas.engine.tiles.matrix import FACTOR, TileRef
+from daskblas.engine.tiles.matrix import FACTOR, Access, TileGroup, TileRef
 from daskblas.engine.tiles.plan import split_sum
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels import triangles
@@ -28,38 +30,31 @@ from daskblas.storage.lanes import prefetched
 
 
 def lu_by_columns(dag: TileDag, job: LuJob) -> None:
-    factor, n = job.factor, job.cols[-1]
+    factor, n, count = job.factor, job.cols[-1], len(job.cols) - 1
     below = [TileRef(("below", k), (n - job.cols[k + 1], len(job.column(k)))) for k in factor.cols]
     moved = [("moved", k) for k in factor.cols]
+    # The entries of L in the first columns of tiles, with their whole diagonal tiles.
+    entries = [0, *itertools.accumulate((n - x.start) * len(x) for x in g.spans(job.cols))]
     for j in factor.cols:
         width, turn = len(job.column(j)), j / len(job.cols)
         column: Read = job.a.region((range(n), job.column(j)))
         for link, part in enumerate(split_sum(j, dag.plan.lookahead)):
             # U[k, j] = L[k, k]⁻¹·A[k, j], and A[k + 1 :, j] −= L[k + 1 :, k]·U[k, j]
-            reads = [column, *moved[: part.stop], *(x for k in part for x in (factor[k, k], below[k]))]
-            terms = sum(below[k].size + factor[k, k].size / 2 for k in part) * width
+            lower = dag.store.reading_cost(entries[part.stop] - entries[part.start], 2 * len(part))
+            upper = TileGroup(("U", j), factor[part, j].size, len(part))
+            reads = [column, *moved[: part.stop], Access(cost=lower)]
+            terms = upper.size * (n - (job.cols[part.start] + job.cols[part.stop]) / 2)
             column = rest = TileRef(("sum", j), (n - job.cols[part.stop], width))
-            label, writes = "eliminate", list[Written]([rest])
+            label, writes = "eliminate", list[Written]([upper, rest])
             if part.stop == j:
                 # P·A[j:, j] = L[j:, j]·U[j, j]
-                label, writes = "column", [factor[j, j], below[j], moved[j]]
+                label, writes = "column", [upper, factor[j, j], below[j], moved[j]]
                 terms += triangles.lu_terms(*rest.shape)
-            writes += factor.column(j, part)
-            dag.add(
-                label,
-                _advance,
-                job,
-                j,
-                part,
-                reads=reads,
-                writes=writes,
-                terms=terms,
-                index=(j, link),
-                turn=turn,
-            )
+            step = label, _advance, job, j, part
+            dag.add(*step, reads=reads, writes=writes, terms=terms, index=(j, link), turn=turn)
     for k in factor.cols[:-1]:
-        writes = [*factor.column(k, factor.rows[k + 1 :])]
-        dag.add("sort", _sort, job, k, reads=[below[k], *moved[k:]], writes=writes, index=(k,), turn=1)
+        tiles = TileGroup(("L", k), below[k].size, count - k - 1)
+        dag.add("sort", _sort, job, k, reads=[below[k], *moved[k:]], writes=[tiles], index=(k,), turn=1)
 
 
 def _exchange(rows: NDArray[Any], moved: NDArray[Any]) -> None:

@@ -88,9 +88,8 @@ class QrFactors:
         heights = [x.shape[1] - reflectors.block_width(count) for x in group.packed]
         terms = sum(reflectors.terms(height, count, width, i == 0) for i, height in enumerate(heights))
         reads = [*group.packed, *(x for x, _ in old), *([group.signs] if group.signs else [])]
-        self._dag.add(
-            label, tasks.apply, group, old, new, adjoint, reads=reads, writes=new, terms=terms, turn=turn
-        )
+        step = label, tasks.apply, group, old, new, adjoint
+        self._dag.add(*step, reads=reads, writes=new, terms=terms, turn=turn)
 
     def adjoint_times(self, label: str, b: TileMatrix) -> TileMatrix:
         """Qᴴ·b, for the square Q."""

@@ -32,9 +32,9 @@ def factor(ctx: StepContext, group: ReflectorGroup, old: list[tuple[TileRef, boo
         for source, place in zip(old[1:], packed[1:], strict=True):
             ctx.write(place, reflectors.factor_below(r, ctx.read(*source)))
         if signs is not None:
-            turns = phases(r.diagonal())[:, None]
-            ctx.write(signs, turns)
-            r = np.triu(r * turns.conj())
+            factors = phases(r.diagonal())[:, None]
+            ctx.write(signs, factors)
+            r = np.triu(r * factors.conj())
             np.fill_diagonal(r, np.abs(r.diagonal()))
         ctx.write(out, r)
 

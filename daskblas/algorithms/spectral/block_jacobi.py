@@ -33,7 +33,7 @@ _ROTATION_TERMS = 8  # times the cube of the order: about what LAPACK and the po
 
 
 @dataclass(frozen=True, repr=False)
-class _Job:
+class _JacobiJob:
     """The matrices are stacked. A tile is named by its version, its block of columns and its row.
 
     A version is ("start",), the (sweep, number) of the pair that rotated the block, or ("end",) of a sweep.
@@ -70,13 +70,9 @@ def diagonalised(
     That matrix, or A, must be square and have a norm that is not far from 1.
     """
     heights = tuple(len(span) for x in stack for span in g.spans(x.grid[0]))
-    job = _Job(label, heights, tuple(map(len, g.spans(stack[0].grid[1]))), hermitian)
-    blocks, slots, done, values = (
-        stack[0].cols,
-        dag.graph.machine.slots,
-        job.vector("done"),
-        job.vector("values"),
-    )
+    job = _JacobiJob(label, heights, tuple(map(len, g.spans(stack[0].grid[1]))), hermitian)
+    blocks, slots = stack[0].cols, dag.graph.machine.slots
+    done, values = job.vector("done"), job.vector("values")
     versions: dict[int, Name] = dict.fromkeys(blocks, ("start",))
     for j in blocks:
         sources = [tile for x in stack for tile in x.column(j)]
@@ -85,6 +81,7 @@ def diagonalised(
     pairs = sorted(itertools.combinations(blocks, min(2, len(blocks))), key=sum)
     sweeps, measured_rows = most_sweeps(len(blocks)), len(blocks) * (1 + hermitian)
     terms_per_entry = sum(job.widths) / (2 - hermitian) + sum(heights)
+    # A sweep ends by handing on all tiles, as whole blocks for the next sweep and singly for the results.
     ends = [(label, "end", j, *row) for j in blocks for row in [(), *np.ndindex(len(heights))]]
     for sweep in dag.rounds(sweeps, until=done):
         visits = [(job.vector("visit"), sweep, number) for number in range(len(pairs))]
@@ -112,18 +109,20 @@ def diagonalised(
     return results, values
 
 
-def _start(ctx: StepContext, job: _Job, sources: list[TileRef], block: int) -> None:
+def _start(ctx: StepContext, job: _JacobiJob, sources: list[TileRef], block: int) -> None:
     for row, source in enumerate(sources):
         ctx.write(job.tile(("start",), block, row), ctx.read(source))
 
 
-def _limits(ctx: StepContext, job: _Job) -> tuple[float, float, float]:
+def _limits(ctx: StepContext, job: _JacobiJob) -> tuple[float, float, float]:
     """From the last sweep: the norm, the tolerance and the worst coupling, the two in units of ε times it."""
     norm, tolerance, worst = ctx.vectors.get((job.vector("limits"), 0), (0.0, _FIRST_TOLERANCE, math.inf))
     return norm, tolerance, worst
 
 
-def _rotate(ctx: StepContext, job: _Job, pair: tuple[int, ...], versions: list[Name], version: Name) -> None:
+def _rotate(
+    ctx: StepContext, job: _JacobiJob, pair: tuple[int, ...], versions: list[Name], version: Name
+) -> None:
     cuts, count = [0, *itertools.accumulate(job.widths[j] for j in pair)], len(job.widths)
     h, backend = np.zeros((cuts[-1], cuts[-1]), ctx.dtype), current_backend()
     spaces = np.empty((2, max(job.heights), cuts[-1]), ctx.dtype)
@@ -173,7 +172,7 @@ def _rotate(ctx: StepContext, job: _Job, pair: tuple[int, ...], versions: list[N
                 ctx.write(job.tile(version, j, row), tile)
 
 
-def _end_sweep(ctx: StepContext, job: _Job, versions: list[Name], last_sweep: int) -> None:
+def _end_sweep(ctx: StepContext, job: _JacobiJob, versions: list[Name], last_sweep: int) -> None:
     """End a sweep. Where couplings have stopped falling at the level of rounding, that is the tolerance."""
     off, norms, rotated = ctx.vector(job.vector("visit")).reshape(-1, 3).T
     (_, tolerance, before), norm = _limits(ctx, job), float(norms.max())

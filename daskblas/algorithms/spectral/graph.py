@@ -30,16 +30,8 @@ def _add_signs(dag: TileDag, a: TileMatrix, singular_values: str | None) -> None
     """Write the vector `SIGNS` for the columns of `a`."""
     for j in a.cols:
         reads: list[Read] = [*a.column(j), *filter(None, [singular_values])]
-        dag.add(
-            SIGNS,
-            tasks.find_signs,
-            a.column(j),
-            j,
-            a.box(0, j)[1],
-            singular_values,
-            reads=reads,
-            writes=[SIGNS],
-        )
+        args = a.column(j), j, a.box(0, j)[1], singular_values
+        dag.add(SIGNS, tasks.find_signs, *args, reads=reads, writes=[SIGNS])
 
 
 @dataclass(frozen=True)
@@ -105,6 +97,5 @@ class TiledEigh(Method):
         [v, _], values = diagonalised(dag, "jacobi", stack, hermitian=True)
         subset = slice(self.first, self.stop)
         dag.add("sort", tasks.sort_eigenvalues, values, subset, reads=[values], writes=["w", "w_order"])
-        return (
-            v if wanted == "w" else rescaled(dag, "sorted", v, order="w_order", width=self.stop - self.first)
-        )
+        width = self.stop - self.first
+        return v if wanted == "w" else rescaled(dag, "sorted", v, order="w_order", width=width)

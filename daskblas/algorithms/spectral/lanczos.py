@@ -15,7 +15,7 @@ import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.meter import current_meter, holding, phase
-from daskblas.engine.tiles.dag import TileDag, Written
+from daskblas.engine.tiles.dag import Read, TileDag, Written
 from daskblas.engine.tiles.matrix import TileGroup, TileMatrix, TileRef
 from daskblas.engine.tiles.store import SCALE, StepContext
 from daskblas.errors import LinAlgError
@@ -39,7 +39,7 @@ def block_width(count: int) -> int:
 
 
 @dataclass(frozen=True, repr=False)
-class _Job:
+class _LanczosJob:
     """`wanted` counts from the largest eigenvalue of `sign` times the matrix, in the order of the result."""
 
     vectors: TileMatrix
@@ -64,9 +64,9 @@ def extreme_eigenvectors(
     bands = g.spans(g.coarsen(tuple(range(len(a.rows) + 1)), g.ceil_div(len(a.rows), tasks)))
     out = TileMatrix("lanczos vectors", (a.grid[0], dag.plan.edges(len(subset))))
     if subset.stop < n - subset.start:
-        job = _Job(out, subset, -1, len(bands))
+        job = _LanczosJob(out, subset, -1, len(bands))
     else:
-        job = _Job(out, range(n - 1 - subset.start, n - 1 - subset.stop, -1), 1, len(bands))
+        job = _LanczosJob(out, range(n - 1 - subset.start, n - 1 - subset.stop, -1), 1, len(bands))
     block, width = TileRef(_BLOCK, job.shape), job.shape[1]
     memory = lanczos_bytes(n, width, dag.dtype.itemsize)
     dag.add("lanczos-start", _start, job, writes=[block], memory=memory)
@@ -80,17 +80,9 @@ def extreme_eigenvectors(
     for number in dag.rounds(MOST_PASSES, until=FOUND):
         for i, part in enumerate(parts):
             # Y[band] = A[band, :]·X
+            reads: list[Read] = [block, of_a[i]]
             options = dict[str, Any](terms=part.size * n, memory=memory, affinity=(i + 0.5) / len(parts))
-            dag.add(
-                "lanczos-product",
-                _multiply,
-                job,
-                i,
-                rows[i],
-                reads=[block, of_a[i]],
-                writes=[part],
-                **options,
-            )
+            dag.add("lanczos-product", _multiply, job, i, rows[i], reads=reads, writes=[part], **options)
         # The Ritz vectors in the span of the basis and X; the next X spans their residuals.
         step = _improve, job, must_converge and number + 1 == MOST_PASSES
         reads, writes = [old_state, *(part.name for part in parts)], [new_state, *found]
@@ -98,16 +90,16 @@ def extreme_eigenvectors(
     return out
 
 
-def _terms(job: _Job) -> int:
+def _terms(job: _LanczosJob) -> int:
     return 40 * job.shape[0] * job.shape[1] ** 2
 
 
-def _start(ctx: StepContext, job: _Job) -> None:
+def _start(ctx: StepContext, job: _LanczosJob) -> None:
     random = np.random.default_rng(0).standard_normal(job.shape)
     ctx.write(_BLOCK, np.linalg.qr(random)[0].astype(ctx.dtype))
 
 
-def _multiply(ctx: StepContext, job: _Job, number: int, rows: list[list[TileRef]]) -> None:
+def _multiply(ctx: StepContext, job: _LanczosJob, number: int, rows: list[list[TileRef]]) -> None:
     block, parts = ctx.read(_BLOCK), []
     with holding(3 * block.nbytes + rows[0][0].size * block.itemsize):
         for row in rows:
@@ -117,7 +109,7 @@ def _multiply(ctx: StepContext, job: _Job, number: int, rows: list[list[TileRef]
         ctx.write(("lanczos", "part", number), np.vstack(parts) * (job.sign * ctx.number(SCALE)))
 
 
-def _improve(ctx: StepContext, job: _Job, must_converge: bool) -> None:
+def _improve(ctx: StepContext, job: _LanczosJob, must_converge: bool) -> None:
     def taken(*name: object) -> np.ndarray:
         return ctx.read(("lanczos", *name), last=True)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -30,6 +30,7 @@ Written = TileRef | TileGroup | str | Name
 vector, or a tile that is only handed on."""
 Read = Written | TileRun | Access
 
+_SIZED = TileRef, TileGroup
 _RUN = 16  # steps that one task collects
 _MOST_TILES_AT_ONCE = 100
 
@@ -82,6 +83,7 @@ class TileDag:
         self._counts: Counter[str] = Counter()
         self._writers: dict[Name, TaskRef] = {}
         self._vector_writers: dict[str, list[TaskRef]] = {}
+        self._lines: dict[Any, dict[int, TaskRef]] = defaultdict(dict)
         self._collectors: dict[Any, TaskRef] = {}
         self._always_read: tuple[str, ...] = ()
         self._unless: tuple[str, ...] = ()
@@ -162,7 +164,7 @@ class TileDag:
         self._steps.append(ref)
         for x in writes:
             if not isinstance(x, str):
-                self._writers[x.name if isinstance(x, TileRef | TileGroup) else x] = ref
+                self._writers[x.name if isinstance(x, _SIZED) else x] = ref
             elif ends_round:
                 self._vector_writers[x] = [ref]
             else:
@@ -172,12 +174,14 @@ class TileDag:
         """Work out these reads. Do that once for those that many steps have in common."""
         steps: list[TaskRef] = []
         regions: list[Any] = []
-        cost, entries, tiles = Cost(), 0.0, 0
+        costs, entries, tiles = [], 0.0, 0
         for x in reads:
-            if isinstance(x, TileRef):
+            if type(x) is tuple:
+                steps.append(self._writers[x])
+            elif isinstance(x, TileRef):
                 if x.name not in (ZERO, IDENTITY):
                     steps.append(self._writers[x.name])
-                    entries, tiles = entries + x.size, tiles + (x.size > 0)
+                    entries, tiles = entries + (size := x.size), tiles + (size > 0)
             elif isinstance(x, TileGroup):
                 steps.append(self._writers[x.name])
                 entries, tiles = entries + x.size, tiles + x.tiles * (x.size > 0)
@@ -185,40 +189,45 @@ class TileDag:
                 steps += self._writers_of(x)
                 entries, tiles = entries + x.size, tiles + len(x.part) * (x.size > 0)
             elif isinstance(x, Access):
-                steps, regions, cost = [*steps, *x.steps], [*regions, *x.regions], cost + x.cost
+                steps += x.steps
+                regions += x.regions
+                costs.append(x.cost)
             else:
-                steps += self._vector_writers[x] if isinstance(x, str) else [self._writers[x]]
+                steps += self._vector_writers[str(x)]
         unique = list({ref.key: ref for ref in steps}.values())
-        return Access(unique, cost + self.store.reading_cost(entries, tiles), regions)
+        return Access(unique, sum(costs, self.store.reading_cost(entries, tiles)), regions)
 
     def _own_cost(self, writes: Sequence[Written], terms: float) -> Cost:
         """Of a step's arithmetic, its tiles and its note, and of its look at the scratch's marker."""
         store, work = self.store, flops(self.dtype, terms)
         if store.scratch is None:
             return Cost(work)
-        written = [x for x in writes if isinstance(x, TileRef | TileGroup) and x.size]
-        tiles = sum(x.tiles if isinstance(x, TileGroup) else 1 for x in written)
-        nbytes = round(sum(x.size for x in written) * self.dtype.itemsize)
+        entries, tiles = 0.0, 0
+        for x in writes:
+            if isinstance(x, _SIZED) and (size := x.size):
+                entries, tiles = entries + size, tiles + (x.tiles if isinstance(x, TileGroup) else 1)
         note = NOTE_BYTES + NOTE_BYTES_PER_TILE * tiles * store.rewrites
-        return Cost(work, 0, nbytes + note * store.resumes, tiles + 1 + 2 * store.resumes)
+        nbytes = round(entries * self.dtype.itemsize) + note * store.resumes
+        return Cost(work, 0, nbytes, tiles + 1 + 2 * store.resumes)
 
     def _writers_of(self, run: TileRun) -> list[TaskRef]:
         """Long runs go through tasks that collect their writers, or n² steps would have n³ edges."""
 
-        def each(start: int, stop: int) -> list[TaskRef]:
-            return [self._writers[run.name(k)] for k in range(start, stop)]
+        def each(part: range) -> list[TaskRef]:
+            known = self._lines[run.line]  # making the names anew for each step would be slow
+            return [known.get(k) or known.setdefault(k, self._writers[run.name(k)]) for k in part]
 
         first, stop = g.ceil_div(run.part.start, _RUN), run.part.stop // _RUN
         if first >= stop or self.store.scratch is None:
-            return each(run.part.start, run.part.stop)
-        steps = each(run.part.start, first * _RUN)
+            return each(run.part)
+        steps = each(range(run.part.start, first * _RUN))
         for i in range(first, stop):
             if (ref := self._collectors.get((run.line, i))) is None:
                 key = f"{self.routine}-collect-{self._token}", str(run.line), i
-                ref = self.graph.add(key, Tag(EAGER, 0), collect, *each(i * _RUN, (i + 1) * _RUN))
+                ref = self.graph.add(key, Tag(EAGER, 0), collect, *each(range(i * _RUN, (i + 1) * _RUN)))
                 self._collectors[run.line, i] = ref
             steps.append(ref)
-        return steps + each(stop * _RUN, run.part.stop)
+        return steps + each(range(stop * _RUN, run.part.stop))
 
     @contextmanager
     def unless(self, flag: str) -> Iterator[None]:
@@ -238,7 +247,7 @@ class TileDag:
             with self.unless(until) if number else nullcontext():
                 yield number
 
-    def rest_on(self, vector: str) -> None:
+    def always_read(self, vector: str) -> None:
         """Let every later step read `vector`, which must depend on all of the input.
 
         Their notes then hold for that input alone, so they are kept and trusted even in a lazy result.
@@ -255,7 +264,7 @@ class TileDag:
         graph, below, held = self.graph, self._below, self.plan.held_bytes
         token = token_of(self._token, result) if result else self._token
         tag = Tag(EAGER, held + (below.held_bytes if below else 0))
-        # "seal" is part of the names of notes and of results.
+        # The word "seal" is hashed into the names of stored notes, so it stays.
         args = self.store, f"{self._identity} seal", matrix.label, last, *([below.ref] if below else [])
         ref = graph.add(f"{self.routine}-seal-{token}", tag, finish_stage, *args, *self._steps)
         witness = graph.add(f"{self.routine}-digest-{token}", tag, operator.attrgetter("digest"), ref)

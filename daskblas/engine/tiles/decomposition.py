@@ -150,14 +150,12 @@ def _add_loads(dag: TileDag, inputs: tuple[InputMatrix, ...]) -> list[TileMatrix
         matrices.append(out := TileMatrix(f"input {number}", tuple(map(dag.plan.edges, x.operand.shape))))
         for rows, cols in g.boxes(g.regular_grid((len(out.rows), len(out.cols)), counts)):
             cuts = tuple(e[s.start : s.stop + 1] for e, s in zip(out.grid, (rows, cols), strict=True))
-            box, tiles = (
-                tuple(range(e[0], e[-1]) for e in cuts),
-                [out[i, j] for i, j in itertools.product(rows, cols)],
-            )
+            box = tuple(range(edges[0], edges[-1]) for edges in cuts)
+            tiles = [out[i, j] for i, j in itertools.product(rows, cols)]
             args = x, box, cuts, [tile.name for tile in tiles], norms[number]
             dag.add("load", _load, *args, reads=[x.region(box)], writes=[*tiles, norms[number]])
     dag.add("scale", _find_scale, reads=norms, writes=[SCALE])
-    dag.rest_on(SCALE)
+    dag.always_read(SCALE)
     return matrices
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, overload
 
 from dask.task_spec import TaskRef
@@ -41,7 +42,10 @@ class TileGroup(NamedTuple):
 
 
 class TileRun(NamedTuple):
-    """The tiles name(k) for k in `part`, along one `line`. However many, they add few edges to the graph."""
+    """The tiles name(k) for k in `part`, along one `line`. However many, they add few edges to the graph.
+
+    No step may write them again.
+    """
 
     line: Hashable
     name: Callable[[int], Name]
@@ -126,13 +130,13 @@ class TileMatrix:
     def __getitem__(self, index: tuple[int, range] | tuple[range, int]) -> TileRun: ...
     def __getitem__(self, index: Any) -> TileRef | TileRun:
         (i, j), (down, across) = index, self.grid
-        height = down[i.stop] - down[i.start] if isinstance(i, range) else down[i + 1] - down[i]
-        width = across[j.stop] - across[j.start] if isinstance(j, range) else across[j + 1] - across[j]
         if isinstance(i, range):
-            return TileRun((self.label, not self.transposed, j), lambda k: self.name(k, j), i, height * width)
+            size = (down[i.stop] - down[i.start]) * (across[j + 1] - across[j])
+            return TileRun((self.label, not self.transposed, j), lambda k: self.name(k, j), i, size)
         if isinstance(j, range):
-            return TileRun((self.label, self.transposed, i), lambda k: self.name(i, k), j, height * width)
-        return TileRef(self.name(i, j), (height, width), self.transposed)
+            size = (down[i + 1] - down[i]) * (across[j.stop] - across[j.start])
+            return TileRun((self.label, self.transposed, i), partial(self.name, i), j, size)
+        return TileRef(self.name(i, j), (down[i + 1] - down[i], across[j + 1] - across[j]), self.transposed)
 
     def row(self, i: int) -> list[TileRef]:
         return [self[i, j] for j in self.cols]

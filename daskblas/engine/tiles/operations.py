@@ -36,9 +36,8 @@ def rescaled(
         if rows := [i for i in group if out.name(i, j) != ZERO]:
             tiles = [x for i in rows for x in (a.row(i) if order else [a[i, j]])]
             reads = [*tiles, *filter(None, (left, right, order))]
-            dag.add(
-                label, _rescale, a, out, rows, j, left, right, order, reads=reads, writes=out.column(j, rows)
-            )
+            args = a, out, rows, j, left, right, order
+            dag.add(label, _rescale, *args, reads=reads, writes=out.column(j, rows))
     return out
 
 
@@ -54,9 +53,7 @@ def _rescale(
 ) -> None:
     for i in rows:
         down, across = out.box(i, j)
-        tile = (
-            _columns(ctx, a, i, ctx.vector(order)[across.start : across.stop]) if order else ctx.read(a[i, j])
-        )
+        tile = _columns(ctx, a, i, _part(ctx, order, across)) if order else ctx.read(a[i, j])
         if left:
             tile *= _part(ctx, left, down)[:, None]
         if right:

@@ -113,10 +113,8 @@ class StageResult:
         reserved = done.held_bytes or ROW_BYTES * grid[0][-1]
         cuts = g.clip(grid[: len(self.shape)], g.whole(self.shape))
         footprints = () if done.held_bytes else (_footprint(grid, cuts, stored_item),)
-        layout, item = (
-            Layout("the factors", self.shape, footprints),
-            self.dtype.itemsize * sink.target.tile_copies,
-        )
+        layout = Layout("the factors", self.shape, footprints)
+        item = self.dtype.itemsize * sink.target.tile_copies
         try:
             plan = plan_copy(layout, item, sink.target, replace(machine, memory=machine.memory - reserved))
         except BudgetError as error:
@@ -139,9 +137,8 @@ class StageResult:
                 affinity = None if done.held_bytes else i % machine.slots / machine.slots
                 tag = Tag(in_turn(i, count), plan.task_memory + reserved, cost, affinity=affinity)
                 part = Tile((name, i), box, write_lanes=plan.write_lanes, may_be_chunk=True)
-                sink.add(
-                    graph, part, tag, _extract, done.store, done.matrix, self.view, box, self.dtype, done.ref
-                )
+                args = done.store, done.matrix, self.view, box, self.dtype, done.ref
+                sink.add(graph, part, tag, _extract, *args)
 
 
 def _footprint(grid: g.Grid, cuts: g.Grid, item_bytes: int) -> Footprint:

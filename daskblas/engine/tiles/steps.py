@@ -19,7 +19,7 @@ from daskblas.storage.scratch import LostScratchError, digest_of
 _Written = tuple[dict[Name, StoredTile], Vectors]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(repr=False, slots=True)
 class StepCall:
     """function(ctx, *args), unless one of the numbers `unless` is true."""
 
