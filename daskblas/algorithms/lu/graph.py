@@ -93,9 +93,10 @@ def lu_in_bands(dag: TileDag, job: LuJob) -> None:
             reads = [_pivots(k + 1), ("order", j), TileRun(("below", k), partial(_below, k=k), bands, size)]
             options = {"index": (j, k), "turn": (j + 0.1) / count}
             dag.add("gather", tasks.gather_left, job, j, k, reads=reads, writes=[factor[j, k]], **options)
+        left = dag.access(diagonal, factor[j, range(j)]) if j + 1 < count else Access()
         for k in range(j + 1, count):
             # L[j, j]·U[j, k] = A[pivot rows, k] − L[j, :j]·U[:j, k]
-            reads = [inputs[k], diagonal, factor[j, range(j)], factor[range(j), k]]
+            reads = [inputs[k], left, factor[range(j), k]]
             # Looking ahead: a tile of U waits until just before the column that needs it.
             early = bool(dag.plan.lookahead) and j + 1 < k
             turn = (k - 1 - early + (0.2 * (j + 1) / k + 0.5 * early)) / count

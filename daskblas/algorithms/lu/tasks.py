@@ -8,6 +8,7 @@ vector ("entry", j, *node) are the candidates for those at a node of the tournam
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class LuJob:
     bands: g.Edges
     cols: g.Edges
 
-    @property
+    @cached_property
     def factor(self) -> TileMatrix:
         return TileMatrix(FACTOR, (self.cols, self.cols))
 
