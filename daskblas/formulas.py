@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import dask.array as da
-from dask.base import tokenize
+from dask.tokenize import tokenize
 from numpy.typing import DTypeLike
 
 from daskblas.cluster.machine import current_machine

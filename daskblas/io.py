@@ -10,7 +10,6 @@ import dask.array as da
 from daskblas.algorithms.gemm.sharing import shared
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import active_client
-from daskblas.cluster.run import run
 from daskblas.core.summary import Plan, Report
 from daskblas.engine.write_run import WriteRun, plan_of
 from daskblas.errors import UsageError
@@ -167,7 +166,7 @@ def to_zarr(
     with for_writing(url, active_client() is not None) as place:
         requests = [(x, place, component)]
         return WriteRun(
-            requests, storage_options, overwrite, resume, create_array_options, shared, run
+            requests, storage_options, overwrite, resume, create_array_options, shared
         ).to_the_end()
 
 
@@ -220,9 +219,7 @@ def to_zarr_many(
     if not isinstance(results, Mapping):
         raise UsageError(f"results must map each location to its array, but is a {type(results).__name__}")
     requests = [(x, url, None) for url, x in results.items()]
-    return WriteRun(
-        requests, storage_options, overwrite, resume, create_array_options, shared, run
-    ).to_the_end()
+    return WriteRun(requests, storage_options, overwrite, resume, create_array_options, shared).to_the_end()
 
 
 @with_budget_advice

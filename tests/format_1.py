@@ -44,8 +44,8 @@ from threadpoolctl import threadpool_info
 import daskblas
 from daskblas import linalg
 from daskblas.bench.servers import BUCKET, s3_server
+from daskblas.storage.heartbeat import Heartbeat, HeartbeatThread
 from daskblas.storage.local import LocalFolder
-from daskblas.storage.presence import Presence, Sign
 from tests.helpers import budget, folder, load, store, values, with_spectrum
 from tests.stencil_reference import jacobi_steps, poisson_solution, stencil_steps
 
@@ -420,11 +420,11 @@ def history(root, case, server):
             put(self, key, *args)
 
     def anonymous(self):
-        return Sign(self.name, "elsewhere", "0" * 16, 4711, 1.0, float(MODIFIED))
+        return Heartbeat(self.name, "elsewhere", "0" * 16, 4711, 1.0, float(MODIFIED))
 
     with (
         mock.patch.object(LocalFolder, "_put", watched),
-        mock.patch.object(Presence, "sign", anonymous),
+        mock.patch.object(HeartbeatThread, "beat", anonymous),
         opened(root, case, place / "scratch", server) as inputs,
     ):
         report = case.run(inputs, place / "out")

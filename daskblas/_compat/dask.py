@@ -21,7 +21,7 @@ BLOCKWISE_TOKEN = Private("dask.blockwise:blockwise_token", _ELEMENTWISE)
 ENFORCE_DTYPE = Private("dask.array.core:_enforce_dtype", f"some {_ELEMENTWISE}")
 ASTYPE = Private("dask.array.chunk:astype", "casts of operands are left to Dask, which is slower")
 GETITEM = Private("dask.array.chunk:getitem", "slices of operands are left to Dask, which is slower")
-KEY_SPLIT = Private("dask.utils:key_split", "messages give the full names of dask arrays")
+KEY_SPLIT = Private("dask.utils:key_split", "arrays and tasks are shown by their full names")
 
 
 def is_function(item: Any, *names: Private) -> bool:
@@ -32,6 +32,6 @@ def is_instance(item: Any, kind: Private) -> bool:
     return isinstance(item, kind.value or ())
 
 
-def short_name(name: str) -> str:
-    """The name of a dask array without its hash."""
+def short_name(name: Any) -> str:
+    """The name of a dask array or a task, without its hash."""
     return (KEY_SPLIT.value or str)(name)

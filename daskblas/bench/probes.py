@@ -22,7 +22,7 @@ from daskblas.kernels.buffers import padding
 from daskblas.kernels.cpu.qr import factor_block, space_for
 from daskblas.kernels.cpu.stencil import advance
 from daskblas.kernels.gemm import GemmKernel
-from daskblas.kernels.householder import Node, descend, fold
+from daskblas.kernels.householder import QrNode, descend, fold
 from daskblas.kernels.stencil import Rule, empty_window, updates
 from daskblas.kernels.window import Domain
 from daskblas.operands.expression import Apply, Operand, Scalar
@@ -101,7 +101,7 @@ def tsqr(side: int, columns: int, with_q: bool, fitted: bool = False) -> Steps:
     def step() -> None:
         block = factor_block(pieces, space)
         assert block is not None
-        node = fold([(0, block), (1, Node(identity.copy("F")))], keep=with_q)
+        node = fold([(0, block), (1, QrNode(identity.copy("F")))], keep=with_q)
         if with_q:
             block.times(next(descend(node, identity.copy("F")))[1], out)
 

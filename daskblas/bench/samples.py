@@ -15,9 +15,10 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from dask.system import CPU_COUNT
-from distributed.system import MEMORY_LIMIT
 from threadpoolctl import threadpool_info
+
+from daskblas._compat.distributed import system_memory
+from daskblas._compat.tasks import cpu_count
 
 FORMAT = 1
 _PACKAGES = ("daskblas", "dask", "distributed", "numpy", "scipy", "numba", "zarr", "s3fs", "cubed", "xarray")
@@ -64,8 +65,8 @@ def describe_process() -> dict[str, Any]:
     blas = [x for x in threadpool_info() if x["user_api"] == "blas"]
     names = {f"{x['internal_api']} {x['version']} {x.get('architecture', '')}".strip() for x in blas}
     found |= {
-        "cores": CPU_COUNT,
-        "memory_bytes": MEMORY_LIMIT,
+        "cores": cpu_count(),
+        "memory_bytes": system_memory(),
         "system": platform.platform(),
         "python": platform.python_version(),
         "blas": ", ".join(sorted(names)) or "unknown",

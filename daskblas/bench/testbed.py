@@ -17,8 +17,8 @@ from typing import Any
 import dask
 import fsspec
 from distributed import Client
-from distributed.system import MEMORY_LIMIT
 
+from daskblas._compat.distributed import system_memory
 from daskblas.bench.cases import SLOW_BYTES_PER_SECOND, SLOW_LATENCY_SECONDS, Case, Scenario
 from daskblas.bench.clusters import CORES, Workers, local_cluster, warm_up
 from daskblas.bench.proxy import slow_proxy
@@ -88,14 +88,14 @@ class Testbed(ExitStack):
                 return "it needs a local cluster: measure your own S3 with --data s3://..."
             if shutil.which("minio") is None:
                 return "it needs minio on PATH (conda-forge has it as minio-server)"
-        if workers and not self._is_given(workers) and workers.count * workers.memory > MEMORY_LIMIT:
+        if workers and not self._is_given(workers) and workers.count * workers.memory > system_memory():
             return f"it needs {format_bytes(workers.count * workers.memory)} of memory"
         if (job := case.problem.job) is not None:
             if missing := [name for name in job.needs if importlib.util.find_spec(name) is None]:
                 return f"it needs {' and '.join(missing)}: pip install {' '.join(missing)}"
             if job.is_local and "://" in (self._place or ""):
                 return "its files must be on disk: give --data a folder"
-        if contender == "ram" and 3 * sum(x.values().nbytes for x in case.problem.inputs) > MEMORY_LIMIT:
+        if contender == "ram" and 3 * sum(x.values().nbytes for x in case.problem.inputs) > system_memory():
             return "it does not fit this machine's memory"
         if contender == "cubed":
             if importlib.util.find_spec("cubed") is None:

@@ -14,11 +14,11 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from dask.system import CPU_COUNT
 from distributed import wait
 from threadpoolctl import threadpool_limits
 
 import daskblas
+from daskblas._compat.tasks import cpu_count
 from daskblas.bench import loops
 from daskblas.bench.cases import OURS, SLOW_BYTES_PER_SECOND, Case
 from daskblas.bench.checks import Check
@@ -189,7 +189,7 @@ class Trial:
             yield
 
     def _in_ram(self, contender: str, folder: str) -> tuple[Figures, list[Any]]:
-        arguments, threads = self._problem.in_ram(*self._loaded), min(self.cores, CPU_COUNT)
+        arguments, threads = self._problem.in_ram(*self._loaded), min(self.cores, cpu_count())
         if self._problem.compiles:
             loops.use_threads(threads)
         with self._in_this_process(threads):
@@ -234,7 +234,7 @@ class Trial:
             return earlier + lazy, self._finish(contender, lazy, folder, figures)
 
         before = self.store.counters()
-        threads = min(self.cores, CPU_COUNT) if contender in OURS else 1
+        threads = min(self.cores, cpu_count()) if contender in OURS else 1
         with threadpool_limits(threads, user_api="blas"), counting(self.client) as counts:
             figures["seconds"], (lazy, results) = timed(work)
         figures |= counts | {name: count - before[name] for name, count in self.store.counters().items()}

@@ -29,7 +29,7 @@ from daskblas.bench.scaling import scaling, scaling_table
 from daskblas.bench.table import table
 from daskblas.bench.testbed import Testbed
 from daskblas.bench.trial import Trial
-from daskblas.cli.command import COMMON, Argument, command
+from daskblas.cli.command import COMMON, Option, command
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import DaskblasError, UsageError
 
@@ -40,17 +40,15 @@ _OUTPUT = "each run makes a folder in this one for its samples and plots (daskbl
 
 @command(
     *COMMON,
-    Argument("names", "NAME", f"{describe_names()} (default: {' '.join(DEFAULT)})", nargs="*"),
-    Argument("--repeats", "N", "runs of each contender (3)", type=int, default=3),
-    Argument("--patience", "SECONDS", _PATIENCE, type=float, default=20),
-    Argument("--limit", "SECONDS", _LIMIT, type=float, default=LIMIT_SECONDS),
-    Argument("--contenders", "A,B", f"some of {','.join(CONTENDERS)} (default: the case's own)"),
-    Argument("--shrink", "FACTOR", "divide every length by this (1)", type=float, default=1),
-    Argument(
-        "--no-rates", None, "measure no rates, and plan without them", dest="rates", action="store_false"
-    ),
-    Argument("--data", "PLACE", "a folder or URL in which the inputs are kept for the next run"),
-    Argument("--output", "FOLDER", _OUTPUT, default="daskblas-bench"),
+    Option("names", "NAME", f"{describe_names()} (default: {' '.join(DEFAULT)})", nargs="*"),
+    Option("--repeats", "N", "runs of each contender (3)", type=int, default=3),
+    Option("--patience", "SECONDS", _PATIENCE, type=float, default=20),
+    Option("--limit", "SECONDS", _LIMIT, type=float, default=LIMIT_SECONDS),
+    Option("--contenders", "A,B", f"some of {','.join(CONTENDERS)} (default: the case's own)"),
+    Option("--shrink", "FACTOR", "divide every length by this (1)", type=float, default=1),
+    Option("--no-rates", None, "measure no rates, and plan without them", dest="rates", action="store_false"),
+    Option("--data", "PLACE", "a folder or URL in which the inputs are kept for the next run"),
+    Option("--output", "FOLDER", _OUTPUT, default="daskblas-bench"),
 )
 def bench(args: argparse.Namespace) -> None:
     """Measure this machine or a cluster, and time daskblas beside NumPy, dask.array and Cubed."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 
-from daskblas.cli.command import JSON, Argument, command, switch
+from daskblas.cli.command import JSON, Option, command, switch
 from daskblas.cluster.machine import scratch_root
 from daskblas.core.summary import format_bytes
 from daskblas.errors import StoreError
@@ -14,7 +14,7 @@ from daskblas.storage.locate import locate
 
 
 @command(
-    Argument("place", "PLACE", "the path or URL that holds scratch (daskblas.scratch)", nargs="?"),
+    Option("place", "PLACE", "the path or URL that holds scratch (daskblas.scratch)", nargs="?"),
     switch("--explain", help="only list, and remove nothing"),
     JSON,
 )

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from daskblas import Plan, Report
 
 
-class Argument:
+class Option:
     """What `argparse`'s `add_argument` takes."""
 
     def __init__(self, flag: str, metavar: str | None, help: str | None = None, **options: Any) -> None:
@@ -22,21 +22,21 @@ class Argument:
 class Command(NamedTuple):
     name: str
     summary: str | None
-    arguments: Sequence[Argument]
+    arguments: Sequence[Option]
     run: Callable[[Namespace], None]
 
 
-def command(*arguments: Argument) -> Callable[[Callable[[Namespace], None]], Command]:
+def command(*arguments: Option) -> Callable[[Callable[[Namespace], None]], Command]:
     """Make a function a subcommand of its own name, with its docstring as the help."""
     return lambda run: Command(run.__name__, run.__doc__, arguments, run)
 
 
-switch = partial(Argument, metavar=None, action="store_true")
+switch = partial(Option, metavar=None, action="store_true")
 
 JSON = switch("--json", help="print JSON instead of a table")
 COMMON = (
-    Argument("--scheduler", "ADDRESS", "run on this Dask cluster"),
-    Argument("--memory", "AMOUNT", "array memory for one task, such as 600MB"),
+    Option("--scheduler", "ADDRESS", "run on this Dask cluster"),
+    Option("--memory", "AMOUNT", "array memory for one task, such as 600MB"),
     switch("--explain", help="print the plan and compute nothing"),
     JSON,
 )

@@ -16,7 +16,7 @@ import numpy as np
 from distributed import Client, LocalCluster
 
 import daskblas
-from daskblas.cli.command import COMMON, Argument, command, show
+from daskblas.cli.command import COMMON, Option, command, show
 from daskblas.cluster.machine import scratch_root
 from daskblas.core.summary import format_bytes, side_by_side
 from daskblas.errors import DaskblasError, UsageError
@@ -24,7 +24,7 @@ from daskblas.errors import DaskblasError, UsageError
 _CHUNKS_PER_SIDE = 8
 
 
-@command(*COMMON, Argument("--size", "N", "the side of the matrices (4096)", type=int, default=4096))
+@command(*COMMON, Option("--size", "N", "the side of the matrices (4096)", type=int, default=4096))
 def demo(args: argparse.Namespace) -> None:
     """Make two matrices on disk, multiply them out of core on an embedded cluster, and check the result."""
     n = args.size

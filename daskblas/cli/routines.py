@@ -12,7 +12,7 @@ from distributed import Client
 
 import daskblas
 from daskblas import linalg
-from daskblas.cli.command import COMMON, Argument, Command, show, switch
+from daskblas.cli.command import COMMON, Command, Option, show, switch
 from daskblas.errors import OverlapError, UsageError
 
 Outputs = Sequence[da.Array | None]
@@ -20,15 +20,15 @@ Build = Callable[[Namespace], Outputs]
 ROUTINES: list[Command] = []
 
 
-class InputArgument(Argument):
+class InputArgument(Option):
     """The location of a zarr array. The routine gets it opened."""
 
 
-class OutputArgument(Argument):
+class OutputArgument(Option):
     """The location at which one of the routine's results is written."""
 
 
-def routine(*arguments: Argument) -> Callable[[Build], None]:
+def routine(*arguments: Option) -> Callable[[Build], None]:
     """Add a subcommand with the function's name, and with its docstring as the help.
 
     The function returns a lazy array for each `OutputArgument`, in their order. One that was not given on the
@@ -40,7 +40,7 @@ def routine(*arguments: Argument) -> Callable[[Build], None]:
     )
 
 
-def _run(build: Build, arguments: Sequence[Argument], args: Namespace) -> None:
+def _run(build: Build, arguments: Sequence[Option], args: Namespace) -> None:
     values = vars(args)
     for x in arguments:
         if isinstance(x, InputArgument) and values[x.name] is not None:
@@ -70,7 +70,7 @@ _X = OutputArgument("x", "X", "where to write the solution")
     OutputArgument("out", "OUT"),
     switch("--transpose-a", help="use the transpose of A"),
     switch("--transpose-b", help="use the transpose of B"),
-    Argument("--dtype", "DTYPE", "the dtype of the sums and the result, such as int64"),
+    Option("--dtype", "DTYPE", "the dtype of the sums and the result, such as int64"),
 )
 def matmul(args: Namespace) -> Outputs:
     """Multiply two zarr arrays into a third. Run it again to resume."""
@@ -95,8 +95,8 @@ def qr(args: Namespace) -> Outputs:
     OutputArgument("--s", "OUT", "where to write the singular values"),
     OutputArgument("--vh", "OUT", "where to write the conjugate transpose of V"),
     switch("--center", help="subtract the mean of each column first"),
-    Argument("-k", "K", "only the K leading triplets, by the randomized method", type=int),
-    Argument("--seed", "SEED", "of the randomized method (0)", type=int, default=0),
+    Option("-k", "K", "only the K leading triplets, by the randomized method", type=int),
+    Option("--seed", "SEED", "of the randomized method (0)", type=int, default=0),
 )
 def svd(args: Namespace) -> Outputs:
     """Find the thin or the leading part of the SVD of a zarr array. Run it again to resume."""
@@ -113,7 +113,7 @@ def svd(args: Namespace) -> Outputs:
     OutputArgument("--residuals", "OUT", "where to write the squared residuals"),
     OutputArgument("--rank", "OUT", "where to write the rank"),
     OutputArgument("--s", "OUT", "where to write the singular values"),
-    Argument("--rcond", "RCOND", "singular values below this share of the largest count as 0", type=float),
+    Option("--rcond", "RCOND", "singular values below this share of the largest count as 0", type=float),
 )
 def lstsq(args: Namespace) -> Outputs:
     """Find the shortest X that minimises the norm of A X - B, for zarr arrays."""
@@ -137,7 +137,7 @@ _KINDS = "general, or by its upper triangle: positive definite, symmetric or Her
     _A,
     _B,
     _X,
-    Argument("--assume-a", None, _KINDS, choices=["gen", "pos", "sym", "her"], default="gen"),
+    Option("--assume-a", None, _KINDS, choices=["gen", "pos", "sym", "her"], default="gen"),
     switch("--lower", help="read the lower triangle instead"),
 )
 def solve(args: Namespace) -> Outputs:
@@ -153,14 +153,14 @@ def distances(text: str) -> list[float]:
 @routine(
     InputArgument("u", "U", "a path or URL"),
     OutputArgument("out", "OUT", "where to write the result"),
-    Argument("--steps", "N", "how many steps to take", type=int, required=True),
-    Argument("--source", "F", "a number or a zarr array f, to relax -laplace(u) = f"),
+    Option("--steps", "N", "how many steps to take", type=int, required=True),
+    Option("--source", "F", "a number or a zarr array f, to relax -laplace(u) = f"),
     InputArgument("--fixed", "MASK", "a zarr array of booleans: cells that keep their value"),
-    Argument("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=distances, default=[1.0]),
-    Argument(
+    Option("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=distances, default=[1.0]),
+    Option(
         "--boundary", "KIND", "fixed, periodic or reflect, or one an axis: fixed,reflect", default="fixed"
     ),
-    Argument("--omega", "W", "the damping; 1 for none", type=float, default=1.0),
+    Option("--omega", "W", "the damping; 1 for none", type=float, default=1.0),
 )
 def jacobi(args: Namespace) -> Outputs:
     """Take Jacobi steps on a zarr array. Run it again to resume."""

@@ -10,8 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from dask.utils import key_split
-
+from daskblas._compat.dask import short_name
 from daskblas.core.meter import Meter, metering
 from daskblas.core.summary import Cost, work_of
 from daskblas.core.trace import Event, packed
@@ -46,7 +45,7 @@ def reporting(key: Any, worker: Any) -> Iterator[None]:
         key=str(key),
         # Dask renames the tasks of an array that is passed to a delayed function.
         scheduled_as=str(key if worker is None else worker.active_threads.get(threading.get_ident(), key)),
-        name=key_split(key),
+        name=short_name(key),
         attempt=uuid.uuid4().hex,
         worker="this process" if worker is None else worker.address,
         thread=threading.get_ident(),

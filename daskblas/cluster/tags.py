@@ -17,8 +17,8 @@ from distributed import get_worker
 from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import GPU_RESOURCE, check_fits
+from daskblas.core.cost import KernelCall
 from daskblas.core.machine import Device
-from daskblas.core.predict import KernelCall
 from daskblas.core.summary import Cost
 from daskblas.kernels.buffers import drop_spare_buffers
 from daskblas.kernels.cpu.threads import blas_threads_at_most

@@ -28,7 +28,7 @@ _MOST_IN_FLIGHT = 2**29  # bytes; enough to fill any link, and the rest is bette
 class Machine:
     """`slots` tasks run at once, each with `memory` bytes of arrays.
 
-    A slot is one thread of one worker. The speeds are those of one slot, and `predict.seconds` prices work
+    A slot is one thread of one worker. The speeds are those of one slot, and `cost.seconds` prices work
     with them. They only rank plans against each other, so typical values serve if none were measured.
     """
 

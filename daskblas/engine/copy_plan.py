@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from daskblas.core import grid as g
+from daskblas.core.cost import seconds
 from daskblas.core.layout import Layout, Target, cheapest
 from daskblas.core.limits import with_graph
 from daskblas.core.machine import Machine
-from daskblas.core.predict import seconds
 
 _LARGEST_USEFUL_TILE = 64 * 2**20  # beyond this a tile saves no overhead worth its memory
 _ROUND_TRIPS_SECONDS = 0.03  # a task's link idles while it waits for its first byte and for its last answer

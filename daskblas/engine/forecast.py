@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from dask.task_spec import DataNode, Task
 
 from daskblas.cluster.tags import Tag
+from daskblas.core.cost import seconds, task_seconds
 from daskblas.core.machine import Machine
-from daskblas.core.predict import seconds, task_seconds
 from daskblas.storage.encoding import Encoding
 
 

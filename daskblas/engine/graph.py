@@ -32,8 +32,8 @@ from daskblas.core.meter import holding, phase
 from daskblas.core.summary import Cost, OperandPlan, work_of
 from daskblas.engine.tiers.accounts import account_of, advice_on
 from daskblas.engine.tiers.choice import Choice, Chooser, Reads
-from daskblas.engine.tiers.forms import SHARE_OF_A_TASK
 from daskblas.engine.tiers.reductions import add_passes
+from daskblas.engine.tiers.rewriting import SHARE_OF_A_TASK
 from daskblas.engine.tiers.uploads import Upload
 from daskblas.errors import StoreError
 from daskblas.operands.expression import Operand

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +19,7 @@ from daskblas.cluster.machine import (
     current_machine,
     refuse_asynchronous,
 )
-from daskblas.cluster.run import Totals
+from daskblas.cluster.run import Totals, run
 from daskblas.core.grid import Shape, halve
 from daskblas.core.machine import Machine
 from daskblas.core.meter import Meter, metering
@@ -58,7 +58,7 @@ def plan_of(arrays: Sequence[Any], options: Mapping[str, Any], share: Any) -> Pl
 class WriteRun:
     """One call of `to_zarr`. Each request is an array, a location and a component.
 
-    `options` go to `zarr.create_array`, `share` to `WriteGraph`, and `compute` runs that graph.
+    `options` go to `zarr.create_array`, and `share` to `WriteGraph`.
     """
 
     requests: Sequence[tuple[Any, Any, str | None]]
@@ -67,7 +67,6 @@ class WriteRun:
     resume: bool
     options: Mapping[str, Any]
     share: Any
-    compute: Callable[..., tuple[list[Any], Totals]]
 
     def to_the_end(self) -> Report:
         """Make attempts until one succeeds, or fails in a way that another would not mend."""
@@ -159,7 +158,7 @@ class WriteRun:
             changes, counts = list[Any](), Totals()
             with _unless_changed(inputs, list(unfinished)):
                 if work.keys:
-                    changes, counts = self.compute(work.graph, work.keys, work.tags, watching)
+                    changes, counts = run(work.graph, work.keys, work.tags, watching)
             for output in unfinished:
                 output.folder.merge(changes)
                 output.finish()

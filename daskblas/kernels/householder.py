@@ -23,14 +23,14 @@ def _panel_width(n: int) -> int:
     return 1 if n <= 8 else 8 if n < 48 else 16 if n < 96 else 32 if n < 256 else 64
 
 
-class Node:
+class QrNode:
     """A node of the tree, with the R of all rows below it. Its parent overwrites that."""
 
     def __init__(self, r: Matrix) -> None:
         self.r = r
 
 
-class BlockQr(Node):
+class BlockQr(QrNode):
     """The QR of one block of rows."""
 
     def times(self, c: Matrix, out: Matrix) -> None:
@@ -88,10 +88,10 @@ class HouseholderQr(BlockQr):
         out[:k] += c
 
 
-class StackedQr(Node):
+class StackedQr(QrNode):
     """The QR of two factors, one on top of the other. It takes them from its children and reuses them."""
 
-    def __init__(self, top: Node, bottom: Node) -> None:
+    def __init__(self, top: QrNode, bottom: QrNode) -> None:
         self.children, self._cut, n = (top, bottom), len(top.r), top.r.shape[1]
         self._stacked: HouseholderQr | None = None
         if top.r.shape == bottom.r.shape == (n, n) and n:
@@ -118,26 +118,26 @@ class StackedQr(Node):
         return top, bottom
 
 
-def fold(nodes: Iterable[tuple[int, Node]], keep: bool) -> Node:
+def fold(nodes: Iterable[tuple[int, QrNode]], keep: bool) -> QrNode:
     """Join nodes, given with ascending addresses, as `tsqr.tree` lays down. `keep` keeps what Q needs."""
-    stack: list[tuple[int, Node]] = []
+    stack: list[tuple[int, QrNode]] = []
 
     def join() -> None:
         (_, bottom), (address, top) = stack.pop(), stack.pop()
         pair = StackedQr(top, bottom)
-        stack.append((address, pair if keep else Node(pair.r)))
+        stack.append((address, pair if keep else QrNode(pair.r)))
 
     for address, node in nodes:
         while len(stack) > 1 and stack[-2][0] ^ stack[-1][0] < stack[-1][0] ^ address:
             join()
-        stack.append((address, node if keep else Node(node.r)))
+        stack.append((address, node if keep else QrNode(node.r)))
         del node
     while len(stack) > 1:
         join()
     return stack[0][1]
 
 
-def descend(node: Node, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
+def descend(node: QrNode, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
     """The nodes that were folded into `node`, in order, each with its own coefficients."""
     if isinstance(node, StackedQr):
         for child, own in zip(node.children, node.split(c), strict=True):

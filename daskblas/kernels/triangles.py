@@ -67,15 +67,6 @@ def trsm(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False) -
         backend.trsm(x, t, left, lower, unit)
 
 
-def subtract(c: Matrix, a: Matrix, b: Matrix) -> None:
-    """c −= a·b, where the rows of `c` are contiguous."""
-    backend = current_backend()
-    with backend.resident(c) as total:
-        sides = backend.put(a), backend.put(b).T
-        with backend.working(flops(c.dtype, c.size * len(b))):
-            backend.gemm(total, *sides, alpha=-1)
-
-
 def getrf(a: Matrix, padding: float | None = None) -> tuple[Matrix, NDArray[np.intp]]:
     """L and U of a[order], packed into a new matrix, and that order: partial pivoting.
 

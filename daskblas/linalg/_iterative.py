@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from scipy.sparse.linalg import LinearOperator
 
+from daskblas.algorithms.matvec.diagonal import DiagonalSolver
 from daskblas.algorithms.matvec.graph import Multiplier
 from daskblas.algorithms.matvec.jacobi import Vector, iterate, norm
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError, DtypeError, LinAlgError, ShapeError, UsageError
-from daskblas.kernels.diagonal import DiagonalSolver
 from daskblas.linalg._operator import MatrixOperator
 from daskblas.linalg._tall import ArrayLike, matrix, working_dtype
 from daskblas.operands.arguments import Argument, argument

@@ -10,17 +10,17 @@ import numpy as np
 
 from daskblas.algorithms.lstsq.graph import TiledLstsq
 from daskblas.algorithms.lstsq.tasks import Cutoff
+from daskblas.algorithms.tsqr.least_squares import LeastSquares, ShortestSolution, cutoff
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import ShapeError
-from daskblas.kernels.least_squares import LeastSquares, ShortestSolution, cutoff
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._tall import (
     ArrayLike,
-    Tall,
+    TsqrResults,
     is_wide,
     matrix,
     real_dtype,
@@ -93,7 +93,7 @@ def _by_tsqr(
     n, k, real, vector = x.array.shape[1], y.array.shape[1], real_dtype(working_dtype(x, y)), len(shape) == 1
     if is_wide(x):
         finish = ShortestSolution(rcond)
-        tall = Tall(
+        tall = TsqrResults(
             "lstsq",
             [x.conjugate()],
             finish,
@@ -109,7 +109,7 @@ def _by_tsqr(
             raise ShapeError(
                 "a or b has an unknown number of columns: call compute_chunk_sizes() on it first"
             )
-        tall = Tall("lstsq", [x, y], LeastSquares(n, rcond), machine, in_double=True)
+        tall = TsqrResults("lstsq", [x, y], LeastSquares(n, rcond), machine, in_double=True)
         solution = tall.small("x", 0, shape)
     return (
         solution,

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import dask.array as da
 
 from daskblas.algorithms.qr.graph import TiledQr
+from daskblas.algorithms.tsqr.from_r import QrFromR
 from daskblas.algorithms.tsqr.projection import Projection
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
@@ -14,11 +15,10 @@ from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
-from daskblas.kernels.finishes import Qr
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
 from daskblas.linalg._svd import svd
-from daskblas.linalg._tall import ArrayLike, Tall, matrix, working_dtype, zeros
+from daskblas.linalg._tall import ArrayLike, TsqrResults, matrix, working_dtype, zeros
 from daskblas.operands.arguments import Argument
 
 
@@ -53,7 +53,7 @@ def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
 
 def _tall(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | None, da.Array]:
     n = x.array.shape[1]
-    tall = Tall("qr", [x], Qr(), machine, long_columns=n if wants_q else None)
+    tall = TsqrResults("qr", [x], QrFromR(), machine, long_columns=n if wants_q else None)
     return tall.long("q") if wants_q else None, tall.small("r", 1, (n, n))
 
 
@@ -66,7 +66,9 @@ def _tiled(x: Argument, wants_q: bool, machine: Machine) -> tuple[da.Array | Non
 def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:
     """Q is that of the first m columns, and R = Qᴴ·A."""
     m, square = len(x.array), x.array[:, : len(x.array)]
-    q = Tall("qr", [Argument(x.name, square, (x.chunks[0], (m,)))], Qr(), machine, long_columns=m).long("q")
+    q = TsqrResults(
+        "qr", [Argument(x.name, square, (x.chunks[0], (m,)))], QrFromR(), machine, long_columns=m
+    ).long("q")
     recipe = Projection(Argument("q", q, q.chunks).operand(), x.operand())
     return q, lazy_result(recipe, "qr-r", ((m,), x.chunks[1]), machine)
 

@@ -8,17 +8,18 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+from dask.tokenize import tokenize
 
 from daskblas.algorithms.randomized.gaussian import Gaussian
+from daskblas.algorithms.tsqr.from_r import QrFromR
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine, trial_memory
 from daskblas.core.grid import regular_grid, spans
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.errors import ShapeError, UsageError
-from daskblas.kernels.finishes import Qr
 from daskblas.linalg._svd import Triplets, leading_triplets
-from daskblas.linalg._tall import ArrayLike, Tall, matrix, real_dtype, working_dtype
+from daskblas.linalg._tall import ArrayLike, TsqrResults, matrix, real_dtype, working_dtype
 from daskblas.operands.arguments import Argument
 from daskblas.products import matmul
 
@@ -119,7 +120,7 @@ def _range(x: Argument, width: int, iterations: int, entropy: int, machine: Mach
     basis = lazy_result(sample, "gaussian", (tuple(map(len, spans(edges))), (width,)), machine)
     for step in range(1 + 2 * iterations):
         image = matmul(x.conjugate().array.T if step % 2 else x.array, basis, dtype=dtype)
-        basis = Tall("range", [_sampled(image, x)], Qr(), machine, long_columns=width).long("q")
+        basis = TsqrResults("range", [_sampled(image, x)], QrFromR(), machine, long_columns=width).long("q")
     return basis
 
 
@@ -135,7 +136,7 @@ def _count(value: Any, name: str, least: int) -> int:
 
 def _entropy(seed: Any) -> int:
     if isinstance(seed, da.random.RandomState | da.random.Generator):
-        return int(dask.base.tokenize(seed.standard_normal(1).name), 16)
+        return int(tokenize(seed.standard_normal(1).name), 16)
     try:
         source = seed if isinstance(seed, np.random.RandomState) else np.random.default_rng(seed)
     except (TypeError, ValueError):

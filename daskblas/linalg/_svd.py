@@ -10,17 +10,17 @@ import numpy as np
 from daskblas.algorithms.lstsq.graph import TiledPinv
 from daskblas.algorithms.lstsq.tasks import Cutoff
 from daskblas.algorithms.spectral.graph import TiledSvd
+from daskblas.algorithms.tsqr.from_r import PseudoInverse, SingularValues, SvdFromR, noise
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
-from daskblas.kernels.finishes import PseudoInverse, Svd, Values, noise
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, square
 from daskblas.linalg._tall import (
     ArrayLike,
-    Tall,
+    TsqrResults,
     is_wide,
     matrix,
     real_dtype,
@@ -63,7 +63,7 @@ def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machin
     k = keep or short_side(x)
 
     def whole() -> Triplets:
-        tall = Tall("svd", [x], Svd(wide, signs, keep), machine, transposed=wide, long_columns=k)
+        tall = TsqrResults("svd", [x], SvdFromR(wide, signs, keep), machine, transposed=wide, long_columns=k)
         s = tall.small("s", 1, (k,), real_dtype(dtype))
         if wide:
             return tall.small("u", 2, (m, k)), s, tall.long("vh", transposed=True)
@@ -80,7 +80,7 @@ def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> TiledRe
     return TiledResults("svd", TiledSvd(signs, keep), [given(x)], working_dtype(x), machine)
 
 
-def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine) -> TiledResults:
+def _tiled_inverse(x: Argument, values: SingularValues, inverts: bool, machine: Machine) -> TiledResults:
     dtype = working_dtype(x)
     rtol = noise(dtype, max(x.array.shape), short_side(x)) if values.rtol is None else values.rtol
     method = TiledPinv(Cutoff(values.atol, rtol), inverts)
@@ -88,7 +88,7 @@ def _tiled_inverse(x: Argument, values: Values, inverts: bool, machine: Machine)
     return TiledResults("pinv" if inverts else "matrix", method, [given(x)], dtype, machine, in_double)
 
 
-def _needs_double(values: Values, dtype: np.dtype[Any]) -> bool:
+def _needs_double(values: SingularValues, dtype: np.dtype[Any]) -> bool:
     """Whether the cut-off keeps singular values of which `dtype` would get few digits right."""
     return values.rtol is not None and values.rtol < np.finfo(dtype).eps ** 0.5
 
@@ -107,7 +107,9 @@ def svdvals(a: ArrayLike) -> da.Array:
         return zeros((0,), dtype)
     k = short_side(x)
     return first_that_fits(
-        lambda: Tall("svd", [x], Values(), machine, transposed=is_wide(x)).small("s", 0, (k,), dtype),
+        lambda: TsqrResults("svd", [x], SingularValues(), machine, transposed=is_wide(x)).small(
+            "s", 0, (k,), dtype
+        ),
         lambda: _by_jacobi(x, True, k, machine).vector("s", (k,)),
         x.is_sized,
     )
@@ -139,9 +141,11 @@ def matrix_rank(
     x = matrix(A[None] if np.ndim(A) == 1 and hasattr(A, "shape") else A, "A", machine)
     if 0 in x.array.shape:
         return zeros((), np.intp)
-    finish = Values(0.0, rtol) if tol is None else Values(tol, 0.0)
+    finish = SingularValues(0.0, rtol) if tol is None else SingularValues(tol, 0.0)
     return first_that_fits(
-        lambda: Tall("matrix", [x], finish, machine, transposed=is_wide(x)).small("rank", 1, (), np.intp),
+        lambda: TsqrResults("matrix", [x], finish, machine, transposed=is_wide(x)).small(
+            "rank", 1, (), np.intp
+        ),
         lambda: _tiled_inverse(x, finish, False, machine).vector("rank", (), np.intp),
         x.is_sized,
     )
@@ -171,7 +175,7 @@ def pinv(
 def _pseudo_inverse(x: Argument, finish: PseudoInverse, return_rank: bool, machine: Machine) -> Any:
     def whole() -> Any:
         # Q·C is pinv(M)ᴴ. That is pinv(A) for M = Aᴴ, and its transpose for M = conj(A).
-        tall = Tall(
+        tall = TsqrResults(
             "pinv",
             [x.conjugate()],
             finish,

@@ -10,6 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.tsqr.from_r import FromR
 from daskblas.algorithms.tsqr.graph import WantedOutput
 from daskblas.algorithms.tsqr.problem import TallQr
 from daskblas.algorithms.tsqr.sized import TsqrResult
@@ -19,7 +20,6 @@ from daskblas.core.grid import grid_of
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.kernels.finishes import FromR
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Operand
 
@@ -68,7 +68,7 @@ def short_side(x: Argument) -> Any:
     return min(x.array.shape) if x.is_sized else x.array.shape[not is_wide(x)]
 
 
-class Tall:
+class TsqrResults:
     """The lazy results of one TSQR: of `arguments` side by side, or of their transposes if `transposed`.
 
     `from_r` makes the results from R and the `small` arguments. `long_columns` is the width of Q·C, if

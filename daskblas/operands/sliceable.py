@@ -7,7 +7,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.base import tokenize
+from dask.tokenize import tokenize
 from numpy.typing import NDArray
 
 from daskblas.core.grid import ceil_div

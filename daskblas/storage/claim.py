@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 
 from daskblas.errors import OutputExistsError, StoreError
 from daskblas.storage.folder import Folder
-from daskblas.storage.presence import Presence, Sign
+from daskblas.storage.heartbeat import Heartbeat, HeartbeatThread
 
 PREFIX = ".daskblas-claim-"
 FORMAT = 1
@@ -31,9 +31,9 @@ def claimed(folder: Folder, run: str, check: Callable[[list[str]], None]) -> Ite
 
     `check` gets the other names in the folder whenever they have been listed, and may raise.
     """
-    first_seen: dict[str, tuple[Sign, float]] = {}
+    first_seen: dict[str, tuple[Heartbeat, float]] = {}
 
-    def store(own: Sign) -> None:
+    def store(own: Heartbeat) -> None:
         folder.put(_key(own.name), json.dumps({"format": FORMAT, "run": run, **own._asdict()}).encode())
 
     def wait_for_turn(own: str) -> list[str] | None:
@@ -49,7 +49,7 @@ def claimed(folder: Folder, run: str, check: Callable[[list[str]], None]) -> Ite
             time.sleep(_SECONDS_BETWEEN_LOOKS)
 
     while True:
-        heartbeats, dead = Presence(store, SECONDS_BETWEEN_HEARTBEATS), None
+        heartbeats, dead = HeartbeatThread(store, SECONDS_BETWEEN_HEARTBEATS), None
         try:
             heartbeats.start()
             if (dead := wait_for_turn(heartbeats.name)) is not None:
@@ -66,14 +66,16 @@ def _key(name: str) -> str:
     return f"{PREFIX}{name}.json"
 
 
-def _rival(folder: Folder, key: str, run: str, first_seen: dict[str, tuple[Sign, float]]) -> Sign | None:
+def _rival(
+    folder: Folder, key: str, run: str, first_seen: dict[str, tuple[Heartbeat, float]]
+) -> Heartbeat | None:
     """The heartbeat in a claim, if it is that of another run which may be alive.
 
     Raises once that run surely is alive, and has had time to give way.
     """
     try:
         fields = json.loads(bytes(folder.get(key) or b"") if key.endswith(".json") else b"")
-        other, heartbeat = fields["run"], Sign.parse(fields)
+        other, heartbeat = fields["run"], Heartbeat.parse(fields)
     except (ValueError, KeyError, TypeError):  # withdrawn meanwhile, or cut short by a crash
         return None
     if other == run or (alive := heartbeat.is_alive(_SECONDS_OF_CLOCK_ERROR)) is False:

@@ -23,8 +23,8 @@ from daskblas.core.meter import holding
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
 from daskblas.storage.folder import PROBE, Bytes, Folder
 from daskblas.storage.halting import halt_if_unwanted
+from daskblas.storage.heartbeat import Heartbeat, HeartbeatThread
 from daskblas.storage.locate import locate
-from daskblas.storage.presence import Presence, Sign
 
 PREFIX = "daskblas-"
 MARKER = "daskblas-scratch.json"
@@ -39,13 +39,13 @@ class LostScratchError(CorruptChunkError, NotFoundError):
     """Something in scratch is damaged or gone. Another attempt at the run computes it again."""
 
 
-def users_of(folder: Folder) -> list[Sign] | None:
+def users_of(folder: Folder) -> list[Heartbeat] | None:
     """The runs that may still use a scratch folder. None if it has no marker that this release knows."""
     try:
         marker = json.loads(bytes(folder.get(MARKER) or b""))
         if marker["format"] != FORMAT:
             return None
-        users = list(map(Sign.parse, marker.get("users", ())))
+        users = list(map(Heartbeat.parse, marker.get("users", ())))
     except (ValueError, KeyError, TypeError):
         return None
     return [user for user in users if user.is_alive(SECONDS_OF_SILENCE) is not False]
@@ -65,7 +65,7 @@ def remove_folder(folder: Folder) -> None:
 class Scratch:
     """A folder of blocks that a retry or a second run never changes. It exists within a `with` block."""
 
-    _heartbeats: Presence | None = None
+    _heartbeats: HeartbeatThread | None = None
     _created = False
 
     def __init__(self, root: str, name: str | None = None) -> None:
@@ -91,10 +91,10 @@ class Scratch:
     def create(self) -> None:
         if self._heartbeats is None:
             self._created = False
-            self._heartbeats = Presence(self._mark, SECONDS_BETWEEN_HEARTBEATS).start()
+            self._heartbeats = HeartbeatThread(self._mark, SECONDS_BETWEEN_HEARTBEATS).start()
             self._created = True
 
-    def _mark(self, *own: Sign) -> None:
+    def _mark(self, *own: Heartbeat) -> None:
         """Write the marker with the other live users, and this run's heartbeat if one is given."""
         # A folder that has been deleted must not come back and look whole.
         if (users := users_of(self.folder)) is not None or not self._created:

@@ -234,7 +234,7 @@ def test_the_factors_of_one_call_fit_when_written_on_different_clusters(stored, 
 
 
 def test_no_factor_is_begun_before_its_fellow_has_a_witness(stored, tmp_path):
-    with budget("1MB"), mock.patch("daskblas.io.run", side_effect=KeyboardInterrupt) as run:
+    with budget("1MB"), mock.patch("daskblas.engine.write_run.run", side_effect=KeyboardInterrupt) as run:
         factors = dict(zip((tmp_path / "lu", tmp_path / "piv"), linalg.lu_factor(stored[0]), strict=True))
         with pytest.raises(KeyboardInterrupt):
             daskblas.to_zarr_many(factors)

@@ -37,15 +37,15 @@ def clean(capsys):
     return clean
 
 
-def left(root, name, **sign):
+def left(root, name, **beat):
     """A scratch folder whose user has this sign, or none."""
     scratch = Scratch(str(root), name)
     scratch.create()
     scratch.put(BLOCK, "block")
     marker = json.loads(bytes(scratch.folder.get(MARKER)))
     scratch.release()
-    if sign:
-        scratch.folder.put(MARKER, json.dumps(marker | {"users": [marker["users"][0] | sign]}).encode())
+    if beat:
+        scratch.folder.put(MARKER, json.dumps(marker | {"users": [marker["users"][0] | beat]}).encode())
 
 
 @pytest.mark.parametrize("on_s3", [False, True])
@@ -119,7 +119,7 @@ def test_heartbeats_are_renewed_but_bring_no_folder_back(tmp_path, monkeypatch):
         until(lambda: marker.read_text() != first)
         with scratch._heartbeats._lock:
             scratch.folder.remove()
-        scratch._mark(scratch._heartbeats.sign())
+        scratch._mark(scratch._heartbeats.beat())
         scratch.put(BLOCK, "late")
         assert not os.listdir(tmp_path)
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import daskblas
 from daskblas.cli import main
 from daskblas.cluster.machine import current_machine
+from daskblas.core.cost import KernelCall, seconds, task_seconds
 from daskblas.core.machine import Machine
-from daskblas.core.predict import KernelCall, seconds, task_seconds
 from daskblas.core.rates import KERNELS, PRICES, Price, Rates
 from daskblas.core.summary import Cost, side_by_side
 from daskblas.engine.forecast import TimedTask, makespan

@@ -17,7 +17,7 @@ from distributed import get_worker
 import daskblas
 from daskblas import linalg
 from daskblas.core.machine import LONGEST_TASK_SECONDS, Machine
-from daskblas.engine.tiers.forms import expanded
+from daskblas.engine.tiers.rewriting import expanded
 from daskblas.operands.arguments import argument
 from daskblas.operands.reading import read
 from daskblas.operands.tracing.surface import trace

@@ -15,8 +15,8 @@ from daskblas.algorithms.gemm.plan import GemmPlan, GemmProblem, order_of_steps
 from daskblas.algorithms.gemm.tasks import GemmJob, TileSpec, add_up, finish, multiply, multiply_in_parts
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
+from daskblas.core.cost import KernelCall, is_single
 from daskblas.core.limits import check_tasks
-from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, token_of
 from daskblas.engine.sinks import Mirror, Sink, Tile

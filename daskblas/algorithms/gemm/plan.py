@@ -17,10 +17,10 @@ from typing import Any
 import numpy as np
 
 from daskblas.core import grid as g
+from daskblas.core.cost import seconds
 from daskblas.core.grid import Edges, Grid
 from daskblas.core.layout import Layout, Target, bytes_once, cheapest
 from daskblas.core.machine import LONGEST_TASK_SECONDS, Machine
-from daskblas.core.predict import seconds
 from daskblas.kernels.buffers import KERNEL_ROWS, padding
 from daskblas.kernels.gemm import ItemBytes
 

@@ -20,7 +20,7 @@ from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.results import result_layers
 from daskblas.operands.sources.joined import Joined
-from daskblas.operands.tracing.deep import cast
+from daskblas.operands.tracing.functions import cast
 from daskblas.operands.tracing.surface import trace
 
 _SHARE_OF_A_TASK = 5  # a Gram matrix of more than this part of a budget takes several passes anyway

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
+from daskblas.algorithms.tsqr.least_squares import INVOLVED, rank_warning
 from daskblas.cluster.notices import warn_user
 from daskblas.core import grid as g
 from daskblas.engine.tiles.blocked_plan import PROBES
@@ -17,7 +18,6 @@ from daskblas.engine.tiles.store import SCALE, StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels import triangles
 from daskblas.kernels.householder import Matrix
-from daskblas.kernels.least_squares import INVOLVED, rank_warning
 from daskblas.kernels.reflectors import add_product
 
 RANK, FULL, MISSED = "rank", "full", "missed"

@@ -15,6 +15,7 @@ from dask.task_spec import Alias, Task
 from numpy.typing import NDArray
 
 from daskblas.algorithms.matvec.plan import MatvecPlan, plan_matvec
+from daskblas.algorithms.matvec.products import diagonal_rows
 from daskblas.algorithms.matvec.tasks import TileJob, diagonal, load, multiply
 from daskblas.cluster.machine import active_client, check_some_worker_fits, current_machine, scratch_root
 from daskblas.cluster.session import Session
@@ -25,7 +26,6 @@ from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, machine_for
 from daskblas.engine.tiers.choice import Reads
 from daskblas.errors import StoreError
-from daskblas.kernels.matvec import diagonal_rows
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read_whole

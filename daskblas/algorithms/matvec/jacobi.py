@@ -11,9 +11,9 @@ import scipy.linalg
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from daskblas.algorithms.matvec.diagonal import DiagonalSolver
 from daskblas.algorithms.matvec.graph import Multiplier
 from daskblas.errors import LinAlgError
-from daskblas.kernels.diagonal import DiagonalSolver
 from daskblas.operands.opened import warn
 
 _DIVERGED = -1

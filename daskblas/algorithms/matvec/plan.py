@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from daskblas.core import grid as g
+from daskblas.core.cost import seconds
 from daskblas.core.layout import SLAB, Layout, Target, cheapest
 from daskblas.core.machine import Machine
-from daskblas.core.predict import seconds
 
 _KEPT_SHARE = 0.75  # of the budget; the rest is for vectors, and for the user's other work
 _MEMORY_BYTES_PER_SECOND = 5e9

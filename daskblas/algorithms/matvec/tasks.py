@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 
 from daskblas.algorithms.gemm.panels import read_panels
 from daskblas.algorithms.matvec.plan import TileReading
+from daskblas.algorithms.matvec.products import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
 from daskblas.core import grid as g
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.kernels.cuda.backend import on_host
 from daskblas.kernels.dispatch import current_backend
-from daskblas.kernels.matvec import add_product, copy_diagonal_blocks, diagonal_rows, kept_on
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import empty_for, memory_order, read
 from daskblas.operands.source import Inputs

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from daskblas.algorithms.tsqr.from_r import peaks
 from daskblas.core import grid as g
 from daskblas.core.layout import Layout, Target, too_small
 from daskblas.core.meter import current_meter, holding, phase
@@ -16,7 +17,6 @@ from daskblas.engine.tiles.plan import StepTimes, TilePlan, reading_bytes
 from daskblas.engine.tiles.square_stage import SquareStage
 from daskblas.engine.tiles.store import StepContext
 from daskblas.errors import LinAlgError
-from daskblas.kernels.finishes import peaks
 from daskblas.kernels.householder import phases
 from daskblas.kernels.triangles import flops
 from daskblas.operands.source import Namer

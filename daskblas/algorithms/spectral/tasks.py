@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from daskblas.algorithms.spectral import lanczos
+from daskblas.algorithms.tsqr.from_r import joined_peaks, peaks
 from daskblas.engine.tiles.matrix import TileRef
 from daskblas.engine.tiles.results import SIGNS
 from daskblas.engine.tiles.store import StepContext
-from daskblas.kernels.finishes import joined_peaks, peaks
 from daskblas.kernels.householder import phases
 from daskblas.kernels.rotations import double
 

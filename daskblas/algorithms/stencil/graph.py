@@ -23,9 +23,9 @@ from daskblas.algorithms.stencil.plan import pass_cost, pieces_of, reading_cost,
 from daskblas.algorithms.stencil.steps import StencilSteps
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
+from daskblas.core.cost import KernelCall, is_single
 from daskblas.core.grid import Box
 from daskblas.core.layout import Target, bytes_once
-from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.sinks import ChunkSink, Sink, Tile

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from daskblas.core import grid as g
+from daskblas.core.cost import seconds
 from daskblas.core.grid import Box, Edges, Grid
 from daskblas.core.layout import Footprint, Layout, Target, cheapest
 from daskblas.core.machine import Machine
-from daskblas.core.predict import seconds
 from daskblas.core.summary import Cost
 from daskblas.kernels.stencil import updates
 from daskblas.kernels.window import Domain, padded_size, ring_length

@@ -18,11 +18,11 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
+from daskblas.algorithms.tsqr.from_r import FromR, with_signs
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, token_of
-from daskblas.kernels.finishes import FromR, with_signs
 
 
 class WantedOutput(NamedTuple):

@@ -10,10 +10,10 @@ import numpy as np
 
 from daskblas.algorithms.tsqr.tree import ReductionTree
 from daskblas.core import grid as g
+from daskblas.core.cost import seconds
 from daskblas.core.grid import Edges
 from daskblas.core.layout import Layout, Target, too_small
 from daskblas.core.machine import ABOUT_AS_QUICK, LONGEST_TASK_SECONDS, Machine
-from daskblas.core.predict import seconds
 from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError
 

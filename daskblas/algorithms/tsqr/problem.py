@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from daskblas.algorithms.tsqr.from_r import FromR, QrFromR
 from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
 from daskblas.algorithms.tsqr.tasks import NamedOperand
 from daskblas.algorithms.tsqr.tree import ReductionTree, trees
@@ -19,10 +20,9 @@ from daskblas.core.layout import Target
 from daskblas.core.machine import Device, Machine
 from daskblas.engine.graph import Graph, machine_for
 from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiers.forms import expanded
+from daskblas.engine.tiers.rewriting import expanded
 from daskblas.errors import BudgetError
 from daskblas.kernels.cpu.blas import flops_per_term
-from daskblas.kernels.finishes import FromR, Qr
 from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import behind
 from daskblas.operands.layouts import layout_of
@@ -59,7 +59,7 @@ class TallQr:
         elif is_derived := first.main is not None and isinstance(behind(first.main.source), Operand):
             chunks = expanded([first])[0].pieces[0]
         # R alone takes Q's tree and device, so that the two fit even if they come from two calls.
-        is_r_alone = isinstance(self.from_r, Qr) and self.long_columns is None
+        is_r_alone = isinstance(self.from_r, QrFromR) and self.long_columns is None
         widths = [self.columns, None] if is_r_alone else [self.long_columns]
         slots: Machine | None = machine_for(self.operands, machine)
         while slots is not None:

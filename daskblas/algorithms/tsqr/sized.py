@@ -12,22 +12,22 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
+from daskblas.algorithms.tsqr.from_r import WIDE, SvdFromR
 from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph
+from daskblas.algorithms.tsqr.least_squares import LeastSquares
 from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan
 from daskblas.algorithms.tsqr.problem import TallQr
 from daskblas.algorithms.tsqr.tree import trees
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
+from daskblas.core.cost import KernelCall, is_single
 from daskblas.core.layout import Target, bytes_once, too_small
 from daskblas.core.machine import Machine
-from daskblas.core.predict import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.recipes import in_place_of
 from daskblas.engine.sinks import Sink, Tile
 from daskblas.errors import UsageError
-from daskblas.kernels.finishes import WIDE, Svd
-from daskblas.kernels.least_squares import LeastSquares
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
@@ -102,7 +102,7 @@ class _TwoPasses:
         """What factors a leaf, and the bytes of Q that it keeps: one wide block needs no second pass."""
         qr, m, n = self.qr, self.qr.tree.bands[-1], self.qr.columns
         if qr.device == "cpu" and qr.long_columns is not None and n >= WIDE and len(qr.tree.addresses) == 1:
-            if isinstance(qr.from_r, Svd) and m == n and len(qr.parts) == 1:
+            if isinstance(qr.from_r, SvdFromR) and m == n and len(qr.parts) == 1:
                 return tasks.read_square, 0
             nbytes = m * n * qr.dtype.itemsize
             if m <= 2 * n and self.problem.root_bytes + nbytes <= self.graph.machine.memory:

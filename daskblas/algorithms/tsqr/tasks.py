@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
+from daskblas.algorithms.tsqr.from_r import FromR, Outputs, joined_peaks, peaks
 from daskblas.cluster.notices import warn_user
 from daskblas.core import grid as g
 from daskblas.core.grid import Edges
@@ -21,12 +22,11 @@ from daskblas.kernels.backend import HOST
 from daskblas.kernels.buffers import recycled
 from daskblas.kernels.cpu.blas import flops_per_term
 from daskblas.kernels.dispatch import current_backend
-from daskblas.kernels.finishes import FromR, Outputs, joined_peaks, peaks
 from daskblas.kernels.householder import (
     BlockQr,
     HouseholderQr,
     Matrix,
-    Node,
+    QrNode,
     Reflectors,
     descend,
     fold,
@@ -104,7 +104,7 @@ def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
     return flops_per_term(dtype) * rows * columns * times
 
 
-def _factored(leaf: TsqrLeaf, with_q: bool) -> Node:
+def _factored(leaf: TsqrLeaf, with_q: bool) -> QrNode:
     """The tree of the leaf's blocks. One panel is factored while the next is read.
 
     Unlike GEMM's `read_panels`, it reads several operands in one thread, and into recycled buffers.
@@ -122,7 +122,7 @@ def _factored(leaf: TsqrLeaf, with_q: bool) -> Node:
                 read(part.operand, (rows, range(out.shape[1])), out, leaf.inputs, leaf.lanes)
         return rows, group
 
-    def factors(arriving: Iterator[tuple[range, list[Matrix]]]) -> Iterator[Node]:
+    def factors(arriving: Iterator[tuple[range, list[Matrix]]]) -> Iterator[QrNode]:
         covered, panel = next(arriving)
         for rows, space in zip(blocks, spaces, strict=True):
             if rows.stop > covered.stop:
@@ -168,8 +168,8 @@ def read_square(leaf: TsqrLeaf) -> RFactor:
     return RFactor(a, n, Reflectors(*[np.empty((n, 0), leaf.dtype)] * 2))
 
 
-def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool) -> Node:
-    return fold(zip(addresses, (Node(child.r.copy("F")) for child in children), strict=True), with_q)
+def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool) -> QrNode:
+    return fold(zip(addresses, (QrNode(child.r.copy("F")) for child in children), strict=True), with_q)
 
 
 def join(addresses: Sequence[int], *children: RFactor) -> RFactor:

@@ -16,6 +16,7 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
+from daskblas.algorithms.tsqr.from_r import FromR, QrFromR
 from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph, WantedOutput
 from daskblas.algorithms.tsqr.tasks import NamedOperand, TsqrLeaf
 from daskblas.algorithms.tsqr.tree import trees
@@ -26,7 +27,6 @@ from daskblas.core.machine import Machine
 from daskblas.core.summary import Cost, format_bytes
 from daskblas.engine.graph import Graph, machine_for, token_of
 from daskblas.errors import BudgetError, ShapeError
-from daskblas.kernels.finishes import FromR, Qr
 from daskblas.kernels.householder import Matrix
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import lazy_like
@@ -56,7 +56,7 @@ class UnsizedQr:
             names = " and ".join(self.names)
             raise ShapeError(f"{names} have rows of unknown number in different chunks: {_ADVICE}")
         machine = machine_for([*arrays, *others], machine)
-        if self.has_q or isinstance(self.from_r, Qr):
+        if self.has_q or isinstance(self.from_r, QrFromR):
             machine = replace(machine, device=machine.steady_device)
         inputs = [x.name for x in arrays], [x.describe(lambda source: source.token) for x in others]
         described = *inputs, self.from_r.label, astuple(self.from_r)

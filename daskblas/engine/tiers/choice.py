@@ -15,7 +15,7 @@ from typing import Generic, NamedTuple, TypeVar
 from daskblas.core import grid as g
 from daskblas.core.layout import bytes_once
 from daskblas.core.machine import Machine
-from daskblas.engine.tiers.forms import Rewritten, expanded, with_passes
+from daskblas.engine.tiers.rewriting import Rewritten, expanded, with_passes
 from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, substituted
 from daskblas.operands.fingerprint import recipe_behind

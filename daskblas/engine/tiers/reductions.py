@@ -20,7 +20,7 @@ from daskblas.core import grid as g
 from daskblas.core.layout import Layout
 from daskblas.core.meter import holding, phase
 from daskblas.core.summary import Cost
-from daskblas.engine.tiers.forms import in_pieces, pieces_for
+from daskblas.engine.tiers.rewriting import in_pieces, pieces_for
 from daskblas.kernels.reductions import Reduction, State
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of

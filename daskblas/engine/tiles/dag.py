@@ -14,7 +14,7 @@ from dask.task_spec import TaskRef
 
 from daskblas.cluster.tags import EAGER, Tag
 from daskblas.core import grid as g
-from daskblas.core.predict import KernelCall, is_single
+from daskblas.core.cost import KernelCall, is_single
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.tiles.matrix import IDENTITY, ZERO, Access, TileGroup, TileMatrix, TileRef, TileRun

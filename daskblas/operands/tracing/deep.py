@@ -16,7 +16,6 @@ from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.joined import Joined
 from daskblas.operands.tracing import moves
 from daskblas.operands.tracing.blockwise import constant, elementwise, opened, product, transposed
-from daskblas.operands.tracing.functions import cast as cast
 from daskblas.operands.tracing.pure import replayed
 from daskblas.operands.tracing.reductions import reduced
 from daskblas.operands.tracing.tracer import GraphArray, LayerRule, function_name, is_in_memory, trace_with

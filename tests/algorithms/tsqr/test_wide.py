@@ -10,9 +10,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import daskblas
 from daskblas import linalg
+from daskblas.algorithms.tsqr import from_r as finishes
 from daskblas.algorithms.tsqr import sized
 from daskblas.errors import LinAlgError
-from daskblas.kernels import finishes
 from daskblas.kernels.cpu.threads import blas_threads_at_most
 from tests.helpers import assert_same, load, store, values
 

@@ -24,7 +24,7 @@ _beating: set[str] = set()
 """The names of this process's heartbeats that have not been stopped."""
 
 
-class Sign(NamedTuple):
+class Heartbeat(NamedTuple):
     """One heartbeat: which process was at work, and when."""
 
     name: str
@@ -37,7 +37,7 @@ class Sign(NamedTuple):
     time: float
 
     @classmethod
-    def parse(cls, fields: Any) -> Sign:
+    def parse(cls, fields: Any) -> Heartbeat:
         """Raises KeyError, TypeError or ValueError for anything that is no heartbeat."""
         kinds = str, str, str, int, float, float
         return cls(*(kind(fields[name]) for kind, name in zip(kinds, cls._fields, strict=True)))
@@ -58,27 +58,27 @@ class Sign(NamedTuple):
         return None if time.time() - self.time < silence else False
 
 
-class Presence:
+class HeartbeatThread:
     """Hands `store` a heartbeat every so many `seconds`, from `start` to `stop`."""
 
-    def __init__(self, store: Callable[[Sign], None], seconds: float) -> None:
+    def __init__(self, store: Callable[[Heartbeat], None], seconds: float) -> None:
         self.name, self._store, self._seconds = uuid.uuid4().hex, store, seconds
         self._stopped, self._lock = threading.Event(), threading.RLock()
 
-    def start(self) -> Presence:
+    def start(self) -> HeartbeatThread:
         """Store the first heartbeat now, and leave the others to a thread."""
         _beating.add(self.name)
         try:
-            self._store(self.sign())
+            self._store(self.beat())
         except BaseException:
             self.stop()
             raise
-        threading.Thread(target=self._repeat, name="daskblas-presence", daemon=True).start()
+        threading.Thread(target=self._repeat, name="daskblas-heartbeat", daemon=True).start()
         return self
 
-    def sign(self) -> Sign:
+    def beat(self) -> Heartbeat:
         pid = os.getpid()
-        return Sign(self.name, socket.gethostname(), _machine(), pid, _start_of(pid), time.time())
+        return Heartbeat(self.name, socket.gethostname(), _machine(), pid, _start_of(pid), time.time())
 
     def stop(self) -> None:
         """No heartbeat is being stored when this returns."""
@@ -90,7 +90,7 @@ class Presence:
         while not self._stopped.wait(self._seconds):
             with self._lock, suppress(OSError):  # the run's own requests report a store that is down
                 if not self._stopped.is_set():
-                    self._store(self.sign())
+                    self._store(self.beat())
 
 
 def _start_of(pid: int) -> float:

@@ -1,4 +1,4 @@
-"""Least squares from the R of a tall matrix, always in double precision. See `finishes`."""
+"""Least squares from the R of a tall matrix, always in double precision. See `from_r`."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 import scipy.linalg
 from scipy.sparse.csgraph import connected_components
 
-from daskblas.kernels.finishes import FromR, Outputs, singular_values, thin_svd
+from daskblas.algorithms.tsqr.from_r import FromR, Outputs, singular_values, thin_svd
 from daskblas.kernels.householder import Matrix
 
 _EPS = float(np.finfo(float).eps)

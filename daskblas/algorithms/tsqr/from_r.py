@@ -67,7 +67,7 @@ def noise(dtype: np.dtype[Any], rows: int, columns: int) -> float:
 
 
 @dataclass(frozen=True)
-class Qr(FromR):
+class QrFromR(FromR):
     """(C, R), with a diagonal that is real and not negative."""
 
     label = "Qr"
@@ -81,7 +81,7 @@ class Qr(FromR):
 
 
 @dataclass(frozen=True)
-class Values(FromR):
+class SingularValues(FromR):
     """(singular values, rank). The rank counts those above `atol` + `rtol` · the largest."""
 
     label = "Values"
@@ -99,7 +99,7 @@ class Values(FromR):
 
 
 @dataclass(frozen=True)
-class PseudoInverse(Values):
+class PseudoInverse(SingularValues):
     """(C, rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
 
     label = "PseudoInverse"
@@ -114,7 +114,7 @@ class PseudoInverse(Values):
 
 
 @dataclass(frozen=True)
-class Svd(FromR):
+class SvdFromR(FromR):
     """(C, s, the small factor, unsigned), for the `keep` leading values of A = M, or A = Mᵀ if `transposed`.
 
     With `signs`, each row of A's Vᴴ gets a positive sum or, if that is lost in rounding, a positive largest
@@ -164,7 +164,7 @@ def joined_peaks(found: list[tuple[Matrix, Matrix]], precision: np.dtype[Any]) -
 
 
 def with_signs(outputs: Outputs, precision: np.dtype[Any], *found: tuple[Matrix, Matrix]) -> Outputs:
-    """The outputs of a transposed `Svd`, given the `peaks` of its unsigned long vectors."""
+    """The outputs of a transposed `SvdFromR`, given the `peaks` of its unsigned long vectors."""
     c, s, small, unsigned = outputs
     phase = np.ones(len(s), c.dtype)
     phase[unsigned] = phases(joined_peaks(list(found), precision)[1])
