@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import wraps
+from numbers import Real
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -96,6 +97,8 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, hermitian: 
 
 @_of_one_matrix
 def lstsq(a: Any, b: Any, rcond: float | None = None) -> Any:
+    if isinstance(rcond, Real) and not 0 < float(rcond) < 1:  # LAPACK then takes the machine's precision
+        rcond = -1
     return linalg.lstsq(a, b, rcond=_cutoff(a, float) if rcond is None else rcond)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from daskblas.algorithms.lstsq.graph import TiledPinv
+from daskblas.algorithms.lstsq.graph import TiledPinv, TiledPinvWithWarning
 from daskblas.algorithms.lstsq.tasks import Cutoff
 from daskblas.algorithms.spectral.graph import TiledSvd
 from daskblas.algorithms.tsqr.from_r import PseudoInverse, SingularValues, SvdFromR, noise
@@ -83,7 +83,8 @@ def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> TiledRe
 def _tiled_inverse(x: Argument, values: SingularValues, inverts: bool, machine: Machine) -> TiledResults:
     dtype = working_dtype(x)
     rtol = noise(dtype, max(x.array.shape), short_side(x)) if values.rtol is None else values.rtol
-    method = TiledPinv(Cutoff(values.atol, rtol), inverts)
+    warns = isinstance(values, PseudoInverse) and values.is_default
+    method = (TiledPinvWithWarning if warns else TiledPinv)(Cutoff(values.atol, rtol), inverts)
     in_double = method if inverts and _needs_double(values, dtype) else None
     return TiledResults("pinv" if inverts else "matrix", method, [given(x)], dtype, machine, in_double)
 

@@ -97,14 +97,14 @@ def write_note(scratch: Scratch, step: str, tiles: dict[Name, StoredTile], vecto
         "tiles": [[name, *tile[:3]] for name, tile in tiles.items()],
         "facts": [[name, vector.dtype.str, vector.tobytes().hex()] for name, vector in vectors.items()],
     }
-    scratch.store(f"{step}.json", json.dumps(note | {"digest": _digest_of_json(note)}).encode())
+    scratch.store(f"{step}.json", json.dumps(note | {"digest": _digest_of_json([step, note])}).encode())
 
 
 def read_note(scratch: Scratch, step: str) -> tuple[dict[Name, StoredTile], Vectors] | None:
-    """What an earlier attempt at the step left, if it finished and its note is whole."""
+    """What an earlier attempt at the step left, if it finished and its note is whole and its own."""
     with suppress(ValueError, KeyError, TypeError, AttributeError):
         note = json.loads(bytes(scratch.folder.get(f"{step}.json") or b""))
-        if note.pop("digest", None) in (None, _digest_of_json(note)) and note["format"] == FORMAT:
+        if note.pop("digest", None) in (None, _digest_of_json([step, note])) and note["format"] == FORMAT:
             tiles = {
                 tuple(name): StoredTile(x, (m, n), dtype, scratch) for name, x, (m, n), dtype in note["tiles"]
             }

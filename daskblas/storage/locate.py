@@ -67,11 +67,15 @@ def _root(url: Any, options: Mapping[str, Any]) -> Folder:
         raise UsageError(
             f"the URL {redact(url)} has a password or a query: give credentials in storage_options"
         )
+    # fsspec would cut the path at "::", which chains file systems, but these have none below them.
+    is_literal = is_s3 or protocol in ("file", "local", "memory")
+    if protocol in UNDERSTOOD and not is_literal and "::" in rest:
+        raise UsageError(f"fsspec would cut the URL {redact(url)} at '::': pass a zarr store instead")
     try:
-        fs, path = fsspec.core.url_to_fs(f"{protocol}://" if is_s3 else url, **own_options(options))
+        fs, path = fsspec.core.url_to_fs(f"{protocol}://" if is_literal else url, **own_options(options))
     except (ValueError, ImportError, TypeError) as error:
         raise StoreError(f"cannot open {redact(url)}: {without_secrets(str(error), options)}") from None
-    return _on_filesystem(fs, rest if is_s3 else path)
+    return _on_filesystem(fs, rest if is_s3 else url if is_literal else path)
 
 
 def _in_store(store: Store) -> Folder:

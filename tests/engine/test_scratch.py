@@ -16,6 +16,7 @@ import daskblas
 from daskblas import linalg
 from daskblas.cluster import lazy_scratch
 from daskblas.errors import StoreError
+from daskblas.storage.journal import Journal, read_note, write_note
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.scratch import MARKER, Scratch
 from daskblas.storage.writer import Writer
@@ -182,3 +183,11 @@ def test_a_result_is_synced_before_it_is_marked_finished(tmp_path, zarr_format):
     metadata = {x for x in out.iterdir() if x.name in ("zarr.json", ".zattrs", ".zarray")}
     assert {x.stat().st_ino for x in {tmp_path, out, *out.rglob("*")} - metadata} <= before
     assert {x.stat().st_ino for x in {out, *metadata}} <= after
+
+
+def test_the_note_of_another_step_is_ignored(tmp_path):
+    (scratch := Journal(str(tmp_path))).create()
+    write_note(scratch, "first", {}, {("order", 0): np.arange(3)})
+    scratch.store("second.json", scratch.folder.get("first.json"))
+    assert read_note(scratch, "first") is not None and read_note(scratch, "second") is None
+    scratch.remove()

@@ -307,3 +307,16 @@ def test_an_upload_in_parts_is_completed_or_aborted(s3, bucket, proxy, monkeypat
         folder.put("x", data)
         assert folder.get("x") == data
     assert not s3.filesystem().call_s3("list_multipart_uploads", Bucket=bucket).get("Uploads")
+
+
+@pytest.mark.parametrize("protocol", ["file", "local", "memory"])
+def test_two_colons_in_a_url_are_part_of_the_name(protocol, tmp_path):
+    url = f"{protocol}://{tmp_path}/run"
+    daskblas.to_zarr(da.ones(3), url)
+    daskblas.to_zarr(da.zeros(3), f"{url}::v2", overwrite=True)
+    assert [daskblas.from_zarr(x).sum().compute() for x in (url, f"{url}::v2")] == [3, 0]
+
+
+def test_a_url_that_fsspec_would_cut_is_refused():
+    with pytest.raises(UsageError, match="at '::'"):
+        locate("gs://bucket/run::v2")

@@ -77,6 +77,16 @@ class TiledPinv(Method):
         return x if a.is_wide else x.adjoint
 
 
+class TiledPinvWithWarning(TiledPinv):
+    """For the default cut-off. It has the same values, and so the same fingerprint."""
+
+    def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | str:
+        result = super().build(dag, wanted, *inputs)
+        with dag.unless(FULL):
+            dag.add("warn", tasks.warn_of_pinv, min(inputs[0].shape), reads=[RANK])
+        return result
+
+
 def _add_rank(dag: TileDag, s: TileMatrix, c: TileMatrix | None, cutoff: Cutoff) -> list[TileMatrix]:
     """Write the `RANK` of `s`: an upper triangle or, if it is not to be scaled, the adjoint of one.
 

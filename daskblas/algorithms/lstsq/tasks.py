@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
+from daskblas.algorithms.tsqr.from_r import pinv_warning
 from daskblas.algorithms.tsqr.least_squares import INVOLVED, rank_warning
 from daskblas.cluster.notices import warn_user
 from daskblas.core import grid as g
@@ -114,6 +115,10 @@ def weigh(ctx: StepContext) -> None:
 def warn(ctx: StepContext, what: str) -> None:
     shares = 1 - ctx.vector(SHARES) ** 2 if what == "column" else np.ones(len(ctx.vector(SHARES)))
     warn_user(rank_warning(ctx.number(RANK), shares, what), LinAlgWarning)
+
+
+def warn_of_pinv(ctx: StepContext, full: int) -> None:
+    warn_user(pinv_warning(ctx.number(RANK), full), LinAlgWarning)
 
 
 def check(ctx: StepContext) -> None:

@@ -100,7 +100,7 @@ class SingularValues(FromR):
 
 @dataclass(frozen=True)
 class PseudoInverse(SingularValues):
-    """(C, rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
+    """(C, rank, the full rank), where Q·C is the conjugate transpose of the pseudo-inverse of M."""
 
     label = "PseudoInverse"
     factors, cubes = 9, 11
@@ -110,7 +110,22 @@ class PseudoInverse(SingularValues):
         rank = self.rank(s, r, rows)
         if rank and s[rank - 1] < 1 / float(np.finfo(r.dtype).max):
             raise LinAlgError("the pseudo-inverse overflows: scale a up, or give a larger cut-off")
-        return (u[:, :rank] / s[:rank]) @ vh[:rank], rank
+        return (u[:, :rank] / s[:rank]) @ vh[:rank], rank, len(s)
+
+    @property
+    def is_default(self) -> bool:
+        """Whether the caller has chosen no cut-off, and so may not expect a direction to be dropped."""
+        return self.rtol is None and not self.atol
+
+    def warning(self, outputs: Outputs) -> str | None:
+        return pinv_warning(*outputs[1:]) if self.is_default and outputs[1] < outputs[2] else None
+
+
+def pinv_warning(rank: int, full: int) -> str:
+    return (
+        f"a has rank {rank}, not {full}, by the default cut-off, so pinv drops directions. That also happens "
+        "to columns in small units: scale them or use lstsq, or give rtol if it is meant"
+    )
 
 
 @dataclass(frozen=True)

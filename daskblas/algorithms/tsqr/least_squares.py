@@ -26,10 +26,13 @@ def cutoff(rcond: float | None, dtype: Any, rows: int, columns: int) -> float:
     return eps / 2 if rcond < 0 else rcond
 
 
-def rank_warning(rank: Any, shares: Matrix, what: str = "column") -> str:
+def rank_warning(rank: Any, shares: Matrix, what: str = "column", is_shortest: bool = True) -> str:
     """`shares` are the squared outputs of each column, or row, in the directions that were dropped."""
+    which = (
+        "the shortest of many solutions" if is_shortest else "one of many solutions, maybe not the shortest"
+    )
     return (
-        f"a has rank {rank}, not {len(shares)}, so x is the shortest of many solutions: "
+        f"a has rank {rank}, not {len(shares)}, so x is {which}: "
         f"{_named(shares, what)} zero or dependent to within the cut-off"
     )
 
@@ -76,10 +79,12 @@ class LeastSquares(_Fit):
         wanted, kept = u[:, :rank].conj().T @ b, vh[:rank]
         y = kept.conj().T @ (wanted / scaled[:rank, None]) * used[:, None]
         dropped = np.eye(n) - kept.conj().T @ kept
+        is_shortest = True
         if self.rcond is None and rank:
-            _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
+            is_shortest = _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
         missed = _squares(b - u[:, :rank] @ wanted)
-        return y / scale[:, None], outside + missed, rank, s, rank_warning(rank, dropped.diagonal().real)
+        warning = rank_warning(rank, dropped.diagonal().real, is_shortest=is_shortest)
+        return y / scale[:, None], outside + missed, rank, s, warning
 
 
 @dataclass(frozen=True)
@@ -112,19 +117,27 @@ def _squares(x: Matrix) -> Matrix:
     return np.sum(np.abs(x) ** 2, axis=0)
 
 
-def _shorten(y: Matrix, a: Matrix, scale: Matrix, dropped: Matrix, noise: float, gap: float) -> None:
+def _shorten(y: Matrix, a: Matrix, scale: Matrix, dropped: Matrix, noise: float, gap: float) -> bool:
     """Move y, which fits by `a`, in the directions that `dropped` projects on, to the shortest y / scale.
 
     Each group of dependent columns moves on its own. Otherwise long columns would stand in for a very short
     one by way of their rounding errors. A move that changes the fit by more than `noise` allows is left out.
+    Returns whether all moves were made, and no group lacks a column whose share in it is lost in rounding.
     """
+    all_made = True
     count, groups = connected_components(np.abs(dropped) > min(noise / gap, 1e-3), directed=False)
     for group in (np.flatnonzero(groups == number) for number in range(count)):
-        shares, directions = np.linalg.eigh(dropped[np.ix_(group, group)])
-        if 0 < len(kept := directions[:, shares < 0.5].conj().T) < len(group):
+        rank = np.count_nonzero(np.linalg.eigvalsh(dropped[np.ix_(group, group)]) < 0.5)
+        if 0 < rank < len(group):
+            # `dropped` is blurred by other columns that are nearly dependent. The group's own are not.
+            _, s, vh = thin_svd(a[:, group])
+            kept, is_whole = vh[:rank], s[rank:].max(initial=0) <= 100 * noise
             moved = _shortest(kept * scale[group], kept @ y[group]) * scale[group, None]
             change = np.linalg.norm(a[:, group] @ (moved - y[group]), axis=0)
-            y[group] = np.where(change <= 100 * noise * np.linalg.norm(y, axis=0), moved, y[group])
+            is_harmless = change <= 100 * noise * np.linalg.norm(y, axis=0)
+            y[group] = np.where(is_harmless, moved, y[group])
+            all_made &= bool(is_whole and is_harmless.all())
+    return all_made
 
 
 def _shortest(a: Matrix, b: Matrix) -> Matrix:

@@ -152,3 +152,40 @@ def test_tiles_of_a_matrix_whose_norm_overflows():
             linalg.svdvals(da.full((64, 64), 1e307, chunks=16)).compute()
     assert_same(q @ (r / 1e306), a)
     assert_same(s / 1e306, scipy.linalg.svdvals(a), terms=1000)
+
+
+@pytest.mark.parametrize("offset", [0, 1e8, 1.7e9])
+def test_dummies_beside_a_time_stamp_get_the_shortest_solution(offset):
+    steps = np.arange(300)
+    a = np.c_[np.ones(300), np.eye(3)[steps % 3], offset + steps]
+    with pytest.warns(LinAlgWarning, match="the shortest of many solutions: columns 0, 1, 2, 3 are"):
+        x = linalg.lstsq(da.from_array(a, (70, 5)), a[:, 1:4] @ [1, 2, 3] + steps / 100)[0].compute()
+    intercept = (6 - 3 * offset / 100) / 4
+    np.testing.assert_allclose(x, [intercept, *(np.arange(1, 4) - offset / 100 - intercept), 0.01], rtol=1e-6)
+
+
+def test_a_solution_that_rounding_keeps_from_being_the_shortest_is_not_called_so():
+    start, duration = 1.7e9 + np.arange(300), np.random.default_rng(0).integers(1, 100, 300)
+    a = np.c_[np.ones(300), start, start + duration, duration]
+    with pytest.warns(LinAlgWarning, match="maybe not the shortest"):
+        x = linalg.lstsq(a, 3.0 * duration)[0].compute()
+    np.testing.assert_allclose(a @ x, 3 * duration, atol=1e-4)
+
+
+@pytest.mark.parametrize("memory", [None, "100kB"])
+def test_pinv_drops_nothing_in_silence_unless_it_is_given_a_cut_off(memory):
+    a = values((64, 48)) * np.r_[1e-15, np.ones(47)]
+    with budget(memory):
+        assert ("tsqr" in daskblas.explain(linalg.pinv(a)).algorithm) == (memory is None)
+        with pytest.warns(LinAlgWarning, match="rank 47, not 48"):
+            found = linalg.pinv(a).compute()
+        assert_same(found, linalg.pinv(a, rtol=1e-10).compute(), 1000)
+        linalg.pinv(a[:, 1:]).compute()
+
+
+@pytest.mark.parametrize("rcond", [1, 2, 0, -1])
+def test_under_accelerate_an_rcond_outside_0_to_1_is_numpys(rcond):
+    a, b = values((20, 3)), values(20)
+    with daskblas.accelerate():
+        x = np.linalg.lstsq(da.from_array(a), da.from_array(b), rcond=rcond)[0].compute()
+    assert_same(x, np.linalg.lstsq(a, b, rcond=rcond)[0], 100)
