@@ -20,7 +20,7 @@ nav:
   - Running: [operands.md, storage.md, clusters.md, gpu.md, dashboard.md]
   - Reference: [api.md, reference.md, formats.md]
   - Speed: [performance.md, bench.md, scaling.md]
-  - Changing daskblas: [design.md, development.md]
+  - Changing daskblas: [design.md, extending.md, development.md]
 
 validation:
   omitted_files: warn
