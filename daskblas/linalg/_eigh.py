@@ -25,14 +25,54 @@ from daskblas.operands.arguments import Chunks
 
 @with_budget_advice
 def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset_by_index: Any = None) -> Any:
-    """The eigenvalues w of a Hermitian `a` (n, n), ascending, and V with A·V = V·diag(w), lazily.
+    """The eigenvalues and eigenvectors of a Hermitian or real symmetric matrix, lazily.
 
-    Only the `lower` triangle of `a` is read, or else the upper. `subset_by_index=[lo, hi]` gives the pairs
-    lo to hi, both included; a few at either end are found without the rest. The first largest entry of each
-    eigenvector is positive. NaN, or an iteration that does not converge, raises `LinAlgError`.
+    `a` is read once. If the problem fits a task, LAPACK solves it. Otherwise block Jacobi works on tiles in
+    scratch, or block Lanczos for a few pairs at either end, which are then found without the rest.
 
-    >>> eigh([[2.0, 0.0], [1.0, 2.0]])[0].compute()
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size. Only the triangle that `lower` names is read.
+    lower : bool, default True
+        Read the lower triangle, or else the upper.
+    eigvals_only : bool, default False
+        Return `w` alone.
+    subset_by_index : pair of int, optional
+        ``[lo, hi]`` gives the k = hi − lo + 1 pairs from lo to hi, both included, where 0 is that of the
+        lowest eigenvalue. By default all are given, and k = n.
+
+    Returns
+    -------
+    w : dask.array.Array, shape (k,)
+        The eigenvalues, real and ascending.
+    v : dask.array.Array, shape (n, k)
+        The orthonormal eigenvectors, as columns: A·V = V·diag(w). In each, the first entry of the largest
+        magnitude is real and positive.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a square matrix, or has unknown chunk sizes.
+    DtypeError
+        If `a` is not dense, or has a dtype that LAPACK cannot work in.
+    UsageError
+        If `subset_by_index` is not two integers with 0 ≤ lo ≤ hi < n, or `lower` is a string.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+    LinAlgError
+        When a result is computed, if the triangle holds NaN or infinity, the norm of `a` overflows, or the
+        iteration on tiles does not converge.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> w, v = linalg.eigh([[2.0, 1.0], [1.0, 2.0]])
+    >>> w.compute()
     array([1., 3.])
+    >>> v.compute().round(3)
+    array([[ 0.707,  0.707],
+           [-0.707,  0.707]])
     """
     machine = current_machine()
     x = square(a, "a", machine)
@@ -63,9 +103,31 @@ def _tiled(stage: WholeEigh, machine: Machine) -> Any:
 
 @with_budget_advice
 def eigvalsh(a: ArrayLike, *, lower: bool = True, subset_by_index: Any = None) -> da.Array:
-    """`eigh` with `eigvals_only`.
+    """The eigenvalues of a Hermitian or real symmetric matrix, lazily: `eigh` with `eigvals_only`.
 
-    >>> eigvalsh([[2.0, 1.0], [0.0, 2.0]], lower=False, subset_by_index=[1, 1]).compute()
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size. Only the triangle that `lower` names is read.
+    lower : bool, default True
+        Read the lower triangle, or else the upper.
+    subset_by_index : pair of int, optional
+        ``[lo, hi]`` gives the eigenvalues from lo to hi, both included, where 0 is the lowest.
+
+    Returns
+    -------
+    dask.array.Array, shape (n,) or (hi − lo + 1,)
+        The eigenvalues, real and ascending.
+
+    Raises
+    ------
+    ShapeError, DtypeError, UsageError, BudgetError, LinAlgError
+        As in `eigh`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> linalg.eigvalsh([[2.0, 1.0], [1.0, 2.0]], subset_by_index=[1, 1]).compute()
     array([3.])
     """
     return eigh(a, lower=lower, eigvals_only=True, subset_by_index=subset_by_index)

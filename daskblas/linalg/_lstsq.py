@@ -36,19 +36,71 @@ Results = tuple[da.Array, da.Array, da.Array, da.Array]
 
 @with_budget_advice
 def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
-    """The shortest x that minimises ‖a·x − b‖, for `a` (m, n) and `b` (m,) or (m, k), lazily.
+    """The least-squares solution: the shortest x that minimises ‖a·x − b‖, lazily.
 
-    Returns x, the sums of squared residuals (1,) or (k,), the rank, and the singular values of `a`. A tall
-    problem takes one pass over `a` and `b`; a wide one takes a second for x. Where the small factor is too
-    large for a task, the singular values take block Jacobi: leave them uncomputed unless you need them.
+    A tall problem takes one pass over `a` and `b`; a wide one takes a second for x. As in NumPy, the work is
+    done in double precision whatever the dtype. If the small factor R of `a` is too large for a task, the
+    work is done on tiles in scratch. `s` then takes block Jacobi: leave it uncomputed unless you need it.
 
-    With `rcond`, singular values up to `rcond` times the largest count as zero. Without it, the rank of a
-    tall matrix is judged with its columns scaled to one length, so that their units do not matter. If the
-    rank is not full, a `LinAlgWarning` names the dependent columns. As in NumPy, the work is done in double
-    precision whatever the dtype. Errors are those of `qr`.
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks. Its rank need not be full.
+    b : array_like, shape (m,) or (m, k)
+        One right-hand side, or one in each column.
+    rcond : float, optional
+        Singular values up to `rcond` times the largest count as zero, and their directions are dropped. A
+        negative value means float64's machine precision. A value of 1 or more drops everything, so x is 0.
+        (`numpy.linalg.lstsq` under `daskblas.accelerate()` follows LAPACK instead, which takes 0, and 1 or
+        more, for the machine precision.)
 
-    >>> lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 3.0, 5.0])[0].compute().round(12)
-    array([1., 2.])
+        By default the cut-off is at the level of float64's rounding, and the rank of a tall matrix is judged
+        with its columns scaled to equal length, so that their units do not matter. To drop columns that are
+        dependent only within float32's rounding, pass 1e-6.
+
+    Returns
+    -------
+    x : dask.array.Array, shape (n,) or (n, k)
+        The solution.
+    residuals : dask.array.Array, shape (1,) or (k,)
+        The sum of squared residuals for each right-hand side. Unlike NumPy's, it is given for every shape and
+        rank.
+    rank : dask.array.Array of int, shape ()
+        The number of directions that were kept.
+    s : dask.array.Array, shape (min(m, n),)
+        The singular values of `a`, unscaled and largest first.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a matrix, or `b` is not a vector or matrix with m rows. Also if a tall problem has an
+        unknown number of columns.
+    UsageError
+        If `rcond` is not a number.
+    DtypeError, BudgetError
+        As in `qr`.
+    LinAlgError
+        When a result is computed, if `a` or `b` holds NaN or infinity, or a column's norm overflows. On
+        tiles, also if block Jacobi does not converge, x overflows, or the rank is not full and the shortest
+        solution cannot be found accurately.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        When x is computed, if the rank is not full. It names the dependent columns, or a wide matrix's rows.
+
+    Notes
+    -----
+    Where rounding hides which columns depend on each other, x still minimises the residual but may not be the
+    very shortest solution. An example is columns for start, end and duration in Unix time. If R fits a task,
+    the warning then says "maybe not the shortest"; on tiles it does not.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> x, residuals, rank, s = linalg.lstsq([[1.0, 0.0], [1.0, 1.0], [1.0, 2.0]], [1.0, 3.0, 5.0])
+    >>> x.compute().round(12), int(rank)
+    (array([1., 2.]), 2)
     """
     rcond, machine = tolerance(rcond, "rcond", least=-math.inf), current_machine()
     x, y = matrix(a, "a", machine), argument(b, "b", machine)

@@ -46,9 +46,42 @@ class SlogdetResult(NamedTuple):
 
 @with_budget_advice
 def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
-    """P, L and U with A = P·L·U for a square `a`, lazily. Pivots are chosen from the whole column.
+    """The factors of A = P·L·U for a square matrix, lazily.
 
-    >>> lu([[1.0, 1.0], [2.0, 4.0]])[2].compute()
+    Pivots are chosen from the whole column, not just from one chunk. They can change with the memory budget
+    and the workers, so take all three factors from one call. A zero pivot gives no error or warning.
+
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size. The factors get the same chunks.
+
+    Returns
+    -------
+    p : dask.array.Array, shape (n, n)
+        The permutation matrix. It is real even if `a` is complex.
+    l : dask.array.Array, shape (n, n)
+        Lower triangular, with ones on its diagonal.
+    u : dask.array.Array, shape (n, n)
+        Upper triangular.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a square matrix, or has unknown chunk sizes.
+    DtypeError
+        If `a` is not dense, or has a dtype that LAPACK cannot work in.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+    LinAlgError
+        When a factor is computed, if `a` holds NaN or infinity, the factors overflow, or no stable pivots are
+        found. In practice the last means that `a` is singular to working precision.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> p, l, u = linalg.lu([[1.0, 1.0], [2.0, 4.0]])
+    >>> u.compute()
     array([[ 2.,  4.],
            [ 0., -1.]])
     """
@@ -66,7 +99,42 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
 
 @with_budget_advice
 def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
-    """L and U in one matrix, and the pivots as in SciPy: row i was exchanged with row `piv[i]`."""
+    """The LU factors of a square matrix, in the form that `lu_solve` takes, lazily.
+
+    SciPy's `lu_solve` accepts them too. As for `lu`, take both results from one call.
+
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size.
+
+    Returns
+    -------
+    lu : dask.array.Array, shape (n, n)
+        U on and above the diagonal, and L below it, with the chunks of `a`. L's diagonal of ones is left out.
+    piv : dask.array.Array of int32, shape (n,)
+        The pivots, as in SciPy: row i was exchanged with row ``piv[i]``.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `lu`.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        When `piv` is computed, if a pivot is exactly zero.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> lu, piv = linalg.lu_factor([[1.0, 1.0], [2.0, 4.0]])
+    >>> lu.compute()
+    array([[ 2. ,  4. ],
+           [ 0.5, -1. ]])
+    >>> piv.compute()
+    array([1, 1], dtype=int32)
+    """
     machine = current_machine()
     x = square(a, "a", machine)
     stage = Lu(given(x), working_dtype(x)).pinned(machine)
@@ -77,9 +145,41 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
 
 @with_budget_advice
 def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any = 0) -> da.Array:
-    """x with A·x = b, lazily, from what `lu_factor` gave here or in SciPy. `trans` is 1 for Aᵀ, 2 for Aᴴ.
+    """Solve A·x = b from the LU factors of A, lazily.
 
-    >>> lu_solve(lu_factor([[0.0, 1.0], [2.0, 0.0]]), [3.0, 4.0]).compute()
+    Parameters
+    ----------
+    lu_and_piv : pair of array_like, shapes (n, n) and (n,)
+        The factors and the pivots, from `lu_factor` or from SciPy's `lu_factor`.
+    b : array_like, shape (n,) or (n, k)
+        One right-hand side, or one in each column.
+    trans : {0, 1, 2, "N", "T", "C"}, default 0
+        Solve with A for 0 or "N", with Aᵀ for 1 or "T", and with Aᴴ for 2 or "C".
+
+    Returns
+    -------
+    dask.array.Array, shape (n,) or (n, k)
+        x, with the chunks of `b`.
+
+    Raises
+    ------
+    ShapeError
+        If an array has another shape than the above, or unknown chunk sizes.
+    DtypeError
+        If the pivots are not integers, or an array is not dense or has a dtype that LAPACK cannot work in.
+    UsageError
+        If `lu_and_piv` is not a pair or `trans` has another value. When x is computed, if an entry of the
+        pivots is not between 0 and n − 1.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+    LinAlgError
+        When x is computed, if U has a zero on its diagonal, NaN or infinity is read, or x overflows.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> factors = linalg.lu_factor([[0.0, 1.0], [2.0, 0.0]])
+    >>> linalg.lu_solve(factors, [3.0, 4.0]).compute()
     array([2., 3.])
     """
     machine, (packed, piv) = current_machine(), pair(lu_and_piv, "lu_and_piv")
@@ -116,15 +216,58 @@ def solve(
     *,
     lower: bool = False,
 ) -> da.Array:
-    """x with A·x = b for a square `a` and `b` (n,) or (n, k), lazily.
+    """Solve A·x = b for a square matrix, lazily.
 
-    `assume_a` is "gen", "pos" (by Cholesky), "sym" or "her", or SciPy's longer name for one of these or for a
-    triangle. All but "gen" read only the upper triangle of `a`, or the `lower` one.
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size.
+    b : array_like, shape (n,) or (n, k)
+        One right-hand side, or one in each column.
+    sym_pos : bool, optional
+        Deprecated. True means ``assume_a="pos"``.
+    assume_a : str, default "gen"
+        The kind of matrix, which is taken on trust:
 
-    When x is computed, a zero pivot, NaN or overflow raises `LinAlgError`, and a matrix that is singular to
-    working precision gives SciPy's `LinAlgWarning`.
+        - "gen", "general" or None: any matrix. It is solved by LU.
+        - "pos" or "positive definite": it is solved by Cholesky.
+        - "sym" or "symmetric", "her" or "hermitian": one triangle is mirrored, and the whole solved by LU.
+        - "lower triangular" or "upper triangular": that triangle is solved by `solve_triangular`.
+    lower : bool, default False
+        For "pos", "sym" and "her", read only the lower triangle of `a` instead of only the upper.
 
-    >>> solve([[0.0, 1.0], [2.0, 0.0]], [3.0, 4.0]).compute()
+    Returns
+    -------
+    dask.array.Array, shape (n,) or (n, k)
+        x, with the chunks of `b`.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a square matrix, `b` is not a vector or matrix with n rows, or chunk sizes are unknown.
+    DtypeError
+        If an array is not dense, or has a dtype that LAPACK cannot work in.
+    UsageError
+        If `assume_a` has another value, or `lower` is a string.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+    LinAlgError
+        When x is computed, if a pivot is zero, NaN or infinity is read, x overflows, or the factorisation
+        fails as in `lu` or `cholesky`.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        When x is computed, if `a` is singular to working precision: an estimate of ‖A‖·‖A⁻¹‖ in the Frobenius
+        norm exceeds 1/ε, where ε is the dtype's machine epsilon. Also if a pivot exceeds ‖A‖/√ε; use `lstsq`
+        then. Neither is checked for a matrix that is declared triangular.
+    FutureWarning
+        If `sym_pos` is given.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> linalg.solve([[0.0, 1.0], [2.0, 0.0]], [3.0, 4.0]).compute()
     array([2., 3.])
     """
     if sym_pos is not None:
@@ -147,9 +290,32 @@ def solve(
 
 @with_budget_advice
 def inv(a: ArrayLike) -> da.Array:
-    """The inverse of `a`, lazily. Errors and warnings are those of `solve`, which is quicker if it will do.
+    """The inverse of a square matrix, by LU, lazily. If you only need A⁻¹·b, `solve` is quicker.
 
-    >>> inv([[0.0, 1.0], [2.0, 0.0]]).compute()
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size.
+
+    Returns
+    -------
+    dask.array.Array, shape (n, n)
+        A⁻¹, with the chunks of `a`.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `solve`.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        As in `solve`, if `a` is singular to working precision or its pivots grow too large.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> linalg.inv([[0.0, 1.0], [2.0, 0.0]]).compute()
     array([[0. , 0.5],
            [1. , 0. ]])
     """
@@ -161,10 +327,33 @@ def inv(a: ArrayLike) -> da.Array:
 
 @with_budget_advice
 def slogdet(a: ArrayLike) -> SlogdetResult:
-    """The sign of the determinant and the logarithm of its magnitude, lazily; 0 and −inf at a zero pivot.
+    """The sign of a matrix's determinant and the logarithm of its magnitude, by LU, lazily.
 
-    >>> [float(x) for x in slogdet([[0.0, 1.0], [1.0, 0.0]])]
-    [-1.0, 0.0]
+    As in NumPy, the results are a named tuple, and the determinant is ``sign * exp(logabsdet)``.
+
+    Parameters
+    ----------
+    a : array_like, shape (n, n)
+        The matrix, in any chunks of known size.
+
+    Returns
+    -------
+    sign : dask.array.Array, shape ()
+        1 or −1, or a complex number of magnitude 1 if `a` is complex. It is 0 if a pivot is zero.
+    logabsdet : dask.array.Array, shape ()
+        The natural logarithm of the determinant's magnitude. It is −inf if a pivot is zero.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `lu`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> sign, logabsdet = linalg.slogdet([[0.0, 1.0], [1.0, 0.0]])
+    >>> float(sign), float(logabsdet)
+    (-1.0, 0.0)
     """
     machine = current_machine()
     x = square(a, "a", machine)

@@ -24,13 +24,45 @@ from daskblas.operands.arguments import Argument
 
 @with_budget_advice
 def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
-    """A = Q·R for `a` (m, n) of any chunking, lazily: Q (m, k) and R (k, n) with k = min(m, n).
+    """The reduced QR factorisation A = Q·R of a matrix of any shape, lazily.
 
-    `mode="r"` gives R alone. The diagonal of R is not negative. If a k × k matrix fits a task several times
-    over, R takes one pass over `a` and Q a second; otherwise the work is done on tiles in scratch. NaN or
-    infinity raises `LinAlgError` when it is met.
+    Let k be min(m, n). If a k × k matrix fits a task several times over, R takes one pass over `a` and Q a
+    second. For a wide matrix it is Q that comes first, from two passes over the first m columns, and R takes
+    one more over all. If it does not fit, the work is done on tiles in scratch.
 
-    >>> q, r = qr([[3.0, 0.0], [4.0, 5.0]])
+    Take Q and R from one call, since those of two calls may not match.
+
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks.
+    mode : {"reduced", "r"}, default "reduced"
+        With "r", return `r` alone.
+
+    Returns
+    -------
+    q : dask.array.Array, shape (m, k)
+        Its columns are orthonormal.
+    r : dask.array.Array, shape (k, n)
+        Upper triangular, with a diagonal that is real and not negative.
+
+    Raises
+    ------
+    ShapeError
+        If `a` is not a matrix.
+    DtypeError
+        If `a` is not dense, or has a dtype that LAPACK cannot work in.
+    UsageError
+        If `mode` has another value.
+    BudgetError
+        If no task fits the memory that `daskblas.memory` allows.
+    LinAlgError
+        When a result is computed, if `a` holds NaN or infinity, or a column's norm overflows.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> q, r = linalg.qr([[3.0, 0.0], [4.0, 5.0]])
     >>> r.compute().round(12)
     array([[5., 4.],
            [0., 3.]])
@@ -74,9 +106,36 @@ def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:
 
 
 def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | None = None) -> Any:
-    """`qr(data)`, or `svd(data)` with `compute_svd`, under Dask's name. The tree is sized from memory.
+    """`qr` or `svd`, under Dask's name for tall and skinny matrices. Any shape and chunks will do.
 
-    As in Dask, the SVD of a wide matrix comes with a square Vᴴ, whose last rows span the null space.
+    The reduction tree is sized from the memory budget, so Dask's `_max_vchunk_size` is ignored.
+
+    Parameters
+    ----------
+    data : array_like, shape (m, n)
+        The matrix.
+    compute_svd : bool, default False
+        Give the SVD instead of the QR factorisation.
+
+    Returns
+    -------
+    tuple of dask.array.Array
+        Q (m, k) and R (k, n), where k is min(m, n). With `compute_svd`, U (m, k), s (k,) and Vᴴ (n, n). As in
+        Dask, Vᴴ is square even for a wide matrix: its last n − m rows then lie in the null space, and span it
+        if the rank is full.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `qr` or `svd`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> q, r = linalg.tsqr([[3.0], [4.0]])
+    >>> q.compute().round(12)
+    array([[0.6],
+           [0.8]])
     """
     if not compute_svd:
         return qr(data)
@@ -88,5 +147,32 @@ def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | Non
 
 
 def sfqr(data: ArrayLike, name: str | None = None) -> tuple[da.Array, da.Array]:
-    """`qr(data)` under Dask's name for short and fat matrices. `name` is ignored: names hash the recipe."""
+    """`qr`, under Dask's name for short and fat matrices. Any shape and chunks will do.
+
+    Parameters
+    ----------
+    data : array_like, shape (m, n)
+        The matrix.
+    name : str, optional
+        Ignored. The results are named by a hash of what they compute.
+
+    Returns
+    -------
+    q : dask.array.Array, shape (m, k)
+        Its columns are orthonormal; k is min(m, n).
+    r : dask.array.Array, shape (k, n)
+        Upper triangular, with a diagonal that is real and not negative.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `qr`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> q, r = linalg.sfqr([[-3.0, 4.0]])
+    >>> r.compute()
+    array([[ 3., -4.]])
+    """
     return qr(data)

@@ -38,14 +38,48 @@ Triplets = tuple[da.Array, da.Array, da.Array]
 def svd(
     a: ArrayLike, coerce_signs: bool = True, full_matrices: bool = False, *, compute_uv: bool = True
 ) -> Any:
-    """The thin SVD of `a` (m, n), lazily: U (m, k), s (k,) and Vᴴ (k, n) with k = min(m, n).
+    """The thin singular value decomposition A = U·diag(s)·Vᴴ of a matrix of any shape, lazily.
 
-    `compute_uv=False` gives s alone. s and the small factor take one pass over `a`, the long factor a second.
-    With `coerce_signs` each row of Vᴴ has a positive sum or, where that is lost in rounding, a positive
-    largest entry, whatever the chunking. Where a k × k matrix is too large for a task, block Jacobi works on
-    tiles in scratch. Errors are those of `qr`, and `LinAlgError` if that does not converge.
+    Let k be min(m, n). s and the k × k factor take one pass over `a`, and the long factor a second. If a
+    k × k matrix is too large for a task, block Jacobi works on tiles in scratch. Take all factors from one
+    call, since those of two calls may not match.
 
-    >>> svd([[3.0, 0.0], [0.0, -4.0]])[1].compute()
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks.
+    coerce_signs : bool, default True
+        Give each row of `vh` a positive sum, as Dask does, whatever the chunking. If the sum is lost in
+        rounding, the row's first entry of the largest magnitude is made positive instead. For a wide matrix
+        that takes one more pass, which `daskblas.explain` cannot foresee.
+    full_matrices : bool, default False
+        As in Dask, only False is supported.
+    compute_uv : bool, default True
+        If False, return `s` alone, as `svdvals` does.
+
+    Returns
+    -------
+    u : dask.array.Array, shape (m, k)
+        The left singular vectors, as columns.
+    s : dask.array.Array, shape (k,)
+        The singular values, largest first.
+    vh : dask.array.Array, shape (k, n)
+        The right singular vectors, as rows: `a` is ``u * s @ vh``.
+
+    Raises
+    ------
+    NotImplementedError
+        If `full_matrices` and `compute_uv` are both true.
+    ShapeError, DtypeError, BudgetError
+        As in `qr`.
+    LinAlgError
+        When a result is computed, as in `qr`, or if block Jacobi does not converge.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> u, s, vh = linalg.svd([[3.0, 0.0], [0.0, -4.0]])
+    >>> s.compute()
     array([4., 3.])
     """
     if not compute_uv:
@@ -96,9 +130,27 @@ def _needs_double(values: SingularValues, dtype: np.dtype[Any]) -> bool:
 
 @with_budget_advice
 def svdvals(a: ArrayLike) -> da.Array:
-    """The singular values of `a`, largest first, lazily and in one pass.
+    """The singular values of a matrix, lazily and in one pass.
 
-    >>> svdvals([[0.0, 2.0, 0.0]]).compute()
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks.
+
+    Returns
+    -------
+    dask.array.Array, shape (min(m, n),)
+        The singular values, largest first.
+
+    Raises
+    ------
+    ShapeError, DtypeError, BudgetError, LinAlgError
+        As in `svd`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> linalg.svdvals([[0.0, 2.0, 0.0]]).compute()
     array([2.])
     """
     machine = current_machine()
@@ -127,11 +179,39 @@ def from_lower(a: ArrayLike, name: str) -> da.Array:
 def matrix_rank(
     A: ArrayLike, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
 ) -> da.Array:
-    """The number of singular values above `tol`, or above `rtol` times the largest, lazily and in one pass.
+    """The number of a matrix's singular values that exceed a cut-off, lazily and in one pass.
 
-    By default `rtol` is NumPy's max(m, n)·ε, but at most √ε. `hermitian` reads the lower triangle alone.
+    Parameters
+    ----------
+    A : array_like, shape (m, n)
+        The matrix, in any chunks. An array of shape (n,) counts as one row.
+    tol : float, optional
+        The cut-off itself.
+    hermitian : bool, default False
+        `A` is square and Hermitian. Only its lower triangle is used.
+    rtol : float, optional
+        The cut-off as a fraction of the largest singular value. With neither tolerance, it is NumPy's
+        max(m, n)·ε, but at most √ε, where ε is the dtype's machine epsilon.
 
-    >>> int(matrix_rank(np.ones((3, 2))))
+    Returns
+    -------
+    dask.array.Array of int, shape ()
+        The rank.
+
+    Raises
+    ------
+    UsageError
+        If both `tol` and `rtol` are given, or one is negative or not a number.
+    ShapeError
+        If `A` is not a matrix or a vector; with `hermitian`, if it is not square or has unknown chunk sizes.
+    DtypeError, BudgetError, LinAlgError
+        As in `svd`.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> from daskblas import linalg
+    >>> int(linalg.matrix_rank(np.ones((3, 2))))
     1
     """
     tol, rtol = tolerance(tol, "tol"), tolerance(rtol, "rtol")
@@ -156,13 +236,53 @@ def matrix_rank(
 def pinv(
     a: ArrayLike, *, atol: float | None = None, rtol: float | None = None, return_rank: bool = False
 ) -> Any:
-    """The pseudo-inverse (n, m) of `a` (m, n), lazily and in two passes; with `return_rank`, also the rank.
+    """The Moore-Penrose pseudo-inverse of a matrix, lazily and in two passes.
 
-    Singular values up to `atol` + `rtol` times the largest count as zero; `rtol` is as in `matrix_rank`.
+    Singular values up to `atol` + `rtol` times the largest count as zero, and their directions are dropped.
 
-    >>> pinv([[2.0, 0.0]]).compute() + 0
-    array([[0.5],
-           [0. ]])
+    Parameters
+    ----------
+    a : array_like, shape (m, n)
+        The matrix, in any chunks.
+    atol : float, optional
+        The absolute part of the cut-off; by default 0.
+    rtol : float, optional
+        The relative part. By default it is SciPy's max(m, n)·ε, but at most √ε, where ε is the dtype's
+        machine epsilon; `numpy.linalg.pinv` has 1e-15 instead. If you give one below √ε, the work is done in
+        double precision.
+    return_rank : bool, default False
+        Return the rank too.
+
+    Returns
+    -------
+    x : dask.array.Array, shape (n, m)
+        The pseudo-inverse.
+    rank : dask.array.Array of int, shape ()
+        The number of singular values that were kept. It is returned only with `return_rank`.
+
+    Raises
+    ------
+    UsageError
+        If `atol` or `rtol` is negative or not a number.
+    ShapeError, DtypeError, BudgetError
+        As in `svd`.
+    LinAlgError
+        When a result is computed, as in `svd`, or if the pseudo-inverse overflows. On tiles, also if the rank
+        is not full and the result cannot be found accurately.
+
+    Warns
+    -----
+    scipy.linalg.LinAlgWarning
+        When a result is computed, if the default cut-off drops a direction and you gave neither `rtol` nor an
+        `atol` above 0. Columns in small units can cause that: scale them, or use `lstsq`. If the drop is
+        meant, give `rtol`.
+
+    Examples
+    --------
+    >>> from daskblas import linalg
+    >>> linalg.pinv([[3.0, 4.0]]).compute().round(12)
+    array([[0.12],
+           [0.16]])
     """
     finish = PseudoInverse(tolerance(atol, "atol") or 0.0, tolerance(rtol, "rtol"))
     machine = current_machine()
