@@ -12,6 +12,7 @@ from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
 from daskblas.linalg._norm import norm
 from daskblas.linalg._operator import aslinearoperator
+from daskblas.linalg._polar import polar
 from daskblas.linalg._qr import qr, sfqr, tsqr
 from daskblas.linalg._randomized import svd_compressed
 from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
@@ -35,6 +36,7 @@ __all__ = [
     "matrix_rank",
     "norm",
     "pinv",
+    "polar",
     "qr",
     "sfqr",
     "slogdet",
