@@ -219,7 +219,9 @@ def matrix_rank(
         raise UsageError("give tol or rtol, not both")
     machine = current_machine()
     A = from_lower(A, "A") if hermitian else A
-    x = matrix(A[None] if np.ndim(A) == 1 and hasattr(A, "shape") else A, "A", machine)
+    if np.ndim(A) == 1:
+        A = A[None] if hasattr(A, "shape") else [A]
+    x = matrix(A, "A", machine)
     if 0 in x.array.shape:
         return zeros((), np.intp)
     finish = SingularValues(0.0, rtol) if tol is None else SingularValues(tol, 0.0)

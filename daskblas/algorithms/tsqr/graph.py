@@ -107,15 +107,20 @@ class TsqrGraph:
             found.append(graph.add(key, tag, tasks.leaf_peaks, self._leaves[i].leaf, c))
         return graph.add(f"tsqr-signs-{self._token}", self._joining, with_signs, outputs, dtype, *found)
 
+    def add_witness(self, outputs: TaskRef) -> None:
+        """Let a rerun tell whether it has the same factors as the run before."""
+        root = Task(None, tasks.root_coefficients, self._root.r, outputs, False)
+        key, tag = f"tsqr-witness-{self._token}", replace(self._joining, cost=None)
+        self._graph.witnesses.append(self._graph.add(key, tag, tasks.witness, root).key)
+
     def coefficients(self, outputs: TaskRef, unsigned_only: bool = False) -> list[Task]:
         """For each leaf, an argument that becomes the Cᵢ with (Q·C)ᵢ = Qᵢ·Cᵢ. C is the first of `outputs`."""
         graph, name = self._graph, f"tsqr-{'probe' if unsigned_only else 'down'}-{self._token}"
-        unmetered, numbers = replace(self._joining, cost=None), itertools.count(1)
-        top = graph.add((name, 0), unmetered, tasks.root_coefficients, self._root.r, outputs, unsigned_only)
+        numbers = itertools.count(1)
+        args = tasks.root_coefficients, self._root.r, outputs, unsigned_only
+        top = graph.add((name, 0), replace(self._joining, cost=None), *args)
         if not unsigned_only:
-            graph.witnesses.append(
-                graph.add(f"tsqr-witness-{self._token}", unmetered, tasks.witness, top).key
-            )
+            self.add_witness(outputs)
 
         def below(node: _Subtree, c: Any) -> list[Task]:
             if not node.children:

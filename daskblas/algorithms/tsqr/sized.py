@@ -12,7 +12,7 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 
 from daskblas.algorithms.tsqr import tasks
-from daskblas.algorithms.tsqr.from_r import WIDE, SvdFromR
+from daskblas.algorithms.tsqr.from_r import WIDE, QrFromR, SvdFromR
 from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph
 from daskblas.algorithms.tsqr.least_squares import LeastSquares
 from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan
@@ -160,6 +160,8 @@ class _TwoPasses:
             raise too_small(memory, machine, Target(target.grid, buffer_bytes=target.buffer_bytes))
         if sink.still_needed(box) is not None:
             outputs = self._signed() if len(box) == 2 else self.outputs  # values have no signs to wait for
+            if len(box) == 2 and sink.copies_chunks and isinstance(self.qr.from_r, QrFromR | SvdFromR):
+                self.tsqr.add_witness(outputs)  # a factor is not unique, and many tiles may be made from it
             args = outputs, result.index, result.shape, result.dtype
             sink.add(self.graph, Tile((name, 0), box), Tag(EAGER, memory, Cost()), tasks.pick, *args)
 

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -7,6 +9,7 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas import linalg
+from daskblas.algorithms.tsqr import from_r
 from daskblas.errors import ShapeError, UsageError
 from tests.engine.test_resume import killed_at
 from tests.helpers import (
@@ -211,3 +214,32 @@ def test_bad_arguments():
         linalg.svd(np.ones((2, 2, 2)))
     with pytest.raises(linalg.LinAlgError, match="NaN"):
         linalg.svd_compressed(np.full((50, 50), np.nan), 2)[1].compute()
+
+
+def test_the_rank_of_a_list():
+    assert [int(linalg.matrix_rank(x)) for x in ([1.0, 2.0], [0.0, 0.0])] == [1, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*starting again")
+@pytest.mark.parametrize("gram", [False, True])
+def test_a_rerun_never_mixes_small_factors_with_other_signs(gram, tmp_path):
+    a, thin_svd = values((600, 8)), from_r.thin_svd
+    x = store(tmp_path / "a", a, (50, 8))
+
+    def negated(r):  # as another LAPACK may give it
+        u, s, vh = thin_svd(r)
+        return -u, s, -vh
+
+    def run(path):
+        _, s, vh = linalg.svd(x, coerce_signs=False)
+        u = daskblas.matmul(x, vh.T / s)
+        daskblas.to_zarr(daskblas.gram(u.T) if gram else u, path, chunks=(50, 50 if gram else 8))
+
+    for kill in (4, 10, 22, 34) if gram else (6, 10, 14):
+        with budget("60kB"), dask.config.set(scheduler="sync"):
+            with killed_at(kill):
+                run(tmp_path / str(kill))
+            with mock.patch.object(from_r, "thin_svd", negated):
+                run(tmp_path / str(kill))
+        found = load(tmp_path / str(kill))
+        assert_same(found if gram else found @ found.T, a @ np.linalg.pinv(a), 100)
