@@ -1,7 +1,9 @@
 import gc
 import importlib.util
+import inspect
 import logging
 import os
+import re
 import uuid
 from contextlib import contextmanager
 
@@ -19,6 +21,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # For the processes of `pytest -n`: where they compete for the cores, BLAS's threads mostly spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+# In a test's name, fixtures or code, these show that it starts a server or a process, or needs a GPU.
+_NOT_QUICK = re.compile(r"[cC]luster|Client|\bs3\b|s3_server|subprocess|forking|bench/|test_memory|site|gpu")
 _common = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("brief", max_examples=9, derandomize=True, **_common)
 settings.register_profile("quick", max_examples=40, derandomize=True, **_common)
@@ -27,6 +31,25 @@ settings.load_profile("quick")
 
 # Dask's timers take a tenth of the tests' CPU time. The examples and the manual's code run with them.
 dask.config.set({"distributed.worker.profile.enabled": False, "distributed.admin.tick.interval": "500ms"})
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="one case of each test that needs no server or GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        settings.load_profile("brief")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("quick"):
+        first_cases = {}
+        for item in items:
+            if not _NOT_QUICK.search(f"{item.nodeid} {item.fixturenames} {inspect.getsource(item.function)}"):
+                first_cases.setdefault(item.function, item)
+        items[:] = first_cases.values()
 
 
 def pytest_collection_finish():

@@ -26,6 +26,7 @@ RESULT_CLASSES = "Plan", "PoissonResult", "Report"
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
+@pytest.mark.long
 def test_an_example_passes_its_own_checks(example, tmp_path):
     threaded = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
     run = subprocess.run(

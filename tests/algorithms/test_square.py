@@ -213,6 +213,7 @@ def hostile(n):
 @pytest.mark.filterwarnings("ignore::scipy.linalg.LinAlgWarning")
 @pytest.mark.parametrize("name", hostile(2))
 @pytest.mark.parametrize(("side", "by_columns", "tasks"), [(12, False, 40), (26, True, 5)])
+@pytest.mark.long
 def test_pivoting_is_as_stable_as_lapacks(name, side, by_columns, tasks):
     a = hostile(70)[name]
     b = a @ values(len(a))

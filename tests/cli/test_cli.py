@@ -73,6 +73,7 @@ def test_a_usage_error_is_one_line(capsys):
     assert capsys.readouterr().err.count("\n") == 1
 
 
+@pytest.mark.long
 def test_demo():
     command = [sys.executable, "-m", "daskblas", "demo", "--size", "500", "--json"]
     figures = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

@@ -65,6 +65,7 @@ def deaths(cluster):
 
 
 @pytest.mark.parametrize("name", ROUTINES)
+@pytest.mark.long
 def test_a_worker_killed_in_each_phase(client, saboteur, tmp_path, name):
     with routine(name, tmp_path) as (run, is_same):
         saboteur.order(step="none")

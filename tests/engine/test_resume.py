@@ -36,7 +36,7 @@ def killed_at(step, within=""):
 
     def dying(change):
         def wrapped(*args):
-            heartbeat = threading.current_thread().name == "daskblas-presence"  # also of earlier tests' runs
+            heartbeat = threading.current_thread().name == "daskblas-heartbeat"  # also of earlier tests' runs
             if not heartbeat and str(within) in str(args[0]) and next(steps, None) is None:
                 raise Killed
             change(*args)

@@ -33,6 +33,7 @@ def product(tmp_path):
 
 
 @pytest.mark.parametrize("outage", [1, 1000])
+@pytest.mark.long
 def test_a_store_that_fails_from_any_request_on(product, tmp_path, outage):
     """`outage` is the number of requests that fail. With many, nothing can tidy up, as after a kill."""
     request = RemoteFolder._request

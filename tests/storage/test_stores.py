@@ -186,6 +186,7 @@ def test_where_an_absent_key_is_denied(s3, s3_folder, proxy, tmp_path):
 @pytest.mark.parametrize("kind", ["reference", "simplecache"])
 def test_inputs_through_other_file_systems(client, s3, s3_folder, tmp_path, kind):
     store(s3_folder, A, (4, 4), zarr_format=2, storage_options=s3.options)
+    type(s3.filesystem()).clear_instance_cache()  # one that is tied to fsspec's loop would fail on zarr's
     url, options = (
         f"simplecache::{s3_folder}",
         {"s3": s3.options, "simplecache": {"cache_storage": str(tmp_path / "cache")}},

@@ -92,6 +92,7 @@ MEMORY_CASES = {
 
 
 @pytest.mark.parametrize("name", MEMORY_CASES)
+@pytest.mark.long
 def test_allocations_stay_within_the_plan(tmp_path, name):
     dtype, options, build = MEMORY_CASES[name]
     x = store(tmp_path / "a", values((1200, 1200), dtype), (200, 200), **options)

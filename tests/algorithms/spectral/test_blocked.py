@@ -109,6 +109,7 @@ def test_qr_of_any_shape_and_chunking(data, short, more, wide, dtype):
 @pytest.mark.parametrize(
     ("kind", "shape"), [*zip(KINDS, [(70, 61), (61, 150), (61, 61), (200, 61)], strict=True)]
 )
+@pytest.mark.long
 def test_stable_for_any_spectrum(kind, shape, dtype):
     a = with_spectrum(shape, spectrum(kind, 61, dtype), dtype)
     with tiles_of(16, 61, dtype, rotating=False):
