@@ -63,7 +63,8 @@ def lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) ->
 def _lazy_result(recipe: Recipe, label: str, chunks: Chunks, machine: Machine) -> da.Array:
     root, inputs = scratch_root(), frozenset(x.token for operand in recipe.operands for x in operand.sources)
     # to_zarr and explain plan anew, so the tasks of a large graph are made only if Dask asks for them.
-    is_many = math.prod(map(len, chunks)) > _MOST_CHUNKS_AT_ONCE
+    least_tiles = math.prod(recipe.shape) * recipe.dtype.itemsize // machine.memory
+    is_many = max(math.prod(map(len, chunks)), least_tiles) > _MOST_CHUNKS_AT_ONCE
     scratch, salt = lazy_scratch(root, inputs), f"{root} {machine.device}"
     graph = Graph(machine, scratch, salt)
     graph.may_sketch = True

@@ -95,3 +95,11 @@ def test_the_tasks_of_many_chunks_are_made_only_when_dask_needs_them(tmp_path, m
     assert result.name == wanted.name and "mapping" not in vars(result.dask.layers[result.name])
     assert_same(result + 1, wanted + 1)
     assert_same(load(tmp_path / "c"), wanted)
+
+
+def test_a_result_of_few_chunks_but_many_tiles_makes_no_tasks_until_they_are_asked_for(monkeypatch):
+    added = []
+    monkeypatch.setattr("daskblas.engine.graph.check_tasks", added.append)
+    with budget("100MB"):
+        daskblas.linalg.cholesky(da.ones((10**6, 10**6), chunks=10**4))
+    assert len(added) < 10
