@@ -182,7 +182,10 @@ class Output:
         if self.is_resuming and None in (fingerprint, self._record.fingerprint):
             raise self._refusal(f"{held}, and its inputs cannot be fingerprinted to tell if they were these")
         if self.is_resuming and fingerprint != self._record.fingerprint:
-            raise self._refusal(f"{held} of another computation, or of inputs that have changed")
+            raise self._refusal(
+                f"{held} of another computation, or of inputs that have changed, or of a QR, SVD, eigh or "
+                "least squares whose method differs because it had another memory budget"
+            )
         used = blocks_in(self._record.content)
         if digests and (blocks := sorted({*used, *(block for block, _ in self._logged)})):
             self._digests = now = digests(blocks)

@@ -229,3 +229,11 @@ def test_a_newer_record_is_not_guessed_at(tmp_path):
     (tmp_path / "zarr.json").write_text(json.dumps(document))
     with pytest.raises(StoreError, match="upgrade daskblas"):
         daskblas.from_zarr(tmp_path)
+
+
+def test_the_refusal_of_another_method_names_the_budget(tmp_path):
+    a = values((64, 64))
+    with budget("100kB"):
+        daskblas.to_zarr(daskblas.linalg.qr(a, mode="r"), tmp_path)
+    with pytest.raises(OutputExistsError, match="another memory budget"):
+        daskblas.to_zarr(daskblas.linalg.qr(a, mode="r"), tmp_path)
