@@ -98,6 +98,9 @@ class Folder(ABC):
     def sync(self, keys: Iterable[str]) -> None:  # noqa: B027
         """Make these objects outlast a power cut, where a write does not see to that."""
 
+    def prepare_for_tasks(self) -> None:  # noqa: B027
+        """The client has made its own changes, and copies of this folder will now go to tasks."""
+
     def changes(self) -> Any:
         """In a transactional store, the writes so far. A task hands them to the client, for `merge`."""
         return None

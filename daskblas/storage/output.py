@@ -246,6 +246,7 @@ class Output:
             self._save(replace(self._record, complete=False), self._document)
         if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:
             self.folder.delete(reversed(document_files(self.existing)))
+        self.folder.prepare_for_tasks()
 
     def _delete_objects(self) -> None:
         """Delete the old chunks until none is left, since writes of the run before may still be arriving."""

@@ -6,7 +6,7 @@ Such a store need not rest on fsspec, as obstore's and Icechunk's do not, so `Re
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from zarr.abc.store import RangeByteRequest, Store, SuffixByteRequest
@@ -98,6 +98,16 @@ class StoreFolder(Folder):
     def check_deletable(self) -> None:
         if self.takes_any_key:
             super().check_deletable()
+
+    def prepare_for_tasks(self) -> None:
+        """Icechunk 2 cannot merge forks that have each replaced an array, so tasks fork from after that."""
+        if (own := self.changes()) is not None:
+            with suppress(ValueError):  # Icechunk 1 cannot fork a changed session, and need not
+                self._store_for_tasks = own.fork().store
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = dict(vars(self))
+        return state | {"_store": state.pop("_store_for_tasks", self._store)}
 
     def changes(self) -> Any:
         session = getattr(self._store, "session", None)
