@@ -7,26 +7,13 @@ the test for a negative one would keep them from being vectorised.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-import numba
 from numba import uint64
 
+from daskblas.kernels.cpu.jit import compiled
 
-def _compiled(**options: Any) -> Callable[[Callable[..., Any]], Any]:
-    def decorate(function: Callable[..., Any]) -> Any:
-        # Nothing here allocates, and counting references to the arrays would take as long as a short row.
-        settings: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False} | options
-        try:
-            return numba.njit(cache=True, **settings)(function)
-        except RuntimeError:  # there is no folder that a cache may be written to
-            return numba.njit(**settings)(function)
-
-    return decorate
-
-
-_inlined = _compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+_inlined = compiled(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 @_inlined
@@ -109,7 +96,7 @@ def _clear_fixed(row: Any, fixed: Any, g: Any, n: Any) -> None:
         row[j] = 0 if fixed[g + j] else change
 
 
-@_compiled(fastmath={"reassoc"})  # only the residual is summed in any order, never a value of the grid
+@compiled(fastmath={"reassoc"})  # only the residual is summed in any order, never a value of the grid
 def _sum_of_squares(row: Any, start: Any, stop: Any, scale: float) -> float:
     total = 0.0
     for j in range(start, stop):
@@ -118,7 +105,7 @@ def _sum_of_squares(row: Any, start: Any, stop: Any, scale: float) -> float:
     return total
 
 
-@_compiled()
+@compiled()
 def sweep(
     even: Any,
     odd: Any,
