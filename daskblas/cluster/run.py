@@ -16,6 +16,7 @@ from dask.task_spec import Alias, Task
 from tqdm import tqdm
 
 from daskblas._compat.tasks import CONVERT_LEGACY_GRAPH, followed_by
+from daskblas.cluster.calls import submitting
 from daskblas.cluster.events import listening, planned_work, work_done
 from daskblas.cluster.machine import active_client, configured_get
 from daskblas.cluster.tags import Tag, TaggedTask
@@ -77,7 +78,7 @@ def run(
                 before, done[key] = done[key], max(done[key], work_done(event, planned[key]))
                 bar.update(min(done[key] - before, bar.total - bar.n))
 
-    with bar, listening(client, record):
+    with bar, listening(client, record), submitting(client):
         values = get(tasks, [names.get(key, key) for key in keys])
     with lock:
         return list(values), _added_up(list(attempts.values()))

@@ -14,6 +14,7 @@ import dask.threaded
 from dask.task_spec import DataNode, Task
 from distributed import wait
 
+from daskblas.cluster.calls import new_series, submitting
 from daskblas.cluster.machine import active_client, configured_get, refuse_asynchronous
 from daskblas.cluster.run import afresh
 from daskblas.errors import UsageError
@@ -31,6 +32,7 @@ class Session:
         # A process pool would be sent everything that is kept, for every run.
         self._get = dask.threaded.get if get in (None, dask.multiprocessing.get) else get
         self._kept: dict[Any, Any] = {}
+        self._series = new_series()
 
     def keep(self, graph: Any, keys: Sequence[Any]) -> dict[Any, Any]:
         """Compute `keys` of a Dask graph afresh. Returns, for each, the key under which it is kept."""
@@ -71,4 +73,5 @@ class Session:
             return list(self._get(graph, keys))
         if self.client.status in ("closing", "closed"):
             raise UsageError("the client on which this operator ran is closed: call aslinearoperator again")
-        return list(self._get(graph, keys, sync=False))
+        with submitting(self.client, self._series):
+            return list(self._get(graph, keys, sync=False))

@@ -52,6 +52,8 @@ class Tag:
     """No other task may lower its `threads`, which would change its rounding or halve its speed."""
     scratch: str | None = None
     """The name of its graph's scratch folder, which must stay while a scheduler knows the task."""
+    shapes: str = ""
+    """The names, shapes and dtypes of its routine's operands, for the dashboard."""
 
 
 class TaggedTask(Task):

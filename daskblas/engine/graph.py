@@ -101,6 +101,8 @@ class Graph:
         """Whether a builder may leave out the tasks of a large plan until they are needed, and has."""
         self.resumes = False
         """Whether its tasks leave anything in scratch from which a rerun goes on."""
+        self.shapes = ""
+        """For the tags: the operands that were planned last."""
         self._partials, self._replanned, self._device = partials, replanned, machine.device
         self._may_upload = partials is not None and machine.shares_scratch and active_client() is not None
         self._uploads: dict[Any, Upload] = {}
@@ -116,7 +118,9 @@ class Graph:
         """Add the task function(*args). Another task takes its value by having the result as an argument."""
         check_tasks(len(self.tasks))
         if not (tag.device and tag.scratch == self.scratch.name):
-            tag = replace(tag, device=tag.device or self._device, scratch=self.scratch.name)
+            tag = replace(
+                tag, device=tag.device or self._device, scratch=self.scratch.name, shapes=self.shapes
+            )
         self.tasks[key] = task = TaggedTask(key, function, *args, tag=tag)
         if tag.priority < 0 and self._streamed and any(k[0] in self._streamed for k in task.dependencies):
             # Ahead of the tasks that make more blocks, which would otherwise all run first.
@@ -166,12 +170,16 @@ class Graph:
         plan: Callable[..., P],
         reads: Callable[[P], Sequence[Reads]],
         streams: bool = False,
+        shapes: Sequence[Shape] = (),
     ) -> tuple[list[Operand], P]:
         """The operands in the form in which tasks get them, and `plan(*operands)` for that form.
 
         `plan` may be tried on several forms, and raises `BudgetError` for those that do not fit. `reads`
         says how a plan reads each operand, and `streams` that it uses blocks in the order in which they come.
+        `shapes` are those by which the user knows the operands, if the routine has moved their axes.
         """
+        named = zip(names, shapes or [x.shape for x in operands], operands, strict=False)
+        self.shapes = ", ".join(dict.fromkeys(_described(name, shape, x) for name, shape, x in named))
         chooser = Chooser(self.machine, plan, reads, streams, self._staged, self._is_uploaded)
         choice: Choice[P] = chooser.choose(operands)
         self._streamed |= {source.token for source in choice.streamed}
@@ -278,6 +286,10 @@ class Graph:
         layer.operands, layer.advice, layer.uploads = self._accounts, tuple(self._advice), self._uploads
         layer.algorithm = "; ".join(self.algorithms) + (" (through scratch)" if self.uses_scratch else "")
         return with_annotations(layered(name, layer, self._below), spare=ResultLayer)
+
+
+def _described(name: str, shape: Shape, operand: Operand) -> str:
+    return f"{name}: {' × '.join(map(str, shape)) or 'scalar'} {operand.dtype}"
 
 
 def _sliced_away(operand: Operand) -> list[Blocks]:

@@ -18,6 +18,7 @@ from daskblas.algorithms.poisson.checkpoints import Checkpoints, Progress
 from daskblas.algorithms.poisson.plan import NARROWING, Chebyshev, PoissonPlan
 from daskblas.algorithms.poisson.rounds import fields_of, run_round, stored_copies
 from daskblas.algorithms.stencil.steps import StencilSteps
+from daskblas.cluster.calls import one_run, report_residuals
 from daskblas.cluster.machine import current_machine, scratch_root
 from daskblas.core.machine import Machine
 from daskblas.engine.identity import Identity, stored_in, watched_in
@@ -91,7 +92,7 @@ def solve(
     own = Scratch(scratch_root())
     states = kept or Checkpoints(own.folder.child("states"))
     try:
-        with ExitStack() as stack:
+        with one_run("solve_poisson"), ExitStack() as stack:
             bar = stack.enter_context(tqdm(total=1.0, desc="daskblas", bar_format=_BAR, disable=None))
             if kept is None:
                 own.create()
@@ -113,6 +114,7 @@ def solve(
                 progress = _narrowed(progress, plan.narrowest_gap)
                 states.commit(progress)
                 _show(bar, progress, plan.rtol)
+                report_residuals(progress.residuals, plan.rtol * progress.residuals[0])
                 if callback is not None:
                     callback(progress.sweeps - 1, progress.residuals[-1])
             x = _last_iterate(states.state(progress), own)

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from daskblas.cluster.calls import report_residual_of_task
 from daskblas.core import grid as g
 from daskblas.core.meter import current_meter, holding, phase
 from daskblas.engine.tiles.dag import Read, TileDag, Written
@@ -127,6 +128,8 @@ def _improve(ctx: StepContext, job: _LanczosJob, must_converge: bool) -> None:
         error = float(np.linalg.norm(rotations.double(residuals[:, :count]), 2))
         error /= float(np.finfo(ctx.dtype).eps) * norm or 1
     current_meter().add(flops=flops(ctx.dtype, _terms(job)))
+    unit = float(np.finfo(ctx.dtype).eps)
+    report_residual_of_task(error * unit, _LOOSEST * unit)  # relative to the matrix's norm
     found = error <= _TOLERANCE or before <= error <= _LOOSEST
     ctx.record_part((FOUND, 0), found)
     ctx.record_part(("lanczos limits", 0), [norm, error])

@@ -156,6 +156,7 @@ class TileDag:
             device=like.device,
             work=like.work,
             scratch=self.graph.scratch.name,
+            shapes=self.graph.shapes,
         )
         key = f"{self.routine}-{label}-{self._token}", *(index or [number])
         ref = self.graph.add(
