@@ -32,7 +32,7 @@ from daskblas.operands.arguments import Argument, Chunks
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read
-from daskblas.operands.results import Described, any_on_device, lazy_array, recipe_in
+from daskblas.operands.results import Described, any_on_device, lazy_array, recipe_in, result_layers
 from daskblas.operands.source import Inputs, Namer
 from daskblas.operands.tracing.surface import trace
 
@@ -141,7 +141,8 @@ class Copy:
             self.operands, "x", plan_for, lambda x: [Reads(x.tiles)], streams=True
         )
         layout = layout_of(operand, "x")
-        graph.algorithms.append(f"copy: tiles of {' x '.join(map(str, g.largest(plan.tiles))) or 1}")
+        tiles = " x ".join(map(str, g.largest(plan.tiles))) or 1
+        graph.algorithms.append(f"copy: tiles of {tiles}{_origin(self.operand, operand)}")
         name = f"write-{token_of(operand.describe(by_token), repr(plan), sink.token, graph.salt)}"
         graph.lower_bounds[name] = bytes_once(layout)
         for i, tile in enumerate(g.boxes(plan.tiles)):
@@ -149,6 +150,17 @@ class Copy:
                 tag = Tag(EAGER, plan.task_memory, layout.cost(g.outline(box)))
                 args = operand, box, plan.read_lanes, graph.inputs([(operand, box)])
                 sink.add(graph, Tile((name, i), box, write_lanes=plan.write_lanes), tag, _read_tile, *args)
+
+
+def _origin(given: Operand, planned: Operand) -> str:
+    """A remark for a copy in which no routine of daskblas has a part, so that nobody takes it for one."""
+    if result_layers(source.graph for source in given.blocks if source.graph is not None):
+        return ""
+    if any(source.lazy and source.graph is not None for source in planned.blocks):
+        return (
+            " (not a daskblas result: Dask computes it, and its arithmetic and memory are not counted here)"
+        )
+    return " (not a daskblas result)"
 
 
 def _read_tile(operand: Operand, box: g.Box, lanes: int, inputs: Inputs) -> NDArray[Any]:

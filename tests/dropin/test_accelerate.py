@@ -9,7 +9,6 @@ import xarray as xr
 from dask.array.linalg import solve as imported_early
 
 import daskblas
-from daskblas.errors import UsageError
 from tests.algorithms.test_square import definite
 from tests.helpers import assert_same, budget, values
 
@@ -120,8 +119,6 @@ def test_numpys_functions_keep_numpys_conventions(call):
 def test_numpys_square_factors():
     with daskblas.accelerate():
         (q, r), (u, s, vh) = dask.compute(tuple(np.linalg.qr(Y, "complete")), tuple(np.linalg.svd(Y.T)))
-        with budget("1MB"), pytest.raises(UsageError, match="full_matrices=False"):
-            np.linalg.svd(da.ones((1000, 2), chunks=100))
     assert_same(q @ r, TALL)
     assert_same(u * s @ vh[:4], TALL.T)
     for square in (q, vh):

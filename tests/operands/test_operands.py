@@ -159,7 +159,11 @@ def test_scratch_is_removed_by_to_zarr_and_missed_by_a_worker_that_cannot_see_it
 @pytest.mark.parametrize("memory", [None, "20kB"])
 @pytest.mark.parametrize(
     ("function", "error"),
-    [(lambda b: b[:-1], ValueError), (lambda b: b * 1j, TypeError), (np.ma.masked_invalid, TypeError)],
+    [
+        (lambda b: b[:-1], ValueError),
+        (lambda b: b * 1j, TypeError),
+        (lambda b: np.ma.masked_less(b, 2), TypeError),
+    ],
 )
 def test_blocks_that_belie_their_array(memory, function, error):
     x = da.ones((48, 48), chunks=8).map_blocks(function, meta=np.empty((0, 0)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
@@ -120,15 +121,38 @@ def checked_block(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | Non
 
 def _checked(block: Any, key: Any, dtype: np.dtype[Any], shape: Shape | None) -> Any:
     """Dask takes an array's word for its blocks. A block that differs would be cut or cast silently."""
-    plain = isinstance(block, np.ndarray | np.generic | int | float | complex)
-    if plain and not isinstance(block, np.ma.MaskedArray):
-        block = np.asarray(block)
-    elif not is_device_array(block):
-        kind = type(block).__name__
-        raise DtypeError(f"block {key} is a {kind}, but daskblas needs plain NumPy or CuPy blocks")
+    block = block if is_device_array(block) else _plain(block, key)
     # Functions in map_blocks often give double precision under the name of single: that is only rounding.
     if not np.can_cast(block.dtype, dtype, "same_kind" if dtype.kind in "fc" else "safe"):
-        raise DtypeError(f"block {key} has dtype {block.dtype}, but its array claims {dtype}")
+        block = _cast_exactly(block, key, dtype)
     if shape is not None and block.shape != shape:
         raise ShapeError(f"block {key} has shape {block.shape}, but its array claims {shape}")
     return block
+
+
+def _plain(block: Any, key: Any) -> NDArray[Any]:
+    """Other kinds of block hide behind a plain `meta`: netCDF4 gives masked arrays even with no mask."""
+    if np.ma.is_masked(block):
+        raise DtypeError(
+            f"block {key} has masked entries, and its mask would be lost: fill it first (ma.filled)"
+        )
+    library = type(block).__module__.partition(".")[0]
+    if library in ("scipy", "sparse") and hasattr(block, "todense"):
+        return np.asarray(block.todense())
+    if library == "pandas" or isinstance(block, np.ndarray | np.generic | int | float | complex):
+        return np.asarray(block)
+    raise DtypeError(
+        f"block {key} is a {type(block).__name__}, but daskblas needs plain NumPy or CuPy blocks"
+    )
+
+
+def _cast_exactly(block: Any, key: Any, dtype: np.dtype[Any]) -> Any:
+    """The block in the declared dtype, if that changes none of its values."""
+    with suppress(TypeError, ValueError, OverflowError), np.errstate(all="ignore"):
+        cast = (block.real if block.dtype.kind == "c" else block).astype(dtype)
+        if block.dtype.kind in "biufcO" and ((cast == block) | ((cast != cast) & (block != block))).all():
+            return cast
+    raise DtypeError(
+        f"block {key} has dtype {block.dtype}, but its array claims {dtype}, which cannot hold its values: "
+        "declare the right dtype where the array is made"
+    )
