@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,9 @@ class GemmKernel:
 
     dtype: np.dtype[Any]
     alpha: Any = 1
+
+    variant: ClassVar[tuple[str, ...]] = ()
+    """Tells a subclass from the plain product, in names and in stored fingerprints."""
 
     @property
     def tile_dtype(self) -> np.dtype[Any]:
@@ -101,6 +104,22 @@ class GemmKernel:
 
     def lower_flops(self, n: int, depth: int) -> int:
         return self.flops_per_term * n * (n + 1) // 2 * depth
+
+    def finished(self, total: NDArray[Any]) -> NDArray[Any]:
+        """The values of the result, from a complete sum, which it may change."""
+        return total
+
+
+@dataclass(frozen=True)
+class CorrelationKernel(GemmKernel):
+    """For products of unit vectors, which rounding must not take beyond ±1."""
+
+    variant = ("within 1",)
+
+    def finished(self, total: NDArray[Any]) -> NDArray[Any]:
+        for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
+            np.clip(part, -1, 1, out=part)
+        return total
 
 
 def mirror_lower(c: NDArray[Any], hermitian: bool) -> None:

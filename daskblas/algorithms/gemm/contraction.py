@@ -63,11 +63,11 @@ class Contraction:
         """By label, the chunks that `dask.array` would bring both operands to."""
         found = dict(zip(self.b, b, strict=True))
         for label, sizes in zip(self.a, a, strict=True):
-            found[label] = _unified(sizes, found.get(label, sizes))
+            found[label] = unified(sizes, found.get(label, sizes))
         return found
 
 
-def _unified(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
+def unified(first: tuple[Any, ...], second: tuple[Any, ...]) -> tuple[Any, ...]:
     if first == second or len(second) == 1 or math.isnan(sum(first)):
         return first
     if len(first) == 1 or math.isnan(sum(second)):

@@ -65,12 +65,12 @@ class Product:
         factors = [Scalar.of(x).text for x in (self.kernel.alpha, self.beta)]
         operands = [x.describe(name_of) for x in self.operands]
         axes = self.batch_ndim, self.inner_ndim, self.result_axes
-        return ["product", operands, *axes, self.dtype.str, factors]
+        return ["product", operands, *axes, self.dtype.str, factors, *self.kernel.variant]
 
     def as_operand(self) -> Operand | None:
         """The product as a formula, if a task can compute its part of it quicker than read it."""
         is_plain = self.c is None and (self.batch_ndim, self.inner_ndim, self.kernel.alpha) == (0, 1, 1)
-        if not is_plain or any_on_device(self.operands):
+        if not is_plain or self.kernel.variant or any_on_device(self.operands):
             return None
         found = thin_product(self.a, self.b, self.dtype)
         return found and found.transpose(self.result_axes)

@@ -61,7 +61,8 @@ def shared(recipes: Iterable[Any], machine: Machine) -> dict[int, Recipe]:
 def _is_plain(x: Product) -> bool:
     is_matrix = x.inner_ndim == 1 and not x.batch_ndim and max(len(x.a.shape), len(x.b.shape)) == 2
     on_host = not any(source.on_device for operand in x.operands for source in operand.blocks)
-    return is_matrix and on_host and x.c is None and x.dtype.kind in "fc" and 0 not in x.shape
+    is_product = x.c is None and not x.kernel.variant
+    return is_matrix and on_host and is_product and x.dtype.kind in "fc" and 0 not in x.shape
 
 
 def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict[int, Recipe]:

@@ -152,4 +152,4 @@ def finish(job: GemmJob, tile: TileSpec, total: NDArray[Any]) -> NDArray[Any]:
     """A finished sum, which the task owns, as a tile with the result's axes."""
     if tile.diagonal:
         mirror_lower(total[0], job.hermitian)
-    return total.reshape(g.shape_of(tile.box)).transpose(job.result_axes)
+    return job.kernel.finished(total).reshape(g.shape_of(tile.box)).transpose(job.result_axes)

@@ -37,7 +37,7 @@ def unsized_product(
 ) -> da.Array:
     chunks, machine = labels.chunks(a.chunks, b.chunks), machine_for([a, b], machine)
     a, b = _aligned(a, labels.a, chunks), _aligned(b, labels.b, chunks)
-    described = a.name, b.name, repr(labels), kernel.dtype.str, Scalar.of(kernel.alpha).text
+    described = a.name, b.name, repr(labels), kernel.dtype.str, Scalar.of(kernel.alpha).text, *kernel.variant
     token = token_of(*described, machine.memory, machine.device)
     name = f"{label}-{token}"
     graph = Graph(machine, Scratch(scratch_root()), salt="")
@@ -56,9 +56,13 @@ def unsized_product(
             key = (f"gemm-{token}", number, len(parts))
             parts.append(graph.add(key, tag, _multiply, labels, kernel, machine.memory, *blocks))
         _, total = sum_in_tree(graph, (f"gemm-sum-{token}", number), parts, _FAN_IN, lambda _: adding)
-        graph.add((name, *index), adding, np.asarray, total, kernel.dtype)
+        graph.add((name, *index), adding, _finished, kernel, total)
     out = tuple(chunks[label] for label in labels.out)
     return lazy_like(graph.finished(name), name, out, kernel.dtype, [a, b])
+
+
+def _finished(kernel: GemmKernel, total: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(kernel.finished(np.asarray(total)), kernel.dtype)
 
 
 def _block(x: da.Array, axes: Labels, at: dict[Any, int]) -> Task:

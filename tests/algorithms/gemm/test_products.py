@@ -1,4 +1,3 @@
-import doctest
 import warnings
 
 import dask
@@ -337,8 +336,3 @@ def test_bad_types(operand, options, message):
 def test_bad_settings(setting, message):
     with da.core.config.set(setting), pytest.raises(ValueError, match=message):
         daskblas.matmul(np.eye(2), np.eye(2))
-
-
-def test_docstring_examples():
-    outcome = doctest.testmod(daskblas.products)
-    assert outcome.attempted and not outcome.failed

@@ -1,8 +1,7 @@
-"""Matrix and tensor products."""
+"""The products of two arrays that NumPy and BLAS name."""
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Hashable, Iterable
 from dataclasses import replace
@@ -14,20 +13,12 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from daskblas.algorithms.gemm.contraction import Contraction
-from daskblas.algorithms.gemm.recipe import Product
-from daskblas.algorithms.gemm.unsized import unsized_product
 from daskblas.cluster.budgets import with_budget_advice
-from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
-from daskblas.engine.recipes import lazy_result
-from daskblas.errors import DtypeError, OverflowWarning, ShapeError, UsageError
+from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.kernels.gemm import GemmKernel
-from daskblas.operands.arguments import Argument, argument, numeric_dtype
-from daskblas.operands.expression import Operand
-from daskblas.operands.opened import warn
-
-ArrayLike = Any
-"""A dask, NumPy or zarr array, or an xarray DataArray."""
+from daskblas.operands.arguments import Argument
+from daskblas.products._pairs import ArrayLike, contracted, differ, numeric_arguments, result_dtype
 
 
 @with_budget_advice
@@ -72,7 +63,7 @@ def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.
     >>> daskblas.matmul(np.eye(2), np.array([3.0, 4.0])).compute()
     array([3., 4.])
     """
-    machine, (x, y) = _arguments(a=a, b=b)
+    machine, (x, y) = numeric_arguments(a=a, b=b)
     return _product("matmul", x, y, _matmul_labels(x, y), dtype, machine)
 
 
@@ -140,7 +131,7 @@ def gemm(
             raise DtypeError(f"{name} must be a number, not {type(value).__name__}")
     if c is None and beta != 0:
         raise UsageError(f"beta is {beta}, but there is no c to scale")
-    machine, (x, y, *z) = _arguments(a=a, b=b, **({} if c is None else {"c": c}))
+    machine, (x, y, *z) = numeric_arguments(a=a, b=b, **({} if c is None else {"c": c}))
     return _product("gemm", x, y, _matmul_labels(x, y), dtype, machine, z[0] if z else None, alpha, beta)
 
 
@@ -184,7 +175,7 @@ def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     array([[10, 14],
            [14, 20]])
     """
-    machine, [x] = _arguments(a=a)
+    machine, [x] = numeric_arguments(a=a)
     if x.array.ndim != 2:
         raise ShapeError(f"a must be a matrix, but has shape {x.array.shape}")
     return _product("gram", x.conjugate(), x, Contraction("ki", "kj", "ij"), dtype, machine)
@@ -229,7 +220,7 @@ def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Arr
     >>> int(daskblas.dot(np.array([1, 2]), np.array([3, 4])))
     11
     """
-    machine, (x, y) = _arguments(a=a, b=b)
+    machine, (x, y) = numeric_arguments(a=a, b=b)
     axes = ([-1], [max(y.array.ndim - 2, 0)]) if x.array.ndim and y.array.ndim else 0
     return _product("dot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
 
@@ -274,7 +265,7 @@ def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike
     >>> daskblas.tensordot(np.ones((2, 3, 4)), np.ones((4, 3)), axes=([1, 2], [1, 0])).compute()
     array([12., 12.])
     """
-    machine, (x, y) = _arguments(lhs=lhs, rhs=rhs)
+    machine, (x, y) = numeric_arguments(lhs=lhs, rhs=rhs)
     return _product("tensordot", x, y, _tensordot_labels(x, y, axes), dtype, machine)
 
 
@@ -315,21 +306,12 @@ def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Ar
     >>> complex(daskblas.vdot(np.array([1j, 2]), np.array([1j, 3])))
     (7+0j)
     """
-    machine, (x, y) = _arguments(a=a, b=b)
-    if _differ(x.array.size, y.array.size):
+    machine, (x, y) = numeric_arguments(a=a, b=b)
+    if differ(x.array.size, y.array.size):
         raise ShapeError(f"a has {x.array.size} elements but b has {y.array.size}")
-    if x.array.ndim != y.array.ndim or any(map(_differ, x.array.shape, y.array.shape)):
+    if x.array.ndim != y.array.ndim or any(map(differ, x.array.shape, y.array.shape)):
         x, y = _flattened(x), _flattened(y)
     return _product("vdot", x.conjugate(), y, _tensordot_labels(x, y, x.array.ndim), dtype, machine)
-
-
-def _arguments(**values: ArrayLike) -> tuple[Machine, list[Argument]]:
-    machine = current_machine()
-    arguments = [argument(value, name, machine) for name, value in values.items()]
-    for x in arguments:
-        if x.array.dtype.kind not in "biufc":
-            raise DtypeError(f"{x.name} has dtype {x.array.dtype}, but products need numbers or booleans")
-    return machine, arguments
 
 
 def _flattened(x: Argument) -> Argument:
@@ -339,11 +321,6 @@ def _flattened(x: Argument) -> Argument:
     return Argument(x.name, flat, flat.chunks)
 
 
-def _differ(m: float, n: float) -> bool:
-    """Whether two lengths, either of which may be unknown, are known to differ."""
-    return m != n and not math.isnan(m + n)
-
-
 def _matmul_labels(a: Argument, b: Argument) -> Contraction:
     for x in (a, b):
         if x.array.ndim == 0:
@@ -351,7 +328,7 @@ def _matmul_labels(a: Argument, b: Argument) -> Contraction:
     a_shape, b_shape = a.array.shape, b.array.shape
     rows, cols = ["i"] * (len(a_shape) > 1), ["j"] * (len(b_shape) > 1)
     depth = b_shape[-1 - len(cols)]
-    if _differ(a_shape[-1], depth):
+    if differ(a_shape[-1], depth):
         raise ShapeError(
             f"b has {depth} {'rows' if cols else 'elements'} but a has {a_shape[-1]} "
             f"{'columns' if rows else 'elements'} (shapes {a_shape} and {b_shape})"
@@ -364,7 +341,7 @@ def _matmul_labels(a: Argument, b: Argument) -> Contraction:
         m, n = a_shape[i - 2], b_shape[i - 2]
         if m != n and 1 in (m, n):
             (a_stack if m == 1 else b_stack)[i] = f"broadcast {i}"
-        elif _differ(m, n):
+        elif differ(m, n):
             raise ShapeError(f"the stacks of a {a_shape[:-2]} and of b {b_shape[:-2]} do not broadcast")
     return Contraction([*a_stack, *rows, "k"], [*b_stack, "k", *cols], out)
 
@@ -389,32 +366,12 @@ def _tensordot_labels(a: Argument, b: Argument, axes: Any) -> Contraction:
     a_labels = list(range(len(a_shape)))
     b_labels = list(range(len(a_shape), len(a_shape) + len(b_shape)))
     for i, j in zip(left, right, strict=True):
-        if _differ(a_shape[i], b_shape[j]):
+        if differ(a_shape[i], b_shape[j]):
             raise ShapeError(
                 f"axis {j} of {b.name} has length {b_shape[j]} but axis {i} of {a.name} has {a_shape[i]}"
             )
         b_labels[j] = i
     return Contraction(a_labels, b_labels, [label for label in a_labels + b_labels if label not in left])
-
-
-def _result_dtype(parts: dict[str, Any], requested: DTypeLike | None) -> np.dtype[Any]:
-    """`parts` are dtypes and scalars by name. The product of a and b is typed first, as in NumPy."""
-    if requested is None:
-        dtype = np.result_type(*parts.values())
-    else:
-        dtype = numeric_dtype(requested)
-        for name, part in parts.items():
-            own = part if isinstance(part, np.dtype) else np.result_type(part, dtype)
-            if not np.can_cast(own, dtype, "same_kind"):
-                raise DtypeError(
-                    f"{name} is {own}, which cannot be cast to dtype {dtype} without changing its kind"
-                )
-    if dtype.kind in "iu" and dtype.itemsize <= 2:
-        message = (
-            f"the product is summed in {dtype}, and 8- and 16-bit integers wrap around: pass dtype='int64'"
-        )
-        warn(message, OverflowWarning)
-    return dtype
 
 
 def _product(
@@ -432,27 +389,14 @@ def _product(
     chunks = tuple(by_label[label] for label in labels.out)
     shape, c_shape = tuple(map(sum, chunks)), c.array.shape if c else ()
     pairs = zip(c_shape[::-1], shape[::-1], strict=False)
-    if len(c_shape) > len(shape) or any(m != 1 and _differ(m, n) for m, n in pairs):
+    if len(c_shape) > len(shape) or any(m != 1 and differ(m, n) for m, n in pairs):
         raise ShapeError(f"c has shape {c_shape}, which does not broadcast to the product's {shape}")
     c, beta = (None, 1) if beta == 0 else (c, beta)
     parts = {x.name: x.array.dtype for x in (a, b, c) if x is not None}
     parts |= {name: x for name, x in (("alpha", alpha), ("beta", beta)) if not (type(x) is int and x == 1)}
-    kernel = GemmKernel(_result_dtype(parts, dtype))
+    kernel = GemmKernel(result_dtype(parts, dtype))
     alpha, beta = (_factor(x, name, kernel.tile_dtype) for name, x in (("alpha", alpha), ("beta", beta)))
-    kernel = replace(kernel, alpha=alpha)
-
-    if not all(x.is_sized for x in (a, b, c) if x is not None):
-        product = unsized_product(label, a.array, b.array, labels, kernel, machine)
-        if c is None:
-            return product
-        return (product + beta * c.array.astype(kernel.tile_dtype)).astype(kernel.dtype)
-    left, right = a.operand().transpose(labels.a_axes), b.operand().transpose(labels.b_axes)
-    inner = len(labels.inner)
-    if 0 in left.shape[len(left.shape) - inner :]:  # an empty sum is one term of zero
-        left, right = (Operand.full(x.shape[:-inner] + (1,) * inner, 0, x.dtype) for x in (left, right))
-    addend = c.operand().broadcast_to(shape).transpose(labels.c_axes) if c else None
-    recipe = Product(left, right, addend, len(labels.batch), inner, labels.result_axes, kernel, beta)
-    return lazy_result(recipe, label, chunks, machine)
+    return contracted(label, a, b, labels, replace(kernel, alpha=alpha), chunks, machine, c, beta)
 
 
 def _factor(value: Any, name: str, dtype: np.dtype[Any]) -> Any:
