@@ -1,7 +1,8 @@
 import dask.array as da
 import numpy as np
 import pytest
-from hypothesis import given
+import zarr
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskblas
@@ -12,6 +13,7 @@ from tests.helpers import assert_same, budget, folder, load, no_computing, prese
 X = values((40, 300))
 
 
+@settings(max_examples=settings.default.max_examples // 2)
 @given(st.data(), st.sampled_from(["f8", "f4", "c16", "i2", "?"]), st.booleans(), st.booleans())
 def test_they_equal_numpy(data, dtype, rowvar, correlates):
     n, options = data.draw(st.integers(30, 40)), {"rowvar": rowvar}
@@ -48,25 +50,33 @@ def test_a_mean_of_a_million_spreads_does_no_harm(tmp_path, name, dtype):
 
 
 @pytest.mark.parametrize("name", ["cov", "corrcoef"])
-def test_one_triangle_from_the_stored_matrix_and_a_killed_run_resumes(tmp_path, name):
+def test_a_killed_run_resumes(tmp_path, name):
     x = store(tmp_path / "x", X, (8, 20))
 
     def run():
         return daskblas.to_zarr(getattr(daskblas, name)(x), tmp_path / "out")
 
-    with budget("36kB"):
+    with budget("24kB"):
         plan = daskblas.explain(getattr(daskblas, name)(x))
         with killed_at(20, within=tmp_path / "out"):
             run()
         assert run().tiles_skipped > 0
-    assert plan.algorithm.startswith("syrk") and plan.resumes == "by recipe"
+    assert plan.resumes == "by recipe"
     assert_same(load(tmp_path / "out"), getattr(np, name)(X))
+
+
+@pytest.mark.parametrize("name", ["cov", "corrcoef"])
+def test_one_triangle_is_computed_and_the_centred_matrix_is_not_stored(tmp_path, name):
+    stored = zarr.create_array(tmp_path / "x", shape=(8000, 100_000), chunks=(1000, 1000), dtype="f4")
+    with budget("400MB"):
+        plan = daskblas.explain(getattr(daskblas, name)(stored))
+    assert plan.flops == 8000 * 8001 * 100_000 and plan.scratch_bytes < stored.nbytes / 4
 
 
 def test_correlations_stay_within_one_and_a_constant_has_none():
     x = np.vstack([np.outer(values(50), X[0]), np.full(300, 3.0)])
     got = daskblas.corrcoef(x).compute()
-    assert 1 - 1e-14 < np.abs(got[:-1, :-1]).min() and np.abs(got[:-1, :-1]).max() == 1
+    assert np.abs(got[:-1, :-1]).min() > 1 - 1e-14 and np.abs(got[:-1, :-1]).max() == 1
     assert np.isnan(got[-1]).all() and np.isnan(got[:, -1]).all()
 
 

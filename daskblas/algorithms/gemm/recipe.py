@@ -99,9 +99,16 @@ class Product:
             )
             return problem, plan_gemm(problem, target, graph.machine)
 
-        count = len(self.operands)
+        count, batch, inner = len(self.operands), self.batch_ndim, len(self.b.shape) - self.inner_ndim
+        shapes = [x.shape for x in self.operands]
+        shapes[1] = (*self.b.shape[:batch], *self.b.shape[inner:], *self.b.shape[batch:inner])
         (a, b, *rest), (problem, plan) = graph.planned(
-            self.operands, "abc"[:count], plan_for, lambda x: _reads(x[1])[:count], streams=True
+            self.operands,
+            "abc"[:count],
+            plan_for,
+            lambda x: _reads(x[1])[:count],
+            streams=True,
+            shapes=shapes,
         )
         graph.algorithms.append(plan.describe())
         name = token_of(self.describe(by_token), sink.token)
