@@ -54,6 +54,15 @@ class P4(Tracked):
         return measure(*self.params)
 
 
+class P5(Tracked):
+    """`xr.dot` under `accelerate`."""
+
+    params = (["P5"], _ALL)
+
+    def setup_cache(self) -> Results:
+        return measure(*self.params)
+
+
 class P6(Tracked):
     """(A·B + 1)·Aᵀ."""
 

@@ -188,6 +188,7 @@ def _jobs(shrink: _Shrink) -> list[Case]:
         case("P2", jobs.eofs(*field(720))),
         case("P3", jobs.regression(files, 127)),
         case("P4", jobs.kriging(side(12288))),
+        case("P5", jobs.teleconnections(side(4096), shrink.few((64, 32), 4), shrink.few((96, 48), 6))),
         case("P6", jobs.chain(side(6144))),
         case("P2-lazy", jobs.eofs(*field(720), lazy_means=True)),
         case("P4-formula", jobs.kriging(side(12288), formula=True)),

@@ -91,6 +91,18 @@ def kriging(points: da.Array, values: da.Array, nugget: float) -> Check:
     return check
 
 
+def teleconnections(a: da.Array, b: da.Array) -> Check:
+    """(Aᵀ·B)·x against Aᵀ·(B·x), where the rows of A and B are maps. The result may be a matrix."""
+    x = np.random.default_rng(0).standard_normal(b.shape[1:])
+    wanted = (a * (b * x).sum((1, 2)).compute()[:, None, None]).sum(0).compute().ravel()
+
+    def check(c: da.Array) -> float:
+        found = c @ x.ravel() if c.ndim == 2 else (c * x).sum((2, 3))
+        return below(_DOUBLE, distance(found.compute().ravel(), wanted))
+
+    return check
+
+
 def chain(a: da.Array, b: da.Array) -> Check:
     """((A·B + 1)·Aᵀ)·x against A·(B·y) + Σ y, for y = Aᵀ·x."""
     x = probe(a.T)

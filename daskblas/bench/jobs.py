@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -175,6 +176,40 @@ def kriging(n: Axis, formula: bool = False) -> Problem:
         job=Job(
             [_plain("covariances", [n], lambda: job_checks.covariances(points.values(), _NUGGET)), values],
             prepare=lambda x, y: (x.compute(scheduler="sync") if formula else x, y),
+        ),
+    )
+
+
+def teleconnections(times: Axis, latitudes: Axis, longitudes: Axis) -> Problem:
+    shape, chunks = zip(times, latitudes, longitudes, strict=True)
+    fields = [gaussian(shape, chunks, seed) for seed in (0, 1)]
+
+    def labelled(a: da.Array, b: da.Array) -> list[Any]:
+        import xarray as xr
+
+        return [xr.DataArray(x, dims=("time", f"lat{i}", f"lon{i}")) for i, x in enumerate((a, b))]
+
+    def with_dask(a: Any, b: Any) -> da.Array:
+        import xarray as xr
+
+        return xr.dot(a, b, dim="time").data
+
+    def accelerated(a: Any, b: Any) -> da.Array:
+        with daskblas.accelerate(strict=True):
+            return with_dask(a, b)
+
+    def plain(field: Input) -> da.Array:
+        return field.values().rechunk({2: -1}).reshape(shape[0], -1).rechunk(chunks[0])
+
+    return Problem(
+        f"xr.dot over time of two fields of {_sizes(times, latitudes, longitudes)}",
+        fields,
+        {"daskblas": accelerated, "plain": lambda a, b: daskblas.matmul(a.T, b), "dask": with_dask},
+        job_checks.teleconnections,
+        job=Job(
+            [_plain(f"cells-{x.kind}", [times, latitudes, longitudes], partial(plain, x)) for x in fields],
+            prepare=labelled,
+            needs=("xarray",),
         ),
     )
 

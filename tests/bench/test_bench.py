@@ -134,7 +134,7 @@ def test_the_checks_of_factors_see_their_form():
             check(*(da.from_array(x, (4, 5)) for x in factors))
 
 
-@pytest.mark.parametrize("name", ["P1", "P2", "P3", "P4", "P6"])
+@pytest.mark.parametrize("name", ["P1", "P2", "P3", "P4", "P5", "P6"])
 def test_the_check_of_a_job_passes_dask_and_catches_one_wrong_entry(name, tmp_path):
     problem, folder = all_cases(TINY)[name].problem, str(tmp_path)
     for package in problem.job.needs:
@@ -285,7 +285,7 @@ def test_bad_input_is_refused_before_any_work(bench, tmp_path, argument, words):
 
 def test_names_select_cases():
     assert [x.name for x in select(["W?"])] == [f"W{i}" for i in range(1, 9)]
-    assert [x.name for x in select(["P?"])] == ["P1", "P2", "P3", "P4", "P6"]
+    assert [x.name for x in select(["P?"])] == ["P1", "P2", "P3", "P4", "P5", "P6"]
     assert all(list(x.problem.ways) == ["daskblas"] for x in select(["P?-long"]))
     assert [x.name for x in select(["W1"])] == ["W1"]
     assert len(select(["zstd"])) == 6 and all(x.name.endswith("-qr") for x in select(["qr"]))

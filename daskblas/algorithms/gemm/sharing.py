@@ -1,13 +1,15 @@
 """Joining the products of one run that read the same large matrix, so that it is read once.
 
 A·B₁ᵀ and A·B₂ᵀ are column ranges of A·[B₁; B₂]ᵀ. Each member becomes a copy of its range of that product.
+And a product that is only wanted transposed is computed that way round, so that its tasks write it.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +19,8 @@ from daskblas.core import grid as g
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import Copy, Recipe, lazy_result
 from daskblas.errors import BudgetError
-from daskblas.operands.expression import Operand, Pick
+from daskblas.operands.expression import Operand, Pick, SourceView
+from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.results import result_layers
 from daskblas.operands.sources.joined import Joined
 from daskblas.operands.tracing.functions import cast
@@ -41,7 +44,31 @@ class _Joint(Product):
 
 
 def shared(recipes: Iterable[Any], machine: Machine) -> dict[int, Recipe]:
-    """The recipes to use in the place of products that can be joined, by the `id` of each product."""
+    """Cheaper recipes for some of `recipes`, by their `id`. A recipe is listed once for each use of it."""
+    recipes = list(recipes)
+    found, uses = _joined(recipes, machine), Counter(map(id, recipes))
+    for x in recipes:
+        if isinstance(x, Copy) and isinstance(leaf := x.operand.root, SourceView):
+            product = recipe_behind(leaf.source)
+            is_alone = type(product) is Product and uses[id(product)] == 1 and id(product) not in found
+            if is_alone and (axes := _permutation(leaf, x.shape)) is not None:
+                assert isinstance(product, Product)
+                found[id(x)] = replace(product, result_axes=tuple(product.result_axes[i] for i in axes))
+    return found
+
+
+def _permutation(leaf: SourceView, shape: g.Shape) -> list[int] | None:
+    """The axes by which the source is transposed to give the view of `shape`, if that is all it does."""
+    whole, own = Operand.of(leaf.source), leaf.source.shape
+    if len(own) != len(shape):
+        return None
+    places = {pick.axis: i for i, pick in enumerate(leaf.picks)}
+    single = (i for i, pick in enumerate(leaf.picks) if pick.axis is None)
+    axes = [places[axis] if axis in places else next(single) for axis in range(len(shape))]
+    return axes if whole.transpose(axes) == Operand(leaf, shape, leaf.dtype) else None
+
+
+def _joined(recipes: Sequence[Any], machine: Machine) -> dict[int, Recipe]:
     groups: dict[Any, list[_Member]] = defaultdict(list)
     for x in {id(recipe): recipe for recipe in recipes}.values():
         if isinstance(x, Product) and _is_plain(x):
