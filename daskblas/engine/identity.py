@@ -114,9 +114,13 @@ class Identity:
         watched: dict[Source, str] = {
             x: digest(["content", i, x.grid, x.dtype.str]) for i, x in enumerate(watched_in(recipe))
         }
-        fingerprint = fingerprint_of(recipe, {**self._names(recipe), **watched, **(known or {})})
-        is_first_form = on_record not in (None, fingerprint) and on_record == self._in_first_form(recipe)
-        return on_record if is_first_form else fingerprint
+        names = {**self._names(recipe), **watched, **(known or {})}
+        if on_record in (None, fingerprint := fingerprint_of(recipe, names)):
+            return fingerprint
+        is_older = on_record == fingerprint_of(recipe, names, True) or on_record == self._in_first_form(
+            recipe
+        )
+        return on_record if is_older else fingerprint
 
     def _in_first_form(self, recipe: Described) -> str | None:
         """The fingerprint of release 0.1.0.
@@ -140,7 +144,8 @@ class Identity:
         values = run(HighLevelGraph.merge(*(x.graph for x in small)), keys, {})[0] if keys else []
         blocks = dict(zip(keys, values, strict=True))
         names = self._names(recipe) | {x: x.stamp_of_all() for x in arrays}
-        return fingerprint_of(recipe, names | {x: digest_of_values(x, blocks) for x in (*small, *files)})
+        names |= {x: digest_of_values(x, blocks) for x in (*small, *files)}
+        return fingerprint_of(recipe, names, formerly=True)
 
     def check_unchanged(self) -> None:
         """Raise if what is read of a stored input is no longer as it was."""

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.lstsq.columns import RANK, RESIDUALS, SINGULAR_VALUES, ColumnFit, X
 from daskblas.algorithms.lstsq.graph import TiledLstsq
 from daskblas.algorithms.lstsq.tasks import Cutoff
 from daskblas.algorithms.tsqr.least_squares import LeastSquares, ShortestSolution, cutoff
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
+from daskblas.engine.recipes import lazy_result
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import ShapeError
 from daskblas.linalg._fallback import first_that_fits
@@ -29,9 +33,12 @@ from daskblas.linalg._tall import (
     working_dtype,
     zeros,
 )
-from daskblas.operands.arguments import Argument, argument
+from daskblas.operands.arguments import Argument, Chunks, argument
+from daskblas.operands.results import recipe_in
+from daskblas.operands.tracing.surface import trace
 
 Results = tuple[da.Array, da.Array, da.Array, da.Array]
+_FEW_COLUMNS = 64  # of b, which are factored beside a. That work grows as the square of their number.
 
 
 @with_budget_advice
@@ -42,12 +49,16 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     done in double precision whatever the dtype. If the small factor R of `a` is too large for a task, the
     work is done on tiles in scratch. `s` then takes block Jacobi: leave it uncomputed unless you need it.
 
+    If `b` has more than 64 columns and more than min(m, n), it is read in strips of columns, once and with
+    no scratch. x and the residuals then have its column chunks.
+
     Parameters
     ----------
     a : array_like, shape (m, n)
         The matrix, in any chunks. Its rank need not be full.
     b : array_like, shape (m,) or (m, k)
-        One right-hand side, or one in each column.
+        One right-hand side, or one in each column. A column with NaN or infinity gets NaN for its solution
+        and its residual, as in NumPy, and the others are solved.
     rcond : float, optional
         Singular values up to `rcond` times the largest count as zero, and their directions are dropped. A
         negative value means float64's machine precision. A value of 1 or more drops everything, so x is 0.
@@ -80,9 +91,9 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     DtypeError, BudgetError
         As in `qr`.
     LinAlgError
-        When a result is computed, if `a` or `b` holds NaN or infinity, or a column's norm overflows. On
-        tiles, also if block Jacobi does not converge, x overflows, or the rank is not full and the shortest
-        solution cannot be found accurately.
+        When a result is computed, if `a` or a vector `b` holds NaN or infinity, or a column's norm
+        overflows. On tiles, also if block Jacobi does not converge, x overflows, or the rank is not full and
+        the shortest solution cannot be found accurately.
 
     Warns
     -----
@@ -115,10 +126,41 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     if 0 in (m, n):
         squares = (abs(y.array.astype(dtype)) ** 2).sum(0)
         return zeros(shape, dtype), squares, zeros((), np.intp), zeros((0,), real)
-    return first_that_fits(
-        lambda: _by_tsqr(x, y, shape, rcond, machine),
-        lambda: _tiled(x, y, shape, rcond, machine),
-        x.is_sized and y.is_sized and k > 0,
+    is_sized = x.is_sized and y.is_sized and k > 0
+
+    def together() -> Results:
+        return first_that_fits(
+            lambda: _by_tsqr(x, y, shape, rcond, machine),
+            lambda: _tiled(x, y, shape, rcond, machine),
+            is_sized,
+        )
+
+    if is_sized and k > max(_FEW_COLUMNS, min(m, n)):
+        return first_that_fits(lambda: _by_columns(x, y, rcond, machine, together), together)
+    return together()
+
+
+def _by_columns(
+    x: Argument, y: Argument, rcond: float | None, machine: Machine, formerly: Callable[[], Results]
+) -> Results:
+    (m, n), dtype = x.array.shape, working_dtype(x, y)
+    finish = ShortestSolution(rcond) if m < n else LeastSquares(n, rcond)
+    alone = TsqrResults("lstsq", [x], finish, machine, transposed=m < n, in_double=True)
+    rank, s = alone.small("rank", 2, (), np.intp), alone.small("s", 3, (min(m, n),), real_dtype(dtype))
+
+    def result(output: int, name: str, chunks: Chunks, kind: Any, of_a: da.Array = rank) -> da.Array:
+        def former() -> Any:
+            array = formerly()[output]
+            return recipe_in(array.dask, array.name)
+
+        recipe = ColumnFit(x.operand(), y.operand(), trace(of_a), rcond, output, np.dtype(kind), former)
+        return lazy_result(recipe, f"lstsq-{name}", chunks, machine)
+
+    return (
+        result(X, "x", ((n,), y.chunks[1]), dtype),
+        result(RESIDUALS, "residuals", y.chunks[1:], s.dtype),
+        result(RANK, "rank", (), np.intp),
+        result(SINGULAR_VALUES, "s", s.chunks, s.dtype, s),
     )
 
 
@@ -130,7 +172,8 @@ def _tiled(
         TiledLstsq(Cutoff(0.0, rtol, scaled=rcond is None and not is_wide(x)))
         for rtol in (cutoff(rcond, kind, max(x.array.shape), short_side(x)) for kind in (dtype, float))
     )
-    results = TiledResults("lstsq", method, [given(x), given(y)], dtype, machine, in_double)
+    inputs = [given(x), replace(given(y), passes_nan=len(shape) == 2)]
+    results = TiledResults("lstsq", method, inputs, dtype, machine, in_double)
     return (
         results.matrix("x", shape),
         results.vector("residuals", y.array.shape[1:]),
@@ -143,6 +186,7 @@ def _by_tsqr(
     x: Argument, y: Argument, shape: tuple[Any, ...], rcond: float | None, machine: Machine
 ) -> Results:
     n, k, real, vector = x.array.shape[1], y.array.shape[1], real_dtype(working_dtype(x, y)), len(shape) == 1
+    passing_nan = None if vector else y.name
     if is_wide(x):
         finish = ShortestSolution(rcond)
         tall = TsqrResults(
@@ -154,6 +198,7 @@ def _by_tsqr(
             small=[y],
             long_columns=k,
             in_double=True,
+            passing_nan=passing_nan,
         )
         solution = tall.long("x", vector=vector)
     else:
@@ -161,7 +206,9 @@ def _by_tsqr(
             raise ShapeError(
                 "a or b has an unknown number of columns: call compute_chunk_sizes() on it first"
             )
-        tall = TsqrResults("lstsq", [x, y], LeastSquares(n, rcond), machine, in_double=True)
+        tall = TsqrResults(
+            "lstsq", [x, y], LeastSquares(n, rcond), machine, in_double=True, passing_nan=passing_nan
+        )
         solution = tall.small("x", 0, shape)
     return (
         solution,

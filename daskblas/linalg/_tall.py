@@ -48,6 +48,7 @@ def real_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def tolerance(value: Any, name: str, least: float = 0) -> float | None:
+    value = value.item() if isinstance(value, np.ndarray) and not value.ndim else value
     if value is not None and not (isinstance(value, Real) and float(value) >= least):
         raise UsageError(
             f"{name} must be None or a number{' that is not negative' * (least == 0)}, not {value!r}"
@@ -73,6 +74,7 @@ class TsqrResults:
 
     `from_r` makes the results from R and the `small` arguments. `long_columns` is the width of Q·C, if
     `long` will be called. With `in_double` the work is done in double precision, whatever the results' dtype.
+    In the argument that is named by `passing_nan`, NaN spoils only its own column.
     """
 
     def __init__(
@@ -86,19 +88,25 @@ class TsqrResults:
         small: Sequence[Argument] = (),
         long_columns: Any = None,
         in_double: bool = False,
+        passing_nan: str | None = None,
     ) -> None:
         self._label, self._machine, self._width = label, machine, long_columns
         self.dtype = working_dtype(*arguments, *small)
         dtype = np.result_type(self.dtype, np.float64) if in_double else self.dtype
-        others = tuple(NamedOperand(x.operand(), x.name) for x in small)
+        others = tuple(NamedOperand(x.operand(), x.name, False, x.name == passing_nan) for x in small)
         self._qr: TallQr | UnsizedQr
         if not all(x.is_sized for x in arguments):
             self._arrays = [x.array.T if transposed else x.array for x in arguments]
             self._rows, names = self._arrays[0].chunks[0], tuple(x.name for x in arguments)
-            self._qr = UnsizedQr(names, transposed, others, dtype, from_r, long_columns is not None)
+            self._qr = UnsizedQr(
+                names, transposed, others, dtype, from_r, long_columns is not None, passing_nan
+            )
             return
         self._rows, axes = arguments[0].chunks[transposed], (1, 0) if transposed else (0, 1)
-        parts = tuple(NamedOperand(x.operand().transpose(axes), x.name, transposed) for x in arguments)
+        parts = tuple(
+            NamedOperand(x.operand().transpose(axes), x.name, transposed, x.name == passing_nan)
+            for x in arguments
+        )
         if from_r.has_ones:
             parts += (NamedOperand(Operand.full((sum(self._rows), 1), 1, dtype), "ones"),)
         [edges] = grid_of([self._rows])

@@ -5,11 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
 from daskblas.core.grid import boxes, halve, regular_grid, shape_of
+from daskblas.errors import BudgetError, UsageError
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import Described
 from daskblas.operands.source import Inputs, Source, digest
@@ -53,22 +55,30 @@ def inputs_of(recipe: Described) -> list[Source]:
     return [source for source in sources if not source.is_derived and behind(source) is None]
 
 
-def fingerprint_of(recipe: Described, names: Mapping[Source, str | None]) -> str | None:
+def fingerprint_of(
+    recipe: Described, names: Mapping[Source, str | None], formerly: bool = False
+) -> str | None:
     """The digest of its description, in which sources go by `names`, or else by their own description.
 
-    None if a name that it needs is None.
+    None if a name that it needs is None. With `formerly`, a recipe that has replaced one of release 0.1.0 is
+    described as that one was.
     """
     found: dict[Source, str | None] = {}
+
+    def digest_of(described: Any) -> str:
+        if formerly and hasattr(described, "formerly"):
+            with suppress(BudgetError, UsageError):
+                described = described.formerly() or described
+        return digest(described.describe(name_of))
 
     def name_of(source: Source) -> str | None:
         if source in names:
             found[source] = names[source]
         elif source not in found:
-            described: Any = source if source.is_derived else behind(source)
-            found[source] = digest(described.describe(name_of))
+            found[source] = digest_of(source if source.is_derived else behind(source))
         return found[source]
 
-    fingerprint = digest(recipe.describe(name_of))
+    fingerprint = digest_of(recipe)
     return None if None in found.values() else fingerprint
 
 

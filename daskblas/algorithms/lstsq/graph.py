@@ -31,6 +31,7 @@ class TiledLstsq(Method):
     """Its results are "x", "residuals", "rank" and "s"."""
 
     label: ClassVar[str] = "Lstsq"
+    by_column: ClassVar[tuple[str, ...]] = "x", "residuals"
     cutoff: Cutoff
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | str:

@@ -62,29 +62,43 @@ class LeastSquares(_Fit):
     factors, cubes = 12, 4 / 3
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
+        lost = np.isnan(r).any(0)
+        return _with_nan(self._fit(np.where(lost, 0, r) if lost.any() else r, rows), lost[self.columns :])
+
+    def _fit(self, r: Matrix, rows: int) -> Outputs:
         n, least = self.columns, cutoff(self.rcond, float, rows, r.shape[1])
-        a, b, s, outside = r[:n, :n], r[:n, n:], singular_values(r[:n, :n]), _squares(r[n:, n:])
+        a, b, s, outside = r[:n, :n], r[:n, n:], singular_values(r[:n, :n]), squares(r[n:, n:])
         # Size alone cannot tell noise from a feature in other units, so it must not decide the rank.
         scale = _lengths(a) if self.rcond is None else np.ones(n)
         # Scaling worsens the condition by no more than the scales differ, so the rank is often plain.
         if len(s) == n and s[-1] * (scale.min() / scale.max()) > 2 * max(least, _EPS) * s[0]:
-            return scipy.linalg.solve_triangular(a, b), outside, np.intp(n), s, None
+            return of_rank(a, b, n, self.rcond, least)[0], outside, np.intp(n), s, None
         u, scaled, vh = thin_svd(a / scale)
         rank = np.count_nonzero(scaled > least * scaled.max(initial=0))
         if self.rcond is None:
             rank = max(rank, np.count_nonzero(s > _EPS * max(rows, n) * s.max(initial=0)))  # NumPy's
-        rank = min(rank, np.count_nonzero(used := np.asarray(a.any(0))))
-        if rank == n:
-            return scipy.linalg.solve_triangular(a, b), outside, rank, s, None
-        wanted, kept = u[:, :rank].conj().T @ b, vh[:rank]
-        y = kept.conj().T @ (wanted / scaled[:rank, None]) * used[:, None]
-        dropped = np.eye(n) - kept.conj().T @ kept
-        is_shortest = True
-        if self.rcond is None and rank:
-            is_shortest = _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
-        missed = _squares(b - u[:, :rank] @ wanted)
-        warning = rank_warning(rank, dropped.diagonal().real, is_shortest=is_shortest)
-        return y / scale[:, None], outside + missed, rank, s, warning
+        rank = min(rank, np.count_nonzero(a.any(0)))
+        x, missed, warning = of_rank(a, b, rank, self.rcond, least, (u, scaled, vh))
+        return x, outside + missed, rank, s, warning
+
+
+def of_rank(
+    a: Matrix, b: Matrix, rank: Any, rcond: float | None, least: float, svd: Outputs | None = None
+) -> tuple[Matrix, Any, str | None]:
+    """(x, residuals, a warning) for a triangle of known rank. `svd` is that of `a` with scaled columns."""
+    if rank == (n := a.shape[1]):
+        return scipy.linalg.solve_triangular(a, b) if b.size else b, 0, None
+    scale = _lengths(a) if rcond is None else np.ones(n)
+    u, scaled, vh = svd or thin_svd(a / scale)
+    rank = min(rank, np.count_nonzero(scaled))
+    wanted, kept = u[:, :rank].conj().T @ b, vh[:rank]
+    y = kept.conj().T @ (wanted / scaled[:rank, None]) * np.asarray(a.any(0))[:, None]
+    dropped = np.eye(n) - kept.conj().T @ kept
+    is_shortest = True
+    if rcond is None and rank:
+        is_shortest = _shorten(y, a / scale, scale, dropped, least * scaled[0], scaled[rank - 1])
+    warning = rank_warning(rank, dropped.diagonal().real, is_shortest=is_shortest)
+    return y / scale[:, None], squares(b - u[:, :rank] @ wanted), warning
 
 
 @dataclass(frozen=True)
@@ -95,16 +109,34 @@ class ShortestSolution(_Fit):
     rcond: float | None
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
-        (u, s, vh), [b], least = thin_svd(r), small, cutoff(self.rcond, float, rows, r.shape[1])
+        b = small[0] if small else np.empty((r.shape[1], 0), r.dtype)
+        lost = ~np.isfinite(b).all(0)
+        return _with_nan(self.fit(r, rows, np.where(lost, 0, b)), lost)
+
+    def fit(self, r: Matrix, rows: int, b: Matrix, known_rank: int | None = None) -> Outputs:
+        (u, s, vh), least = thin_svd(r), cutoff(self.rcond, float, rows, r.shape[1])
         rank = np.count_nonzero(s > least * s[0])
-        if rank < len(b) == len(r) and self.rcond is None:  # the rows of A may only differ in their units
-            scaled = singular_values(r / _lengths(r))
+        if rank < len(b) == len(r) and self.rcond is None and known_rank in (None, len(b)):
+            scaled = singular_values(r / _lengths(r))  # the rows of A may only differ in their units
             if scaled[-1] > least * scaled[0]:
-                c = scipy.linalg.solve_triangular(r, b, trans="C")
+                c = scipy.linalg.solve_triangular(r, b, trans="C") if b.size else b
                 return c, np.zeros(b.shape[1]), np.intp(len(b)), s, None
+        rank = rank if known_rank is None else min(known_rank, np.count_nonzero(s))
         c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
-        warning = rank_warning(rank, _squares(vh[rank:]), "row") if rank < len(s) else None
-        return c, _squares(vh[rank:] @ b), rank, s, warning
+        warning = rank_warning(rank, squares(vh[rank:]), "row") if rank < len(s) else None
+        return c, squares(vh[rank:] @ b), rank, s, warning
+
+
+def shortest_fit(a: Matrix, b: Matrix, rcond: float | None, rank: int) -> tuple[Matrix, Matrix]:
+    """(x, residuals) for a wide matrix of known rank, all in memory."""
+    q, r = np.linalg.qr(a.conj().T)
+    c, residuals, *_ = ShortestSolution(rcond).fit(r, len(q), b, rank)
+    return q @ c, residuals
+
+
+def _with_nan(outputs: Outputs, lost: Matrix) -> Outputs:
+    """With NaN in x and in the residuals for the `lost` columns of b."""
+    return *(np.where(lost, np.nan, x) for x in outputs[:2]), *outputs[2:]
 
 
 def _lengths(a: Matrix) -> Matrix:
@@ -113,8 +145,9 @@ def _lengths(a: Matrix) -> Matrix:
     return np.where(lengths, lengths, 1)
 
 
-def _squares(x: Matrix) -> Matrix:
-    return np.sum(np.abs(x) ** 2, axis=0)
+def squares(x: Matrix) -> Matrix:
+    """Their sum, for each column."""
+    return sum(np.einsum("ij,ij->j", y, y) for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x]))
 
 
 def _shorten(y: Matrix, a: Matrix, scale: Matrix, dropped: Matrix, noise: float, gap: float) -> bool:

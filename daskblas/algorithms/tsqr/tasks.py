@@ -45,6 +45,8 @@ class NamedOperand:
     operand: Operand
     name: str
     transposed: bool = False
+    passes_nan: bool = False
+    """A column with NaN or infinity is no error. It is factored as zeros, and its column of R is all NaN."""
 
     def check_finite(self, values: Matrix, first_row: int) -> None:
         if values.dtype.kind in "fc" and not np.isfinite(values).all():
@@ -104,8 +106,10 @@ def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
     return flops_per_term(dtype) * rows * columns * times
 
 
-def _factored(leaf: TsqrLeaf, with_q: bool) -> QrNode:
+def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNode:
     """The tree of the leaf's blocks. One panel is factored while the next is read.
+
+    The columns that pass NaN and hold some are marked in `lost`.
 
     Unlike GEMM's `read_panels`, it reads several operands in one thread, and into recycled buffers.
     """
@@ -130,8 +134,9 @@ def _factored(leaf: TsqrLeaf, with_q: bool) -> QrNode:
             pieces = [values[g.within((rows,), (covered,))] for values in panel]
             with backend.working(flops(leaf.dtype, len(rows), n, n)):
                 block = backend.geqrf(pieces, space, with_q)
-            for part, piece in zip(leaf.parts, pieces, strict=True) if block is None else ():
-                part.check_finite(piece, rows.start)
+                if block is None:
+                    _clear_or_refuse(leaf.parts, pieces, rows.start, lost)
+                    block = backend.geqrf(pieces, space, with_q)
             assert block is not None
             yield block
 
@@ -143,16 +148,41 @@ def _factored(leaf: TsqrLeaf, with_q: bool) -> QrNode:
         return fold(zip(leaf.addresses, factors(arriving), strict=True), with_q)
 
 
+def _clear_or_refuse(
+    parts: Sequence[NamedOperand], pieces: Sequence[Matrix], first_row: int, lost: Matrix | None
+) -> None:
+    """Only the last part can pass NaN."""
+    for part, piece in zip(parts, pieces, strict=True):
+        if part.passes_nan and lost is not None:
+            columns = ~np.isfinite(piece).all(0)
+            piece[:, columns] = 0
+            lost[len(lost) - len(columns) :] |= columns
+        part.check_finite(piece, first_row)
+
+
+def _lost_in(r: Matrix) -> Matrix:
+    return np.isnan(r[:1]).any(0)
+
+
+def _marked(r: Matrix, lost: Matrix) -> Matrix:
+    """An overflow is raised here, since later it could not be told from the NaN of the `lost` columns."""
+    if not np.isfinite(r).all():
+        raise LinAlgError(f"the norm of a column is too large for {r.dtype}: scale the input down")
+    r[:, lost] = np.nan
+    return r
+
+
 def factor_leaf(leaf: TsqrLeaf) -> RFactor:
     """The name of this function goes into the names of stored partial results."""
-    return RFactor(_factored(leaf, with_q=False).r, len(leaf.rows))
+    lost = np.zeros(leaf.columns, bool)
+    return RFactor(_marked(_factored(leaf, False, lost).r, lost), len(leaf.rows))
 
 
 def factor_and_keep_q(leaf: TsqrLeaf) -> RFactor:
     """For a leaf of one block that is not tall, and so gets Householder reflections."""
     block = _factored(leaf, with_q=True)
     assert isinstance(block, HouseholderQr)
-    return RFactor(block.r, len(leaf.rows), block.reflectors)
+    return RFactor(_marked(block.r, np.zeros(leaf.columns, bool)), len(leaf.rows), block.reflectors)
 
 
 def read_square(leaf: TsqrLeaf) -> RFactor:
@@ -174,12 +204,14 @@ def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool
 
 def join(addresses: Sequence[int], *children: RFactor) -> RFactor:
     with phase("kernel"):
-        return RFactor(_stacked(addresses, children, with_q=False).r, sum(child.rows for child in children))
+        lost = np.any([_lost_in(child.r) for child in children], 0)
+        if lost.any():
+            children = tuple(child._replace(r=np.where(lost, 0, child.r)) for child in children)
+        r = _stacked(addresses, children, with_q=False).r
+        return RFactor(_marked(r, lost), sum(child.rows for child in children))
 
 
 def apply_to_r(from_r: FromR, root: RFactor, *small: Matrix) -> Outputs:
-    if not np.isfinite(root.r).all():
-        raise LinAlgError(f"the norm of a column is too large for {root.r.dtype}: scale the input down")
     with holding(root.r.nbytes), HOST.working(from_r.flops(len(root.r), root.r.dtype)):
         outputs = from_r(root.r, root.rows, *small)
     if warning := from_r.warning(outputs):
@@ -190,7 +222,8 @@ def apply_to_r(from_r: FromR, root: RFactor, *small: Matrix) -> Outputs:
 def read_small(part: NamedOperand, inputs: Inputs) -> Matrix:
     x = part.operand
     values = read_whole(x, inputs) if x.size else np.empty(x.shape, x.dtype)
-    part.check_finite(values, 0)
+    if not part.passes_nan:
+        part.check_finite(values, 0)
     return values
 
 

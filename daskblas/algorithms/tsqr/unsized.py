@@ -46,6 +46,8 @@ class UnsizedQr:
     dtype: np.dtype[Any]
     from_r: FromR
     has_q: bool
+    passing_nan: str | None = None
+    """The name of the array that `passes_nan`."""
 
     def result(
         self, arrays: list[da.Array], machine: Machine, label: str, wanted: WantedOutput, chunks: Any
@@ -109,7 +111,8 @@ def _leaf_of(qr: UnsizedQr, memory: int, number: int, *arrays: list[Matrix]) -> 
     for name, blocks in zip(qr.names, arrays, strict=True):
         grid = grid_of([[m], [block.shape[1] for block in blocks]])
         source = Blocks(name, grid, np.result_type(*blocks), lazy=False)
-        parts.append(NamedOperand(Operand.of(source), f"block {number} of {name}", qr.transposed))
+        label = f"block {number} of {name}"
+        parts.append(NamedOperand(Operand.of(source), label, qr.transposed, name == qr.passing_nan))
         inputs |= {(name, 0, j): block for j, block in enumerate(blocks)}
     if qr.from_r.has_ones:
         parts.append(NamedOperand(Operand.full((m, 1), 1, qr.dtype), "ones"))

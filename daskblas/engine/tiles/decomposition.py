@@ -38,6 +38,8 @@ from daskblas.operands.source import Namer
 from daskblas.storage.journal import Journal, Name
 from daskblas.storage.scratch import Scratch
 
+_LOST = "lost"  # the columns that an input which `passes_nan` had NaN or infinity in
+
 
 class Signed(NamedTuple):
     """A matrix whose stored columns are yet to be multiplied by the vector `SIGNS`."""
@@ -52,6 +54,8 @@ class Method(ABC):
     label: ClassVar[str]
     rotates: ClassVar[bool] = True
     """Whether it may use block Jacobi, whose steps need narrower tiles than those of QR."""
+    by_column: ClassVar[tuple[str, ...]] = ()
+    """The results in which each column, or entry, follows from just that column of the last input."""
 
     @abstractmethod
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:
@@ -128,19 +132,26 @@ class Decomposition:
         store = TileStore(dtype, graph.scratch, isinstance(graph.scratch, Journal), plan.lanes, rewrites=True)
         dag = TileDag(graph, self.routine, plan, store, identity, token, least_bytes)
         found = (self.in_double or self.method).build(dag, self.wanted, *_add_loads(dag, stage.inputs))
+        width = self.operands[-1].shape[1] if self.wanted in self.method.by_column else 0
         if isinstance(found, str):
             column = TileMatrix(RESULT, ((0, max(x.shape[1] for x in self.operands)), (0, 1)))
-            return dag.finish(column, partial(_keep_only, {}, {RESULT: found}), self.wanted)
+            return dag.finish(column, partial(_keep_only, {}, {RESULT: found}, width), self.wanted)
         matrix, vectors = (found.matrix, {SIGNS: SIGNS}) if isinstance(found, Signed) else (found, {})
         tiles = {(RESULT, *index): tile.name for index, tile in matrix.nonzero().items()}
         renamed = replace(matrix, label=RESULT, names=None)
-        return dag.finish(renamed, partial(_keep_only, tiles, vectors), self.wanted)
+        return dag.finish(renamed, partial(_keep_only, tiles, vectors, width), self.wanted)
 
 
-def _keep_only(tiles: dict[Name, Name], vectors: dict[str, str], ctx: StepContext) -> None:
-    """Both map new names to old ones."""
+def _keep_only(tiles: dict[Name, Name], vectors: dict[str, str], width: int, ctx: StepContext) -> None:
+    """Both map new names to old ones. `width` is that of a result that goes `by_column`."""
+    lost = [columns for name, columns in ctx.vectors.items() if width and name[0] == _LOST]
     ctx.tiles = {new: ctx.tiles[old] for new, old in tiles.items()}
     ctx.vectors = {(new, 0): ctx.vector(old) for new, old in vectors.items()}
+    if lost:
+        name = (SIGNS if tiles else RESULT, 0)
+        ctx.vectors[name] = np.where(
+            np.isin(range(width), np.concatenate(lost)), np.nan, ctx.vectors.get(name, 1)
+        )
 
 
 def _add_loads(dag: TileDag, inputs: tuple[InputMatrix, ...]) -> list[TileMatrix]:
@@ -162,7 +173,10 @@ def _add_loads(dag: TileDag, inputs: tuple[InputMatrix, ...]) -> list[TileMatrix
 def _load(ctx: StepContext, x: InputMatrix, box: g.Box, cuts: g.Grid, names: list[Name], norms: str) -> None:
     values = np.empty(g.shape_of(box), ctx.dtype)
     with holding(values.nbytes):
-        x.fill(ctx)(box, values)
+        (x.unchecked if x.passes_nan else x.fill)(ctx)(box, values)
+        if x.passes_nan and len(lost := np.flatnonzero(~np.isfinite(values).all(0))):
+            values[:, lost] = 0
+            ctx.record_part((_LOST, box[0].start, box[1].start), box[1].start + lost)
         ctx.record_part((norms, box[0].start, box[1].start), frobenius(values))
         for name, part in zip(names, g.boxes(cuts), strict=True):
             ctx.write(name, values[g.within(part, box)])

@@ -98,6 +98,8 @@ class InputMatrix:
     operand: Operand
     name: str
     triangle: Triangle = WHOLE
+    passes_nan: bool = False
+    """For a `Method`: NaN or infinity is no error, and makes that column of the results `by_column` NaN."""
 
     @cached_property
     def _edges(self) -> g.Edges:
