@@ -11,7 +11,7 @@ from daskblas.core.summary import Plan, Report
 from daskblas.dropin.switch import accelerate
 from daskblas.formulas import from_function
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
-from daskblas.products import dot, gemm, gram, matmul, tensordot, vdot
+from daskblas.products import corrcoef, cov, dot, einsum, gemm, gram, matmul, tensordot, vdot
 from daskblas.stencils import jacobi, solve_poisson, stencil
 
 __version__ = "0.1.0"
@@ -21,8 +21,11 @@ __all__ = [
     "PoissonResult",
     "Report",
     "accelerate",
+    "corrcoef",
+    "cov",
     "detach",
     "dot",
+    "einsum",
     "errors",
     "explain",
     "from_function",

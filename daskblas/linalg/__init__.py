@@ -10,6 +10,7 @@ from daskblas.linalg._eigh import eigh, eigvalsh
 from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
+from daskblas.linalg._multi_dot import multi_dot
 from daskblas.linalg._norm import norm
 from daskblas.linalg._operator import aslinearoperator
 from daskblas.linalg._polar import polar
@@ -34,6 +35,7 @@ __all__ = [
     "lu_factor",
     "lu_solve",
     "matrix_rank",
+    "multi_dot",
     "norm",
     "pinv",
     "polar",
