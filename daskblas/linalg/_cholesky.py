@@ -7,6 +7,7 @@ from typing import Any
 import dask.array as da
 
 from daskblas.algorithms.cholesky.graph import Cholesky
+from daskblas.algorithms.triangular.graph import Solve
 from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
@@ -137,7 +138,10 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
     machine, (c, lower) = current_machine(), pair(c_and_lower, "c_and_lower")
     x = square(c, "c", machine)
     y = right_hand_side(b, x, machine)
-    return solution(_triangle(x, lower), cholesky_sweeps(is_lower(lower)), x, y, working_dtype(x, y), machine)
+    sweeps = cholesky_sweeps(is_lower(lower))
+    return solution(
+        Solve(triangle_of(x, lower), sweeps, None, len(x.array), working_dtype(x, y)), x, y, machine
+    )
 
 
 @with_budget_advice
@@ -175,7 +179,8 @@ def solve_triangular(
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
     LinAlgError
-        When x is computed, if T has a zero on its diagonal, T or `b` holds NaN or infinity, or x overflows.
+        When x is computed, if T has a zero on its diagonal or holds NaN or infinity, or x overflows. NaN or
+        infinity in a column of `b` passes to that column of x.
 
     Examples
     --------
@@ -186,16 +191,18 @@ def solve_triangular(
     machine, sweep = current_machine(), Sweep(is_lower(lower), *transposition(trans), bool(unit_diagonal))
     x = square(a, "a", machine)
     y = right_hand_side(b, x, machine)
-    return solution(_triangle(x, lower), [sweep], x, y, working_dtype(x, y), machine)
+    return solution(
+        Solve(triangle_of(x, lower), (sweep,), None, len(x.array), working_dtype(x, y)), x, y, machine
+    )
 
 
-def cholesky_sweeps(lower: bool) -> list[Sweep]:
-    return [Sweep(lower, transposed, transposed) for transposed in (not lower, lower)]
+def cholesky_sweeps(lower: bool) -> tuple[Sweep, ...]:
+    return tuple(Sweep(lower, transposed, transposed) for transposed in (not lower, lower))
 
 
 def _factor_view(lower: Any) -> MatrixView:
     return MatrixView("cholesky", Triangle(is_lower(lower)))
 
 
-def _triangle(x: Argument, lower: Any) -> Stage | InputMatrix:
+def triangle_of(x: Argument, lower: Any) -> Stage | InputMatrix:
     return stage_behind(x, _factor_view(lower)) or given(x, Triangle(is_lower(lower)))

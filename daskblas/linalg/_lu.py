@@ -8,20 +8,19 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from daskblas.algorithms.cholesky.graph import Cholesky
 from daskblas.algorithms.lu import results as of_lu
 from daskblas.algorithms.lu.graph import Lu
-from daskblas.algorithms.triangular.tasks import Sweep
+from daskblas.algorithms.triangular.determinant import Determinant
+from daskblas.algorithms.triangular.graph import Solve
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
-from daskblas.engine.sinks import Mirror
+from daskblas.engine.recipes import lazy_result
 from daskblas.engine.tiles.inputs import WHOLE, Triangle
 from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
-from daskblas.errors import DtypeError, ShapeError, UsageError
-from daskblas.linalg._cholesky import cholesky_sweeps, solve_triangular
+from daskblas.errors import DtypeError, ShapeError
+from daskblas.linalg._assumptions import LU_SWEEPS, inverse_of, kind_of
 from daskblas.linalg._square import (
     given,
-    is_lower,
     pair,
     right_hand_side,
     solution,
@@ -33,10 +32,6 @@ from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype
 from daskblas.operands.arguments import argument
 
 _PACKED, _PIVOTS = MatrixView("lu-packed", WHOLE), VectorView("lu-pivots", of_lu.pivots)
-_SWEEPS = [Sweep(lower=True, unit=True), Sweep(lower=False)]
-_MIRRORS = {"gen": Mirror.NONE, "sym": Mirror.TRANSPOSE, "her": Mirror.CONJUGATE}
-_LONG_NAMES = {"general": "gen", "symmetric": "sym", "hermitian": "her", "positive definite": "pos"}
-_TRIANGLES = {"lower triangular": True, "upper triangular": False}
 
 
 class SlogdetResult(NamedTuple):
@@ -173,7 +168,8 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
     LinAlgError
-        When x is computed, if U has a zero on its diagonal, NaN or infinity is read, or x overflows.
+        When x is computed, if U has a zero on its diagonal, the factors hold NaN or infinity, or x overflows.
+        NaN or infinity in a column of `b` passes to that column of x.
 
     Examples
     --------
@@ -189,22 +185,22 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
     if pivots.array.dtype.kind not in "iu":
         raise DtypeError(f"piv must hold integers, but has dtype {pivots.array.dtype}")
     y, (transposed, conjugated) = right_hand_side(b, x, machine), transposition(trans)
-    sweeps = [
+    sweeps = tuple(
         sweep._replace(transposed=transposed, conjugated=conjugated)
-        for sweep in _SWEEPS[:: -1 if transposed else 1]
-    ]
+        for sweep in LU_SWEEPS[:: -1 if transposed else 1]
+    )
     stage = stage_behind(x, _PACKED)
     fused = stage is not None and stage == stage_behind(pivots, _PIVOTS)
-    return solution(
+    inverse = Solve(
         stage if stage and fused else given(x),
         sweeps,
-        x,
-        y,
+        None,
+        len(x.array),
         working_dtype(x, y),
-        machine,
         exchange="after" if transposed else "before",
         pivots=None if fused else pivots.operand(),
     )
+    return solution(inverse, x, y, machine)
 
 
 @with_budget_advice
@@ -233,8 +229,9 @@ def solve(
         - "pos" or "positive definite": it is solved by Cholesky.
         - "sym" or "symmetric", "her" or "hermitian": one triangle is mirrored, and the whole solved by LU.
         - "lower triangular" or "upper triangular": that triangle is solved by `solve_triangular`.
+        - "cholesky": `a` is not A but its Cholesky factor, such as one that was stored. See `cho_solve`.
     lower : bool, default False
-        For "pos", "sym" and "her", read only the lower triangle of `a` instead of only the upper.
+        For "pos", "sym", "her" and "cholesky", read only the lower triangle of `a` instead of the upper.
 
     Returns
     -------
@@ -252,15 +249,16 @@ def solve(
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
     LinAlgError
-        When x is computed, if a pivot is zero, NaN or infinity is read, x overflows, or the factorisation
-        fails as in `lu` or `cholesky`.
+        When x is computed, if a pivot is zero, `a` holds NaN or infinity, x overflows, or the factorisation
+        fails as in `lu` or `cholesky`. As in NumPy, NaN or infinity in a column of `b` passes to
+        that column of x.
 
     Warns
     -----
     scipy.linalg.LinAlgWarning
         When x is computed, if `a` is singular to working precision: an estimate of ‖A‖·‖A⁻¹‖ in the Frobenius
         norm exceeds 1/ε, where ε is the dtype's machine epsilon. Also if a pivot exceeds ‖A‖/√ε; use `lstsq`
-        then. Neither is checked for a matrix that is declared triangular.
+        then. Neither is checked for a matrix that is declared triangular or a Cholesky factor.
     FutureWarning
         If `sym_pos` is given.
 
@@ -272,30 +270,25 @@ def solve(
     """
     if sym_pos is not None:
         warnings.warn("The sym_pos keyword is deprecated: use assume_a='pos'", FutureWarning, stacklevel=2)
-    kind = "pos" if sym_pos else "gen" if assume_a is None else _LONG_NAMES.get(str(assume_a), str(assume_a))
-    if kind in _TRIANGLES:
-        return solve_triangular(a, b, _TRIANGLES[kind])
-    if kind != "pos" and kind not in _MIRRORS:
-        raise UsageError(f"assume_a must be 'gen', 'pos', 'sym', 'her' or a triangle, not {assume_a!r}")
-    machine = current_machine()
+    machine, kind = current_machine(), "pos" if sym_pos else kind_of(assume_a)
     x = square(a, "a", machine)
     y = right_hand_side(b, x, machine)
-    dtype, lower = working_dtype(x, y), is_lower(lower)
-    if kind == "pos":
-        factor = Cholesky(given(x, Triangle(lower)), dtype)
-        return solution(factor, cholesky_sweeps(lower), x, y, dtype, machine, probed=True)
-    stage = Lu(given(x, Triangle(None if kind == "gen" else lower, _MIRRORS[kind])), dtype)
-    return solution(stage, _SWEEPS, x, y, dtype, machine, exchange="before", probed=True)
+    return solution(inverse_of(x, kind, lower, working_dtype(x, y)), x, y, machine)
 
 
 @with_budget_advice
-def inv(a: ArrayLike) -> da.Array:
-    """The inverse of a square matrix, by LU, lazily. If you only need A⁻¹·b, `solve` is quicker.
+def inv(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> da.Array:
+    """The inverse of a square matrix, lazily. If you only need A⁻¹·b, `solve` is quicker.
 
     Parameters
     ----------
     a : array_like, shape (n, n)
         The matrix, in any chunks of known size.
+    assume_a : str, default "gen"
+        The kind of matrix, as in `solve`: "pos" if it is positive definite, and "cholesky" if `a` is the
+        Cholesky factor of the matrix that is meant.
+    lower : bool, default False
+        Which triangle of `a` is read, as in `solve`.
 
     Returns
     -------
@@ -304,7 +297,7 @@ def inv(a: ArrayLike) -> da.Array:
 
     Raises
     ------
-    ShapeError, DtypeError, BudgetError, LinAlgError
+    ShapeError, DtypeError, UsageError, BudgetError, LinAlgError
         As in `solve`.
 
     Warns
@@ -321,13 +314,12 @@ def inv(a: ArrayLike) -> da.Array:
     """
     machine = current_machine()
     x = square(a, "a", machine)
-    dtype = working_dtype(x)
-    return solution(Lu(given(x), dtype), _SWEEPS, x, None, dtype, machine, exchange="before", probed=True)
+    return solution(inverse_of(x, assume_a, lower, working_dtype(x)), x, None, machine)
 
 
 @with_budget_advice
-def slogdet(a: ArrayLike) -> SlogdetResult:
-    """The sign of a matrix's determinant and the logarithm of its magnitude, by LU, lazily.
+def slogdet(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> SlogdetResult:
+    """The sign of a matrix's determinant and the logarithm of its magnitude, lazily.
 
     As in NumPy, the results are a named tuple, and the determinant is ``sign * exp(logabsdet)``.
 
@@ -335,6 +327,12 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     ----------
     a : array_like, shape (n, n)
         The matrix, in any chunks of known size.
+    assume_a : str, default "gen"
+        The kind of matrix, as in `solve`: "pos" if it is positive definite, which takes half the arithmetic,
+        and "cholesky" if `a` is the Cholesky factor of the matrix that is meant. Of such a factor, or of a
+        triangular matrix, only the chunks on the diagonal are read.
+    lower : bool, default False
+        Which triangle of `a` is read, as in `solve`.
 
     Returns
     -------
@@ -345,8 +343,10 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
 
     Raises
     ------
+    UsageError
+        If `assume_a` has another value, or `lower` is a string.
     ShapeError, DtypeError, BudgetError, LinAlgError
-        As in `lu`.
+        As in `lu`, or for "pos" as in `cholesky`.
 
     Examples
     --------
@@ -357,9 +357,15 @@ def slogdet(a: ArrayLike) -> SlogdetResult:
     """
     machine = current_machine()
     x = square(a, "a", machine)
-    stage, real = Lu(given(x), working_dtype(x)), real_dtype(working_dtype(x))
+    inverse = inverse_of(x, assume_a, lower, dtype := working_dtype(x))
+    stage, real = inverse.factor, real_dtype(dtype)
     if not len(x.array):
-        return SlogdetResult(da.ones((), dtype=stage.dtype), da.zeros((), dtype=real))
+        return SlogdetResult(da.ones((), dtype=dtype), da.zeros((), dtype=real))
+    if not isinstance(stage, Lu):
+        sign, log = (Determinant(stage, inverse.is_cholesky, dtype, logarithm) for logarithm in (False, True))
+        return SlogdetResult(
+            lazy_result(sign, "slogdet-sign", (), machine), lazy_result(log, "slogdet-log", (), machine)
+        )
     return SlogdetResult(
         stage_result(stage, VectorView("slogdet-sign", of_lu.determinant_sign), (), machine),
         stage_result(stage, VectorView("slogdet-log", of_lu.log_determinant), (), machine, real),

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
 import numpy as np
 
+from daskblas.algorithms.triangular.band_graph import Solution
 from daskblas.algorithms.triangular.graph import Solve
-from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.core.machine import Machine
-from daskblas.engine.recipes import recipe_of
+from daskblas.engine.recipes import lazy_result, recipe_of
 from daskblas.engine.tiles.dag import Stage
 from daskblas.engine.tiles.inputs import WHOLE, InputMatrix, Triangle
-from daskblas.engine.tiles.results import MatrixView, StageResult, VectorView, stage_result
+from daskblas.engine.tiles.results import MatrixView, StageResult, VectorView
 from daskblas.errors import ShapeError, UsageError
 from daskblas.linalg._tall import ArrayLike, matrix
 from daskblas.operands.arguments import Argument, argument
@@ -73,15 +74,8 @@ def stage_behind(x: Argument, view: MatrixView | VectorView) -> Stage | None:
     return recipe.stage if isinstance(recipe, StageResult) and recipe.view == view else None
 
 
-def solution(
-    factor: Stage | InputMatrix,
-    sweeps: list[Sweep],
-    a: Argument,
-    b: Argument | None,
-    dtype: np.dtype[Any],
-    machine: Machine,
-    **options: Any,
-) -> da.Array:
-    """With no `b`, the inverse."""
-    stage = Solve(factor, tuple(sweeps), given(b) if b else None, len(a.array), dtype, **options)
-    return stage_result(stage, MatrixView("solve-result", WHOLE), (b or a).chunks, machine)
+def solution(inverse: Solve, a: Argument, b: Argument | None, machine: Machine) -> da.Array:
+    """A⁻¹·b, from the stage that gives A⁻¹. With no `b`, the inverse."""
+    stage, chunks = replace(inverse, b=given(b) if b else None), (b or a).chunks
+    recipe = Solution(stage, MatrixView("solve-result", WHOLE), tuple(map(sum, chunks)), stage.dtype)
+    return lazy_result(recipe, recipe.view.label, chunks, machine)

@@ -264,14 +264,12 @@ class TestNoAnswer:
     @pytest.mark.parametrize("junk", [np.nan, np.inf])
     def test_nan_is_located(self, side, junk):
         a, b = definite(40), values((40, 2))
-        bad_a, bad_b = a.copy(), b.copy()
-        bad_a[13, 31] = bad_b[22, 1] = junk
+        bad_a = a.copy()
+        bad_a[13, 31] = junk
         with tiles_of(side):
             for x in (linalg.cholesky(bad_a), linalg.lu(bad_a)[0], linalg.solve_triangular(bad_a, b)):
                 with pytest.raises(LinAlgError, match="a has NaN or infinity at row 13, column 31"):
                     x.compute()
-            with pytest.raises(LinAlgError, match="b has NaN or infinity at row 22, column 1"):
-                linalg.solve(a, bad_b).compute()
 
     def test_a_zero_pivot(self, side):
         a, b = values((40, 40)), values(40)

@@ -44,38 +44,58 @@ class Solve:
     """Whether to estimate the condition number, from a few more right-hand sides."""
 
     @property
-    def _own(self) -> dict[str, Operand]:
+    def own(self) -> dict[str, Operand]:
+        """The operands that it reads itself, rather than through a factorisation."""
         given = {"factor": self.factor, "b": self.b}
         own = {name: x.operand for name, x in given.items() if isinstance(x, InputMatrix)}
         return own if self.pivots is None else own | {"pivots": self.pivots}
 
     @property
     def operands(self) -> tuple[Operand, ...]:
-        return (*self._own.values(), *(() if isinstance(self.factor, InputMatrix) else self.factor.operands))
+        return (*self.own.values(), *(() if isinstance(self.factor, InputMatrix) else self.factor.operands))
 
     def describe(self, name_of: Namer) -> list[Any]:
         parts = [x and x.describe(name_of) for x in (self.factor, self.b, self.pivots)]
         return ["solve", *parts, self.sweeps, self.exchange, self.dtype.str]
 
-    def _with(self, *operands: Operand) -> Solve:
+    def with_operands(self, *operands: Operand) -> Solve:
         changes: dict[str, Any] = {
             name: x if name == "pivots" else getattr(self, name).with_operand(x)
-            for name, x in zip(self._own, operands, strict=True)
+            for name, x in zip(self.own, operands, strict=True)
         }
         return replace(self, **changes)
 
+    @property
+    def k(self) -> int:
+        return self.n if self.b is None else self.b.operand.shape[1]
+
+    @property
+    def is_cholesky(self) -> bool:
+        """Whether it solves with one triangle and then with its adjoint."""
+        return len(self.sweeps) == 2 and self.sweeps[0].lower == self.sweeps[1].lower
+
+    def problem(self, below: FinishedStage | None) -> SweepProblem:
+        """What the planners need of it."""
+        layouts = {name: layout_of(x, name) for name, x in self.own.items()}
+        factor = replace(layouts["factor"], name="a") if below is None else below.matrix.grid[0]
+        sizes, held = (
+            (self.n, self.k + PROBES * self.probed, len(self.sweeps)),
+            below.held_bytes if below else 0,
+        )
+        return SweepProblem(*sizes, factor, layouts.get("b"), bool(self.exchange), held)
+
+    def factored(self, graph: Graph) -> FinishedStage | None:
+        """Add the factorisation, unless the factor is given."""
+        return None if isinstance(self.factor, InputMatrix) else self.factor.add_to(graph)
+
     def add_to(self, graph: Graph) -> FinishedStage:
-        below = None if isinstance(self.factor, InputMatrix) else self.factor.add_to(graph)
-        k = self.n if self.b is None else self.b.operand.shape[1]
+        return self.add_after(graph, self.factored(graph))
+
+    def add_after(self, graph: Graph, below: FinishedStage | None) -> FinishedStage:
+        k = self.k
 
         def plan_for(*operands: Operand) -> TilePlan:
-            layouts = {name: layout_of(x, name) for name, x in zip(self._own, operands, strict=True)}
-            factor = replace(layouts["factor"], name="a") if below is None else below.matrix.grid[0]
-            sizes = self.n, k + PROBES * self.probed, len(self.sweeps)
-            problem = SweepProblem(
-                *sizes, factor, layouts.get("b"), bool(self.exchange), below.held_bytes if below else 0
-            )
-            return plan_sweeps(problem, StepTimes.of(graph, self.dtype))
+            return plan_sweeps(self.with_operands(*operands).problem(below), StepTimes.of(graph, self.dtype))
 
         def reads(plan: TilePlan) -> list[Reads]:
             found = {
@@ -86,10 +106,10 @@ class Solve:
                 ),
                 "pivots": Reads(((0, self.n),)),
             }
-            return [found[name] for name in self._own]
+            return [found[name] for name in self.own]
 
-        operands, plan = graph.planned(list(self._own.values()), list(self._own), plan_for, reads)
-        stage = self._with(*operands)
+        operands, plan = graph.planned(list(self.own.values()), list(self.own), plan_for, reads)
+        stage = self.with_operands(*operands)
         given = stage.factor if isinstance(stage.factor, InputMatrix) else None
         job = SweepJob(given, self.sweeps, stage.b, k, (plan.rows, plan.cols), self.exchange)
         words = len(self.sweeps) * self.n**2 * k / math.sqrt(graph.machine.memory / self.dtype.itemsize)

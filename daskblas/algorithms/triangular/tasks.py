@@ -25,6 +25,8 @@ from daskblas.operands.reading import borrow, read
 SOLUTION = "solution"
 PROBES = 2
 """Random right-hand sides that are solved beside the given ones, to estimate the inverse's norm."""
+_NOT_FINITE = "not finite"
+"""The vector that marks the columns of a tile in which b has NaN or infinity, if there are any."""
 
 
 class Sweep(NamedTuple):
@@ -70,6 +72,7 @@ def fill_permutation(order: NDArray[Any], box: g.Box, out: NDArray[Any]) -> None
 
 
 def read_pivots(ctx: StepContext, pivots: Operand) -> None:
+    """Record the "order" in which these exchanges leave the rows."""
     swaps = np.empty(pivots.shape, np.int64)
     read(pivots, g.whole(pivots.shape), swaps, ctx.inputs)
     if len(wrong := np.flatnonzero((swaps < 0) | (swaps >= len(swaps)))):
@@ -84,23 +87,44 @@ def _probe_scale(ctx: StepContext) -> float:
     return float(ctx.vector("norm").max()) ** 0.5
 
 
-def _right_hand_side(ctx: StepContext, job: SweepJob) -> Fill:
+def fill_probes(ctx: StepContext, box: g.Box, out: NDArray[Any]) -> None:
+    out[...] = np.random.default_rng([box[0].start, box[1].start]).standard_normal(out.shape) * _probe_scale(
+        ctx
+    )
+
+
+def nonfinite_columns(x: NDArray[Any]) -> NDArray[np.bool_]:
+    found = np.zeros(x.shape[1], bool)
+    if math.isnan(triangles.frobenius(x)):
+        for row in x:
+            found |= ~np.isfinite(row)
+    return found
+
+
+def check_overflow(x: NDArray[Any], excused: NDArray[np.bool_]) -> None:
+    """NaN and infinity pass from a column of b to that of x, as in NumPy. Those columns are `excused`."""
+    if (nonfinite_columns(x) & ~excused).any():
+        raise LinAlgError("the solution overflows: a is singular to working precision, or b is too large")
+
+
+def _right_hand_side(ctx: StepContext, job: SweepJob, first_column: int, excused: NDArray[np.bool_]) -> Fill:
+    """It marks the columns that are not finite in `excused`, which begins at `first_column`."""
     order = ctx.vector("order") if job.exchange == "before" else None
 
     def fill(box: g.Box, out: NDArray[Any]) -> None:
         rows, cols = box[0], job.given(box[1])
         given, probes = out[:, : len(cols)], out[:, len(cols) :]
         if probes.size:
-            random = np.random.default_rng([rows.start, box[1].start])
-            probes[...] = random.standard_normal(probes.shape) * _probe_scale(ctx)
+            fill_probes(ctx, box, probes)
         if not cols:
             return
         if job.b is None:
             fill_permutation(np.arange(job.k) if order is None else order, (rows, cols), given)
         elif order is None:
-            job.b.fill(ctx)((rows, cols), given)
+            job.b.unchecked(ctx)((rows, cols), given)
         else:
-            gather(job.b.fill(ctx), job.grid[0], order[rows.start : rows.stop], cols, given)
+            gather(job.b.unchecked(ctx), job.grid[0], order[rows.start : rows.stop], cols, given)
+        excused[cols.start - first_column : cols.stop - first_column] |= nonfinite_columns(given)
 
     return fill
 
@@ -111,44 +135,59 @@ def substitute(
     """Subtract T[i, met]·X[met, c] from the tile's sum, and if that is the `last` part solve with T[i, i]."""
     sweep, edges, x = job.sweeps[s], job.grid[0], job.swept(s)
     box = x.box(i, c)
-    if job.factor is None:
-        stored = ctx.fill(TileMatrix(FACTOR, (edges, edges)))
-    else:
-        stored = replace(job.factor, triangle=Triangle(sweep.lower, unit=sweep.unit)).fill(ctx)
+    stored = stored_triangle(ctx, job.factor, sweep, edges)
     triangle = ctx.operand(stored, (edges[-1],) * 2).transpose((1, 0) if sweep.transposed else (0, 1))
     triangle = triangle.conjugate() if sweep.conjugated else triangle
+    excused = np.zeros(len(job.given(box[1])), bool)
+    for marks in (marks for name, marks in ctx.vectors.items() if name[0] == _NOT_FINITE):
+        excused |= marks
     if first and s == 0:
-        start = _right_hand_side(ctx, job)
+        start = _right_hand_side(ctx, job, box[1].start, excused)
     else:
         start = ctx.tile_fill(job.swept(s - 1).label if first else "sum", i, c)
     tile = updated(ctx, start, triangle, ctx.matrix(x), box, edges[met.start : met.stop + 1])
     with holding(tile.nbytes):
+        if excused.any():
+            ctx.record_part((_NOT_FINITE, s, i, c, int(last)), excused)
         if last:
-            _trsm(ctx, sweep, stored, box[0], tile)
-            given = len(job.given(box[1]))
-            if math.isnan(triangles.frobenius(tile[:, :given])):
-                raise LinAlgError(
-                    "the solution overflows: a is singular to working precision, or b is too large"
-                )
+            with holding(len(tile) ** 2 * ctx.dtype.itemsize):
+                with phase("read"):
+                    block = block_of(ctx, sweep, stored, box[0], box[0])
+                divide_by(block, sweep, box[0], tile)
+                del block
+            given = len(excused)
+            check_overflow(tile[:, :given], excused)
             if s + 1 == len(job.sweeps) and given < len(box[1]):
                 ctx.record_part(("probe", i, c), triangles.frobenius(tile[:, given:]))
         ctx.write(x[i, c] if last else ("sum", i, c), tile)
 
 
-def _trsm(ctx: StepContext, sweep: Sweep, stored: Fill, rows: range, tile: NDArray[Any]) -> None:
-    box, conjugated = (rows, rows), sweep.conjugated and ctx.dtype.kind == "c"
-    with holding(len(rows) ** 2 * ctx.dtype.itemsize):
-        with phase("read"):
-            if conjugated or (block := borrow(ctx.operand(stored, (rows.stop,) * 2), box, {})) is None:
-                stored(box, block := np.empty(g.shape_of(box), ctx.dtype))
-        if not sweep.unit and not block.diagonal().all():
-            place = rows[np.abs(block.diagonal()).argmin()]
-            raise LinAlgError(f"a is singular: entry {place} on the diagonal of its triangle is zero")
-        if conjugated:
-            np.conjugate(block, out=block)
-        triangles.trsm(
-            tile, block.T if sweep.transposed else block, left=True, lower=sweep.forward, unit=sweep.unit
-        )
+def stored_triangle(ctx: StepContext, factor: InputMatrix | None, sweep: Sweep, edges: g.Edges) -> Fill:
+    """Reads the user's `factor`, or without one the tiles of the factorisation before."""
+    if factor is None:
+        return ctx.fill(TileMatrix(FACTOR, (edges, edges)))
+    return replace(factor, triangle=Triangle(sweep.lower, unit=sweep.unit)).fill(ctx)
+
+
+def block_of(ctx: StepContext, sweep: Sweep, stored: Fill, rows: range, cols: range) -> NDArray[Any]:
+    """T[rows, cols] for the triangle T with which `sweep` solves. It must not be changed."""
+    box, conjugated = (
+        (cols, rows) if sweep.transposed else (rows, cols),
+        sweep.conjugated and ctx.dtype.kind == "c",
+    )
+    if conjugated or (block := borrow(ctx.operand(stored, (box[0].stop, box[1].stop)), box, {})) is None:
+        stored(box, block := np.empty(g.shape_of(box), ctx.dtype))
+    if conjugated:
+        np.conjugate(block, out=block)
+    return block.T if sweep.transposed else block
+
+
+def divide_by(block: NDArray[Any], sweep: Sweep, rows: range, tile: NDArray[Any]) -> None:
+    """Overwrite `tile` with block⁻¹·tile, where `block` is T[rows, rows]."""
+    if not sweep.unit and not block.diagonal().all():
+        place = rows[np.abs(block.diagonal()).argmin()]
+        raise LinAlgError(f"a is singular: entry {place} on the diagonal of its triangle is zero")
+    triangles.trsm(tile, block, left=True, lower=sweep.forward, unit=sweep.unit)
 
 
 def exchange(ctx: StepContext, job: SweepJob, i: int, c: int) -> None:

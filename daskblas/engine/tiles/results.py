@@ -22,7 +22,7 @@ from daskblas.engine.copy_plan import plan_copy
 from daskblas.engine.graph import Graph, token_of
 from daskblas.engine.recipes import lazy_result
 from daskblas.engine.sinks import Sink, Tile
-from daskblas.engine.tiles.dag import Stage
+from daskblas.engine.tiles.dag import FinishedStage, Stage
 from daskblas.engine.tiles.inputs import WHOLE, Triangle
 from daskblas.engine.tiles.matrix import RESULT, ZERO, TileMatrix
 from daskblas.engine.tiles.plan import ROW_BYTES
@@ -108,8 +108,10 @@ class StageResult:
         return [*self.stage.describe(name_of), self.view.describe(), self.shape]
 
     def build(self, graph: Graph, sink: Sink) -> None:
-        done, machine = self.stage.add_to(graph), graph.machine
-        grid, stored_item = done.matrix.grid, done.store.dtype.itemsize
+        self.add_tiles(graph, sink, self.stage.add_to(graph))
+
+    def add_tiles(self, graph: Graph, sink: Sink, done: FinishedStage) -> None:
+        machine, grid, stored_item = graph.machine, done.matrix.grid, done.store.dtype.itemsize
         reserved = done.held_bytes or ROW_BYTES * grid[0][-1]
         cuts = g.clip(grid[: len(self.shape)], g.whole(self.shape))
         footprints = () if done.held_bytes else (_footprint(grid, cuts, stored_item),)
