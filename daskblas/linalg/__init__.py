@@ -7,6 +7,7 @@ from daskblas.errors import LinAlgError
 from daskblas.linalg._cholesky import cho_factor, cho_solve, cholesky, solve_triangular
 from daskblas.linalg._compression import compression_level, compression_matrix
 from daskblas.linalg._eigh import eigh, eigvalsh
+from daskblas.linalg._inverse import inv_diagonal
 from daskblas.linalg._iterative import jacobi_solve
 from daskblas.linalg._lstsq import lstsq
 from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
@@ -16,6 +17,7 @@ from daskblas.linalg._operator import aslinearoperator
 from daskblas.linalg._polar import polar
 from daskblas.linalg._qr import qr, sfqr, tsqr
 from daskblas.linalg._randomized import svd_compressed
+from daskblas.linalg._ridge import ridge
 from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
 
 __all__ = [
@@ -29,6 +31,7 @@ __all__ = [
     "eigh",
     "eigvalsh",
     "inv",
+    "inv_diagonal",
     "jacobi_solve",
     "lstsq",
     "lu",
@@ -40,6 +43,7 @@ __all__ = [
     "pinv",
     "polar",
     "qr",
+    "ridge",
     "sfqr",
     "slogdet",
     "solve",
