@@ -254,7 +254,7 @@ class OverflowWarning(RuntimeWarning):
 class PackedDataWarning(UserWarning):
     """An array is read raw although its attributes say that it needs decoding.
 
-    Those are `scale_factor`, `add_offset`, `_FillValue` and `missing_value`. Open the array with
+    Those are `scale_factor`, `add_offset`, `_FillValue` and `missing_value`, unless NaN. Open the array with
     `xarray.open_zarr`, which decodes it.
 
     Examples

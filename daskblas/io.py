@@ -97,7 +97,7 @@ def to_zarr(
     resume: bool = True,
     **create_array_options: Any,
 ) -> Report:
-    """Compute an array into a zarr array, now, and report what that cost.
+    """Compute an array into a zarr array, or a Dataset into a group, now, and report what that cost.
 
     If the output holds an unfinished run of the same computation on unchanged inputs, only what is
     missing is computed; if it holds the finished run, nothing is. Every check comes before the first
@@ -105,23 +105,28 @@ def to_zarr(
 
     Parameters
     ----------
-    x : array_like
-        A result of daskblas, or any dask, NumPy or zarr array, of any shape.
+    x : array_like or xarray.Dataset
+        A result of daskblas, or any dask, NumPy or zarr array, of any shape. A DataArray keeps its dimension
+        names and attributes, but not its coordinates. A Dataset becomes a consolidated group, which
+        `xarray.open_zarr` gives back whole; each variable is stored as its ``encoding`` says.
     url : str, path or zarr store
         Where to write. On a cluster, the client and all workers must see it.
     component : str, optional
-        The name of the array inside a group at `url`. Groups that are missing are made.
+        The name of the output inside a group at `url`. Groups that are missing are made, and consolidated
+        ones are kept up to date.
     storage_options : mapping, optional
         Options for fsspec, such as the endpoint and credentials for S3. They travel to the workers.
     overwrite : bool, default False
-        Replace whatever zarr array is there, and compute everything anew.
+        Replace whatever zarr array is there, and compute everything anew. A Dataset replaces the arrays with
+        its variables' names, and those of a Dataset that `to_zarr` wrote there before.
     resume : bool, default True
         Go on from an earlier run of the same computation. If False, any array there is refused, and no
         input is read just so that a rerun can recognise it.
     **create_array_options
         Options for `zarr.create_array`, such as `chunks`, `shards`, `compressors` and `zarr_format`. By
         default the output has no compression, NaN as its fill value where the dtype has one, and the
-        chunks of `x`, made smaller if one would take more than a quarter of a task's memory.
+        chunks of `x`, made smaller if one would take more than a quarter of a task's memory. For a Dataset,
+        `chunks` and `shards` map the names of dimensions to lengths, and `attributes` are the group's.
 
     Returns
     -------
@@ -131,8 +136,8 @@ def to_zarr(
     Raises
     ------
     OutputExistsError
-        If another array is there and `overwrite` is False. Whatever `overwrite` is, if a group or other
-        files are there, or another run is writing there.
+        If another result is there and `overwrite` is False. Whatever `overwrite` is, if something is there
+        that it does not replace, or another run is writing there.
     OverlapError
         If the output is, or overlaps, an input.
     BudgetError
@@ -140,9 +145,9 @@ def to_zarr(
     StoreError
         If a store fails, or an input changes during the run.
     UsageError
-        If the location or `create_array_options` cannot be used.
+        If the location or `create_array_options` cannot be used, or xarray cannot encode the Dataset.
     DtypeError
-        If zarr cannot store the dtype of `x`.
+        If zarr cannot store the dtype of `x`, or the Dataset has a multi-index.
 
     See Also
     --------
@@ -230,7 +235,7 @@ def explain(*arrays: Any, **create_array_options: Any) -> Plan:
 
     Parameters
     ----------
-    *arrays : array_like
+    *arrays : array_like or xarray.Dataset
         The arrays, which are planned as one run, as by `to_zarr_many`.
     **create_array_options
         Options for `zarr.create_array`, as for `to_zarr`.

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from daskblas.cluster.budgets import advise
+from daskblas.cluster.calls import announce, one_run
 from daskblas.cluster.machine import (
     active_client,
     check_some_worker_fits,
@@ -24,6 +25,7 @@ from daskblas.core.grid import Shape, halve
 from daskblas.core.machine import Machine
 from daskblas.core.meter import Meter, metering
 from daskblas.core.summary import Plan, Report, report_of
+from daskblas.engine.datasets import encoded, is_xarray, labels_of
 from daskblas.engine.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
 from daskblas.engine.recipes import Recipe, recipe_of
 from daskblas.engine.writing import WriteGraph, journal_of
@@ -32,10 +34,12 @@ from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.opened import warn
 from daskblas.operands.upstream import everything_read, opened_arrays
 from daskblas.storage.encoding import structure_of
+from daskblas.storage.group import GroupOutput
 from daskblas.storage.halting import halting_threads
+from daskblas.storage.labels import Labels
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
-from daskblas.storage.output import Output, OutputChangedError, new_document
+from daskblas.storage.output import Output, OutputChangedError, format_for, new_document
 from daskblas.storage.partials import partials_in
 from daskblas.storage.scratch import LostScratchError
 from daskblas.storage.writer import MismatchedTilesError, Writer
@@ -45,8 +49,19 @@ _MOST_LOSSES = 3  # in scratch; one more attempt follows, which does without the
 
 def plan_of(arrays: Sequence[Any], options: Mapping[str, Any], share: Any) -> Plan:
     """What writing `arrays` to new outputs would cost. `share` is as for `WriteGraph`."""
+    wanted: list[tuple[Any, Mapping[str, Any]]] = []
+    for value in arrays:
+        if is_xarray(value, "Dataset"):
+            dataset = encoded(value, options, format_for(LocalFolder("."), options, None), current_machine())
+            wanted += [(x.values, x.options) for x in dataset.computed.values()]
+        else:
+            wanted.append((value, options))
+    return _plan_of(wanted, share)
+
+
+def _plan_of(wanted: Sequence[tuple[Any, Mapping[str, Any]]], share: Any) -> Plan:
     machine, jobs = current_machine(), []
-    for number, value in enumerate(arrays):
+    for number, (value, options) in enumerate(wanted):
         recipe = recipe_of(x := argument(value, "x", machine))
         document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), options)
         writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
@@ -54,9 +69,19 @@ def plan_of(arrays: Sequence[Any], options: Mapping[str, Any], share: Any) -> Pl
     return WriteGraph(jobs, machine, share=share).timed_plan()
 
 
+class _Wanted(NamedTuple):
+    """An array and where it goes. The rest is for `Output.prepare`."""
+
+    x: Argument
+    output: Output
+    options: Mapping[str, Any]
+    labels: Labels | None
+    variables: list[str] | None = None
+
+
 @dataclass(repr=False)  # `storage_options` may hold secrets
 class WriteRun:
-    """One call of `to_zarr`. Each request is an array, a location and a component.
+    """One call of `to_zarr`. Each request is an array or a Dataset, a location and a component.
 
     `options` go to `zarr.create_array`, and `share` to `WriteGraph`.
     """
@@ -71,6 +96,10 @@ class WriteRun:
     def to_the_end(self) -> Report:
         """Make attempts until one succeeds, or fails in a way that another would not mend."""
         refuse_asynchronous("to_zarr")
+        with one_run("to_zarr", self.storage_options):
+            return self._attempts()
+
+    def _attempts(self) -> Report:
         losses = 0
         while True:
             try:
@@ -100,10 +129,15 @@ class WriteRun:
             unfinished = {
                 x: recipe for x, recipe in zip(self._outputs, recipes, strict=True) if not x.is_done
             }
+            groups = [x for x in self._groups if not x.is_done or unfinished.keys() & x.members]
             if not unfinished:
                 self._remove_earlier_scratch()
+            for done in (
+                x for x in [*self._outputs, *self._groups] if x not in unfinished and x not in groups
+            ):
+                done.confirm()
             try:
-                counts = self._write(work, unfinished, inputs) if unfinished else Totals()
+                counts = self._write(work, unfinished, groups, inputs) if unfinished or groups else Totals()
             except LostScratchError:
                 # The outputs are this run's own by now, so the next attempt may resume or replace them.
                 can_resume = all(output.can_resume for output in self._outputs)
@@ -114,13 +148,14 @@ class WriteRun:
 
     def _plan(self, machine: Machine, use_partials: bool) -> tuple[WriteGraph, list[Recipe]]:
         """Look at the outputs, and build the graph for what they lack. This changes nothing."""
-        arguments = [argument(x, "x", machine) for x, _, _ in self.requests]
+        self._groups: list[GroupOutput] = []
+        wanted = [x for request in self.requests for x in self._wanted(*request, machine)]
+        arguments, outputs = [x.x for x in wanted], [x.output for x in wanted]
         recipes = list(map(recipe_of, arguments))
-        outputs = [Output(locate(url, None, self.storage_options), name) for _, url, name in self.requests]
-        _refuse_overlaps(arguments, outputs)
+        _refuse_overlaps(arguments, outputs, self._groups)
         self._outputs, jobs = outputs, []
-        for x, recipe, output in zip(arguments, recipes, outputs, strict=True):
-            layout = recipe.shape, recipe.dtype, _default_chunks(x, machine), self.options
+        for (x, output, options, labels, variables), recipe in zip(wanted, recipes, strict=True):
+            layout = recipe.shape, recipe.dtype, _default_chunks(x, machine), options, labels, variables
             output.prepare(*layout, overwrite=self.overwrite, resume=self.resume)
             jobs.append((recipe, output.writer, output.missing))
         partials: set[str] = set()
@@ -129,27 +164,54 @@ class WriteRun:
         try:
             work = WriteGraph(jobs, machine, partials, self.share)
         except BudgetError as error:
-            arrays = [x.array for x in arguments]
-            advise(error, partial(plan_of, arrays, self.options, self.share), sum(x.nbytes for x in arrays))
+            replan = partial(_plan_of, [(x.x.array, x.options) for x in wanted], self.share)
+            advise(error, replan, sum(x.array.nbytes for x in arguments))
             raise
         check_some_worker_fits(work.plan.task_memory_bytes)
         return work, recipes
 
-    def _write(self, work: WriteGraph, unfinished: Mapping[Output, Recipe], inputs: Identity) -> Totals:
+    def _wanted(self, value: Any, url: Any, component: str | None, machine: Machine) -> list[_Wanted]:
+        """The arrays that tasks write for one request. The group of a Dataset is added to `_groups`."""
+        if not is_xarray(value, "Dataset"):
+            x, labels = argument(value, "x", machine), labels_of(value)
+            output = Output(locate(url, None, self.storage_options), component)
+            output.look_for_group(labels)
+            return [_Wanted(x, output, self.options, labels)]
+        group = GroupOutput(locate(url, None, self.storage_options), component, self.options)
+        dataset = encoded(value, self.options, group.zarr_format, machine)
+        group.prepare(
+            dataset.attributes, dataset.computed, dataset.small, overwrite=self.overwrite, resume=self.resume
+        )
+        self._groups.append(group)
+        return [
+            _Wanted(
+                argument(x.values, name, machine), output, x.options, x.labels, None if i else group.variables
+            )
+            for i, ((name, x), output) in enumerate(zip(dataset.computed.items(), group.members, strict=True))
+        ]
+
+    def _write(
+        self,
+        work: WriteGraph,
+        unfinished: Mapping[Output, Recipe],
+        groups: list[GroupOutput],
+        inputs: Identity,
+    ) -> Totals:
         watching = watchers([(r, x.block_log) for x, r in unfinished.items() if x.folder.takes_any_key])
         needed = work.needed.get_all_external_keys() if watching else ()
         watching = {key: watcher for key, watcher in watching.items() if key in needed}
         with ExitStack() as stack:
             # In one order for all, so that two runs with the same outputs do not each hold some.
-            for output in sorted(unfinished, key=lambda output: output.folder.token):
-                stack.enter_context(output.claimed())
+            places: list[GroupOutput | Output] = [*groups, *unfinished]
+            for place in sorted(places, key=lambda place: place.folder.token):
+                stack.enter_context(place.claimed())
             if work.scratch is not None and work.needs_scratch:
                 work.scratch.root.check_writable()
             if work.scratch is None or not all(output.is_resuming for output in self._outputs):
                 self._remove_earlier_scratch()
             # The records name the scratch folder, so they come first: else no rerun could find it.
-            for output in unfinished:
-                output.begin()
+            for place in places:
+                place.begin()
             stack.enter_context(_scratch_of(work, all(output.can_resume for output in unfinished)))
             if active_client() is None:
                 stack.enter_context(halting_threads())
@@ -158,10 +220,13 @@ class WriteRun:
             changes, counts = list[Any](), Totals()
             with _unless_changed(inputs, list(unfinished)):
                 if work.keys:
+                    announce(work.plan.algorithm)
                     changes, counts = run(work.graph, work.keys, work.tags, watching)
             for output in unfinished:
                 output.folder.merge(changes)
                 output.finish()
+            for group in groups:
+                group.finish()
         return counts
 
     def _remove_earlier_scratch(self) -> None:
@@ -217,10 +282,15 @@ def _scratch_of(work: WriteGraph, can_resume: bool) -> Iterator[None]:
     scratch.remove()
 
 
-def _refuse_overlaps(arguments: Sequence[Argument], outputs: Sequence[Output]) -> None:
-    for first, second in itertools.permutations(outputs, 2):
-        if first.folder.holds(second.folder):
-            raise OverlapError(f"the outputs {first.folder} and {second.folder} overlap")
+def _refuse_overlaps(
+    arguments: Sequence[Argument], outputs: Sequence[Output], groups: Sequence[GroupOutput]
+) -> None:
+    members = {output for group in groups for output in group.members}
+    named = [*(x.folder for x in outputs if x not in members), *(x.folder for x in groups)]
+    for first, second in itertools.permutations(named, 2):
+        if first.holds(second):
+            raise OverlapError(f"the outputs {first} and {second} overlap")
+    outputs = [*outputs, *(output for group in groups for output in group.replaced.values())]
     graphs = [x.array.dask for x in arguments]
     # Searching every task is slow, and is needed only where something could be deleted.
     hints = {str(output.folder).rsplit("/", 1)[-1] for output in outputs if output.existing is not None}

@@ -70,6 +70,10 @@ class Folder(ABC):
     def child(self, path: str) -> Folder: ...
 
     @abstractmethod
+    def parent(self) -> tuple[Folder, str] | None:
+        """The folder that holds this one, and its name there. None at the top of a store or a bucket."""
+
+    @abstractmethod
     def names(self) -> list[str]:
         """What lies directly in the folder."""
 

@@ -46,6 +46,10 @@ class LocalFolder(Folder):
     def child(self, path: str) -> LocalFolder:
         return LocalFolder(os.path.join(self.path, path))
 
+    def parent(self) -> tuple[LocalFolder, str] | None:
+        above, name = os.path.split(self.path)
+        return (LocalFolder(above), name) if name else None
+
     @contextmanager
     def _explained(self, verb: str, key: str = "") -> Iterator[str]:
         """The path of `key`. An `OSError` within the block becomes a `StoreError` that names it."""

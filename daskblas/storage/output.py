@@ -31,11 +31,12 @@ from daskblas.storage.encoding import (
     structure_of,
 )
 from daskblas.storage.folder import Folder, Stamp
+from daskblas.storage.labels import Labels
 from daskblas.storage.local import PARTIAL_SUFFIX
-from daskblas.storage.locate import component_parts
 from daskblas.storage.metadata import describe_group, is_group, read_node
+from daskblas.storage.parents import Parents
 from daskblas.storage.reader import StoredArray
-from daskblas.storage.record import ATTRIBUTE, Record, record_in
+from daskblas.storage.record import ATTRIBUTE, Record, fields_in, record_in
 from daskblas.storage.writer import Writer
 
 _NOT_OPTIONS = {"shape", "dtype", "data", "store", "name", "write_data"}
@@ -92,21 +93,21 @@ class Output:
     """
 
     def __init__(self, root: Folder, component: str | None) -> None:
-        parts = component_parts(component)
-        self.folder = folder = root.child("/".join(parts)) if parts else root
-        self._parents = [root.child("/".join(parts[:i])) if i else root for i in range(len(parts))]
-        self._parent_nodes = [read_node(parent) for parent in self._parents]
-        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
-            if node is not None and not is_group(node):
-                raise StoreError(f"{parent} is an array, so it cannot hold the component {component!r}")
+        self._parents = Parents(root, component)
+        self.folder = folder = self._parents.folder
         names = [name for name in folder.names() if not name.startswith(claim.PREFIX)]
         self.existing = read_node(folder) if names else None
         if self.existing is not None and is_group(self.existing):
             raise OutputExistsError(f"{describe_group(folder)}: name an array in it with component=")
-        if self.existing is None and any(map(_is_foreign, names)):
+        if self.existing is None and any(map(is_foreign, names)):
             raise OutputExistsError(
                 f"{folder} holds files but no zarr array: choose another place for the output"
             )
+
+    def look_for_group(self, labels: Labels | None) -> None:
+        """Find a group that the path leads into, if it may list the array there or could list this one."""
+        if self.existing is not None or labels is not None:
+            self._parents.look_higher()
 
     def overlaps(self, array: StoredArray) -> bool:
         """Whether writing here could damage `array`."""
@@ -123,34 +124,58 @@ class Output:
         dtype: np.dtype[Any],
         chunks: Shape,
         options: Mapping[str, Any],
+        labels: Labels | None = None,
+        variables: list[str] | None = None,
         *,
         overwrite: bool,
         resume: bool,
     ) -> None:
-        """Decide between creating, resuming and refusing; set `writer` and `missing`."""
-        formats = [node["zarr_format"] for node in self._parent_nodes if node is not None]
-        options = {"zarr_format": formats[-1], **options} if formats else options
-        if options.get("zarr_format") == 2 and not self.folder.takes_any_key:
-            raise UsageError(f"{self.folder} holds only zarr version 3")
+        """Decide between creating, resuming and refusing; set `writer` and `missing`.
+
+        `variables` goes into a new record.
+        """
         self.is_resuming = self.existing is not None and not overwrite
         if self.existing is not None and self.is_resuming:
             self._record = self._resumable(self.existing, resume)
+            # Runs of format 1 stored no labels. Adding them would change the stamp of a finished result.
+            if labels is None or self._record.format == 1:
+                labels = Labels(Labels.of(self.existing).dims)
+            options = self._completed(options, dtype, labels, self.existing["zarr_format"])
             encoding = encoding_of(structure_of(self.existing))
             # The chunks that the first run chose stand, whatever today's workers would suggest.
             wanted = new_document(shape, dtype, encoding.chunk.shape, options)
             if not _same_structure(wanted, structure_of(self.existing)):
-                raise self._refusal("holds a result of another shape, dtype, chunking or encoding")
+                raise self._refusal(
+                    "holds a result of another shape, dtype, chunking, encoding or dimension names"
+                )
             attributes = self.existing["attributes"] | wanted["attributes"]
             self._has_attributes = json.dumps(attributes) == json.dumps(self.existing["attributes"])
             self._document = self.existing | {"attributes": attributes}
         else:
-            self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None)
+            self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None, variables=variables)
+            options = self._completed(
+                options, dtype, labels or self._inherited(shape), self._parents.zarr_format
+            )
             self._document = new_document(shape, dtype, chunks, options)
         self.writer = Writer(self.folder, structure_of(self._document), self._record.run)
         self.block_log = BlockLog(self.folder, self._record.run)
         listing = self.folder.listing() if self.is_resuming else {}
         self.missing, self._logged = self._absent(listing), self.block_log.entries(listing)
         self._digests: Digests = {}
+
+    def _completed(
+        self, options: Mapping[str, Any], dtype: np.dtype[Any], labels: Labels, usual_format: int | None
+    ) -> dict[str, Any]:
+        zarr_format = format_for(self.folder, options, usual_format)
+        return labels.added_to(options, dtype, zarr_format) | {"zarr_format": zarr_format}
+
+    def _inherited(self, shape: Shape) -> Labels:
+        """Bare values that replace a variable of a group take over its labels, so the group still opens."""
+        if self.existing is None or self._parents.zarr_format is None or self.existing["shape"] != [*shape]:
+            return Labels()
+        old = Labels.of(self.existing)
+        is_variable = old.dims is not None and self._parents.are_consolidated
+        return old.for_other_values() if is_variable else Labels(old.dims)
 
     def _resumable(self, existing: Document, resume: bool) -> Record:
         record = record_in(existing, self.folder)
@@ -161,8 +186,7 @@ class Output:
     @property
     def earlier(self) -> dict[str, Any]:
         """The fields of the record that was found here, of whatever format; empty if there was none."""
-        fields = self.existing["attributes"].get(ATTRIBUTE) if self.existing else None
-        return fields if isinstance(fields, dict) else {}
+        return fields_in(self.existing) if self.existing else {}
 
     @property
     def fingerprint(self) -> str | None:
@@ -230,23 +254,26 @@ class Output:
 
     def begin(self) -> None:
         """Make the groups above the array, delete what it replaces, and record it as unfinished."""
-        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
-            if node is None and self._document["zarr_format"] == 2:
-                parent.put(".zgroup", b'{"zarr_format": 2}')
-            elif node is None:
-                parent.put("zarr.json", json.dumps({"zarr_format": 3, "node_type": "group"}).encode())
-        if self.existing is not None and not self.is_resuming and not self.folder.takes_any_key:
-            # Its chunks go with it. Every task's fork would hand back the deletions of single ones.
-            self.folder.delete(document_files(self.existing))
-        elif self.existing is not None and not self.is_resuming:
-            # Killed at any point, this leaves an array that neither looks finished nor resumes.
-            self._save(Record(False, self._record.run, None), self.existing)
-            self._delete_objects()
+        self._parents.unlist()
+        self._parents.create(self._document["zarr_format"])
+        if self.existing is not None and not self.is_resuming:
+            self.empty(self._record.run)
         if not self.is_resuming or self._record.complete or not self._has_attributes:
             self._save(replace(self._record, complete=False), self._document)
         if self.existing is not None and self.existing["zarr_format"] != self._document["zarr_format"]:
             self.folder.delete(reversed(document_files(self.existing)))
         self.folder.prepare_for_tasks()
+
+    def empty(self, run: str) -> None:
+        """Delete the values of the array that is there."""
+        assert self.existing is not None
+        if self.folder.takes_any_key:
+            # Killed at any point, this leaves an array that neither looks finished nor resumes.
+            self._save(Record(False, run, None), self.existing)
+            self._delete_objects()
+        else:
+            # Its chunks go with it. Every task's fork would hand back the deletions of single ones.
+            self.folder.delete(document_files(self.existing))
 
     def _delete_objects(self) -> None:
         """Delete the old chunks until none is left, since writes of the run before may still be arriving."""
@@ -282,27 +309,42 @@ class Output:
             )
         self.folder.delete(key for key in listing if key.endswith(PARTIAL_SUFFIX))
         self.folder.sync(filter(_CHUNK_KEY.fullmatch, listing))
-        for parent, node in zip(self._parents, self._parent_nodes, strict=True):
-            parent.sync(["zarr.json", ".zgroup"] * (node is None))
         content = record.content if record.complete else content_of(digests)
-        self._save(replace(record, complete=True, content=content), self._document)
+        document = self._save(replace(record, complete=True, content=content), self._document)
         with suppress(AccessError):
             self.folder.delete(filter(is_entry, listing))
+        self._parents.enlist(document)
+
+    def confirm(self) -> None:
+        """For an output that `is_done`: a run may have been killed just before it told the groups above."""
+        assert self.existing is not None
+        self._parents.enlist(self.existing, is_new=False)
 
     def abandon(self) -> None:
         """Make sure that what is stored is never resumed."""
         self.writer.check_ownership()
         self._save(Record(False, self._record.run, None), self._document)
 
-    def _save(self, record: Record, document: Document) -> None:
-        record.save(self.folder, document)
+    def _save(self, record: Record, document: Document) -> Document:
+        document = record.save(self.folder, document)
         self.folder.sync(document_files(document))
+        return document
+
+
+def format_for(folder: Folder, options: Mapping[str, Any], usual: int | None) -> int:
+    """The version of zarr to write: that of `options`, or else the `usual` one here, or else zarr's."""
+    zarr_format = options.get("zarr_format") or usual or zarr.config.get("default_zarr_format")
+    if zarr_format not in (2, 3):
+        raise UsageError(f"zarr_format must be 2 or 3, not {zarr_format!r}")
+    if zarr_format == 2 and not folder.takes_any_key:
+        raise UsageError(f"{folder} holds only zarr version 3")
+    return zarr_format
 
 
 def _same_structure(document: Document, structure: str) -> bool:
     return encoding_of(structure_of(document)).canonical == encoding_of(structure).canonical
 
 
-def _is_foreign(name: str) -> bool:
+def is_foreign(name: str) -> bool:
     """Anything but what a run leaves if it is killed while it creates its array."""
     return name != ".zattrs" and not name.endswith(PARTIAL_SUFFIX)

@@ -33,12 +33,13 @@ from daskblas.core.meter import holding
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError, UnfinishedError
 from daskblas.storage.encoding import Codec, Document, Encoding, document_of, encoding_of, structure_of
 from daskblas.storage.folder import Bytes, Folder
+from daskblas.storage.labels import PACKING_ATTRIBUTES as PACKING_ATTRIBUTES
+from daskblas.storage.labels import packing_in
 from daskblas.storage.lanes import for_each
 from daskblas.storage.locate import locate
 from daskblas.storage.metadata import read_array
 from daskblas.storage.record import record_in
 
-PACKING_ATTRIBUTES = ("scale_factor", "add_offset", "_FillValue", "missing_value")
 _ABSENT = 2**64 - 1
 LANES_OF_A_DASK_CHUNK = 8
 
@@ -73,7 +74,7 @@ class StoredArray:
         self.structure = structure_of(document)
         check_chunks(folder, max(map(ceil_div, self.shape, self._sides), default=1), " along one axis")
         self.require_chunks = require_chunks or record is not None
-        self.packing = tuple(name for name in PACKING_ATTRIBUTES if name in document["attributes"])
+        self.packing = packing_in(document["attributes"])
         self.run = record and record.run
         described = [folder.token, self.structure, self.require_chunks, self.run]
         self.token = hashlib.sha256(json.dumps(described).encode()).hexdigest()[:32]

@@ -88,6 +88,11 @@ class RemoteFolder(Folder):
     def child(self, path: str) -> RemoteFolder:
         return type(self)(self._kind, self._args, self._options, self._path_of(path))
 
+    def parent(self) -> tuple[RemoteFolder, str] | None:
+        above, _, name = self.path.rpartition("/")
+        is_top = not above or above.endswith(":/")
+        return None if is_top else (type(self)(self._kind, self._args, self._options, above), name)
+
     def _path_of(self, key: str) -> str:
         return f"{self.path}/{key}" if self.path else getattr(self._kind, "root_marker", "") + key
 

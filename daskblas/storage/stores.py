@@ -60,6 +60,13 @@ class StoreFolder(Folder):
     def child(self, path: str) -> StoreFolder:
         return StoreFolder(self._store, self._prefix + path, self._below and self._below.child(path))
 
+    def parent(self) -> tuple[StoreFolder, str] | None:
+        if not self._path:
+            return None
+        path, _, name = self._path.rpartition("/")
+        below = self._below and self._below.parent()
+        return StoreFolder(self._store, path, below[0] if below else None), name
+
     def _do(self, verb: str, key: str, request: Coroutine[Any, Any, Any]) -> Any:
         try:
             return SYNC.value(request)

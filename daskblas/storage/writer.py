@@ -19,7 +19,7 @@ from daskblas.storage.encoding import Document, Encoding, encoding_of
 from daskblas.storage.folder import Folder, Guard
 from daskblas.storage.lanes import as_they_come, for_each
 from daskblas.storage.metadata import read_node
-from daskblas.storage.record import Record, metadata_bytes, record_in
+from daskblas.storage.record import Record, fields_in, metadata_bytes, record_in
 
 
 class MismatchedTilesError(StoreError):
@@ -65,8 +65,8 @@ class Writer:
         document = read_node(self.folder)
         if document is None:
             raise StoreError(f"the output {self.folder} is gone, or is not on storage that every worker sees")
-        record = record_in({"attributes": {}} | document, self.folder)
-        if record is None or record.run != self.run:
+        record = record_in(document, self.folder) if fields_in(document).get("run") == self.run else None
+        if record is None:
             raise StoreError(f"another run has replaced the output {self.folder}")
         return record, document
 

@@ -70,7 +70,8 @@ def records(out):
     for path in sorted(out.iterdir()):
         is_v2 = (path / ".zattrs").exists()
         document = json.loads((path / (".zattrs" if is_v2 else "zarr.json")).read_text())
-        found.append((document if is_v2 else document["attributes"])["daskblas"])
+        record = (document if is_v2 else document["attributes"])["daskblas"]
+        found.append(json.loads(record) if isinstance(record, str) else record)  # a run that started again
     return found
 
 

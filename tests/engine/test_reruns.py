@@ -221,7 +221,7 @@ def test_the_fingerprints_of_expressions_keep_their_form(tmp_path):
     z = da.hstack([x.reshape(24, 5, 2).sum(2)[[3, 1, 4, 1, 5, 9, 2, 6]], da.ones((8, 1))])
     z = z - z.mean(0) + da.eye(8, 8, 6) + x[:8, :1] @ x[:1, :6] + da.arange(6) + z.map_blocks(np.copy)
     daskblas.to_zarr(z, tmp_path / "z")
-    record = json.loads((tmp_path / "z/zarr.json").read_text())["attributes"]["daskblas"]
+    record = json.loads(json.loads((tmp_path / "z/zarr.json").read_text())["attributes"]["daskblas"])
     assert (record["fingerprint"][:16], record["content"]["digest"][:16]) == (
         "1dc1c100585acfee",
         "7237efa5ad373544",

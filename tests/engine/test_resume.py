@@ -225,7 +225,7 @@ def format_1_recipe():
 def test_a_newer_record_is_not_guessed_at(tmp_path):
     daskblas.to_zarr(np.eye(2), tmp_path)
     document = json.loads((tmp_path / "zarr.json").read_text())
-    document["attributes"]["daskblas"]["format"] = 2
+    document["attributes"]["daskblas"] = json.dumps({"format": 3})
     (tmp_path / "zarr.json").write_text(json.dumps(document))
     with pytest.raises(StoreError, match="upgrade daskblas"):
         daskblas.from_zarr(tmp_path)
