@@ -142,11 +142,14 @@ def column_moments(a: Csr) -> tuple[NDArray[Any], NDArray[np.float64], NDArray[n
     """For each column, zeros included: the mean, the sum of squared deviations from it, and the count of NaN.
 
     They are in double precision, and a large mean does not cancel: a constant column gives exactly zero.
+    `a` may be CSC as well.
     """
     from daskblas.kernels.cpu import sparse_loops as loops
 
     a = canonical(a, a.dtype)
     (m, n), (_, indices, data) = a.shape, _arrays(a, np.result_type(a.dtype, np.float32))
+    if a.format == "csc":
+        indices = np.repeat(np.arange(n, dtype=indices.dtype), np.diff(a.indptr))
     means, squares = [], np.zeros(n)
     with np.errstate(invalid="ignore", over="ignore"):
         for part in (data.real, data.imag) if data.dtype.kind == "c" else (data,):
@@ -159,15 +162,15 @@ def column_moments(a: Csr) -> tuple[NDArray[Any], NDArray[np.float64], NDArray[n
             squares += (first + offset) ** 2 * (share * (m - count))
             means.append((first + offset) * share)
         mean = means[0] if len(means) == 1 else means[0] + 1j * means[1]
-    nans = a.indices[: a.nnz][np.isnan(data[: a.nnz])] if np.isnan(mean).any() else np.zeros(0, int)
-    return mean, squares, np.bincount(nans, minlength=n)
+    nans = indices[: a.nnz][np.isnan(data[: a.nnz])] if np.isnan(mean).any() else indices[:0]
+    return mean, squares, np.bincount(nans.astype(np.intp), minlength=n)
 
 
 def canonical(a: Csr, dtype: np.dtype[Any]) -> Csr:
     """`a`, or if its indices are unsorted or repeated, a copy in `dtype` whose indices are not."""
     if a.has_canonical_format:
         return a
-    a = scipy.sparse.csr_array((a.data.astype(dtype), a.indices.copy(), a.indptr.copy()), a.shape)
+    a = type(a)((a.data.astype(dtype), a.indices.copy(), a.indptr.copy()), a.shape)
     a.sum_duplicates()
     return a
 

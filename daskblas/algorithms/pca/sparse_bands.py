@@ -1,0 +1,3 @@
+from daskblas.algorithms.pca.bands import DenseBands
+
+bands_of = DenseBands.choices
