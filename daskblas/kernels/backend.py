@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.buffers import recycled
-from daskblas.kernels.cpu import blas, lapack, qr, stencil
+from daskblas.kernels.cpu import blas, lapack, qr, sparse, stencil
 from daskblas.kernels.householder import BlockQr, Matrix
 
 Array = Any
@@ -90,6 +90,8 @@ class Backend:
     potrf = staticmethod(lapack.potrf)
     trsm = staticmethod(lapack.trsm)
     getrf = staticmethod(lapack.getrf)
+    csrmm = staticmethod(sparse.csrmm)
+    csrgram = staticmethod(sparse.csrgram)
     sweep = staticmethod(stencil.advance)
     """Many steps of a stencil. It meters itself, to show its progress, so it needs no `working` block."""
 

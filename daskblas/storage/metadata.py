@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 from daskblas.errors import AccessError, NotFoundError, StoreError
 from daskblas.storage.encoding import Document, encoding_of, is_regular, parse_document, structure_of
@@ -39,6 +40,15 @@ def read_node(folder: Folder) -> Document | None:
     if denials:
         raise denials[0]
     return None
+
+
+def group_attributes(folder: Folder, document: Document) -> dict[str, Any]:
+    """Version 2 keeps those of a group in an object of their own."""
+    try:
+        text = folder.get(".zattrs") if document.get("zarr_format") == 2 else None
+        return dict(json.loads(bytes(text)) if text else document.get("attributes", {}))
+    except (ValueError, TypeError) as error:
+        raise StoreError(f"the zarr metadata in {folder} is corrupt: {error}") from None
 
 
 def is_group(document: Document) -> bool:

@@ -17,6 +17,9 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.gathered import is_shuffled
+from daskblas.operands.sparse.compressed import Compressed
+from daskblas.operands.sparse.form import sparse_form
+from daskblas.operands.sparse.source import Sparse, has_shuffled_rows
 
 _MOST_NAMED = 4
 _WASTEFUL = 1.5  # times over that chunks are read in one pass
@@ -62,8 +65,13 @@ def _account(name: str, operand: Operand, reads: Reads, choice: Choice[Any]) -> 
     depths = {x.token: depth for x, depth in levels(choice.form.passes).items()}
     extra = max((depths.get(x.token, 0) for x in operand.blocks), default=0)
     streamed, ways = {x.token for x in choice.streamed}, dict[tuple[int, str], list[Source]]()
+    arrays = {x for source in operand.sources if isinstance(source, Compressed) for x in source.arrays}
     for source in operand.sources:
-        if not isinstance(source, Blocks):
+        if source in arrays and not isinstance(source, Blocks):
+            continue
+        if isinstance(source, Sparse):
+            way = 1, _sparse_way(operand, reads)
+        elif not isinstance(source, Blocks):
             way = 1, f"{'computed' if source.is_derived or not source.footprints else 'read'} in the task"
         elif source.staged_as:
             way = 3, f"written to scratch, being too large {'to hold' if source.lazy else 'to send to tasks'}"
@@ -80,6 +88,13 @@ def _account(name: str, operand: Operand, reads: Reads, choice: Choice[Any]) -> 
     scratch = sum(x.nbytes for x in operand.blocks if x.staged_as)
     tier = max((tier for tier, _ in ways), default=1)
     return OperandPlan(name, tier, "; ".join(parts) or "a constant", _passes(operand, reads) + extra, scratch)
+
+
+def _sparse_way(operand: Operand, reads: Reads) -> str:
+    if not reads.is_sparse or (form := sparse_form(operand)) is None:
+        return "sparse, but made dense tile by tile in the task"
+    terms = f", with {form.rank} rank-one term{'s' * (form.rank > 1)} beside it" * bool(form.rank)
+    return f"kept sparse in the task{terms}"
 
 
 def _listed(sources: Sequence[Source]) -> str:
@@ -105,7 +120,7 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
                 )
         layout, whole = layout_of(operand, name), g.outline(g.whole(operand.shape))
         is_wasteful = layout.cost(reads.cuts).bytes_read > _WASTEFUL * layout.cost(whole).bytes_read
-        if is_wasteful and is_shuffled(operand):
+        if is_wasteful and (is_shuffled(operand) or has_shuffled_rows(operand)):
             yield f"{name} is taken by a list out of order, so its chunks are read often: sort the list"
     if choice.form.refusal == SHUFFLED:
         yield "an operand is shuffled so that Dask has to compute it: sort its lists of indices, or store it"

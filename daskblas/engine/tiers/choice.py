@@ -24,6 +24,7 @@ from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.gathered import is_shuffled
 from daskblas.operands.sources.reduced import Reduced, Spanned, with_spans
+from daskblas.operands.sparse.source import has_sparse
 
 P = TypeVar("P")
 
@@ -39,6 +40,8 @@ class Reads(NamedTuple):
     cuts: g.Grid
     times: float = 1
     tasks: g.Grid | None = None
+    is_sparse: bool = False
+    """Whether it is read as sparse bands, rather than as dense boxes."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +85,7 @@ class Chooser(Generic[P]):
         deep = expanded(operands, self.machine)
         choices = list(filter(None, [self._spanned(deep), self._placed(deep)]))
         best = min(choices, key=lambda x: x.moved_bytes) if len(choices) > 1 else next(iter(choices), None)
-        if deep != list(operands):
+        if deep != list(operands) and not has_sparse(*deep):  # Dask would make all of a sparse matrix dense
             refusal = SHUFFLED if best and any(map(is_shuffled, deep)) else _NO_ROOM
             once = sum(layout_of(x, "").priced_bytes(g.outline(g.whole(x.shape))) for x in set(deep))
             if best is None or best.moved_bytes > 2 * (once + _staged_traffic(operands, best.reads)):
@@ -116,7 +119,10 @@ class Chooser(Generic[P]):
         coming = [x for x in blocks if x.lazy or self.is_uploaded(x)]
         held = itertools.accumulate(source.nbytes for source in coming)
         large = [x for x, total in zip(coming, held, strict=True) if total > self.machine.holdable_bytes]
-        streamable = [x for x in large if self.streams and not self._is_needed_first(x, blocks)]
+        reduced = {source for x in form.passes.values() for source in x.operand.blocks}
+        streamable = [
+            x for x in large if self.streams and x not in reduced and not self._is_needed_first(x, blocks)
+        ]
         for streamed, staged, copies in _placements(blocks, large, streamable):
             chosen = self._marked(form.operands, streamed, staged, copies)
             try:
@@ -163,7 +169,7 @@ def _placements(
 def _is_read_once(operands: Sequence[Operand], reads: Sequence[Reads]) -> bool:
     """Whether each streamed block goes to one task, or to neighbouring ones."""
     received, once = 0.0, dict[str, int]()
-    for operand, (cuts, times, tasks) in zip(operands, reads, strict=True):
+    for operand, (cuts, times, tasks, _) in zip(operands, reads, strict=True):
         for f in (f for f in operand.footprints if f.held > 1):
             whole = f.cost(g.outline(g.whole(operand.shape))).bytes_received
             once[f.source] = max(once.get(f.source, 0), whole)

@@ -28,6 +28,7 @@ from daskblas.operands.reading import CHUNK_CACHE, is_cached, read_whole, values
 from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, working_bytes
+from daskblas.operands.sparse.reductions import form_to_reduce, reducing_bytes, state_of
 
 if TYPE_CHECKING:
     from daskblas.engine.graph import Graph
@@ -71,8 +72,10 @@ def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
     groups: dict[Any, dict[Any, dict[str, Reduction]]] = defaultdict(lambda: defaultdict(dict))
     for blocks, level in levels(passes).items():
         source = passes[blocks]
-        stored = max(filter(is_cached, source.operand.sources), key=lambda x: x.weight, default=None)
+        stored: Any = max(filter(is_cached, source.operand.sources), key=lambda x: x.weight, default=None)
         pieces = in_pieces(source, cuts := pieces_for(source, graph.machine))
+        if form_to_reduce(source.operand, [source.reduction]) is not None:
+            stored = source.operand  # its bands are not cached, so it shares its pass with no other
         groups[level, stored][source.operand, cuts][pieces.token] = source.reduction
         if pieces != blocks:
             key, tag = (blocks.token, *[0] * len(source.shape)), Tag(EAGER, 2 * source.nbytes, device="cpu")
@@ -91,7 +94,7 @@ def add_passes(graph: Graph, passes: Mapping[Blocks, Reduced]) -> None:
 def _add_pass(graph: Graph, scans: list[_Scan]) -> bool:
     """False if several reductions do not fit a task together."""
     reductions = dict(pair for scan in scans for pair in scan.reductions)
-    working = max(working_bytes(x.operand, [r for _, r in x.reductions], x.pieces) for x in scans)
+    working = max(map(_working_bytes, scans))
     room = graph.machine.memory - working
     batches = list(_batches(scans, _runs(scans, room // 2), room // 4))
     if len(reductions) > 1 and max(batch.nbytes for batch in batches) > room:
@@ -118,6 +121,13 @@ def _add_pass(graph: Graph, scans: list[_Scan]) -> bool:
             refs = [graph.add((*label, i), tag, _merged, reduction, key, *x) for i, x in enumerate(groups)]
         graph.add(key, tag, _finished, reduction, key, *refs)
     return True
+
+
+def _working_bytes(scan: _Scan) -> int:
+    reductions = [reduction for _, reduction in scan.reductions]
+    if (form := form_to_reduce(scan.operand, reductions)) is not None:
+        return reducing_bytes(form, scan.pieces)
+    return working_bytes(scan.operand, reductions, scan.pieces)
 
 
 def _block_of(name: str, reduction: Reduction, index: g.Shape) -> tuple[Any, ...]:
@@ -205,15 +215,22 @@ def _batches(scans: list[_Scan], runs: list[list[_ScanPiece]], room: int) -> Ite
 
 def _reduce(jobs: Sequence[Any], runs: Sequence[Sequence[tuple[int, g.Shape]]], inputs: Inputs) -> States:
     states: States = {}
+    readers: dict[int, Any] = {}
     for run in runs:
         given = {**inputs, CHUNK_CACHE: {}} if len(jobs) > 1 else inputs
         for number, index in run:
             operand, cuts, reductions = jobs[number]
+            form, box = form_to_reduce(operand, [x for _, x in reductions]), g.part(cuts, index)
             with phase("read"):
-                values = values_of(operand, g.part(cuts, index), given)
+                if form is not None and number not in readers:
+                    readers[number] = form.reader(inputs)
+                values = readers[number](box[form.transposed]) if form else values_of(operand, box, given)
             with holding(values.nbytes), phase("kernel"):
                 for name, reduction in reductions:
-                    key, state = _block_of(name, reduction, index), reduction.partial(values)
+                    key = _block_of(name, reduction, index)
+                    state = (
+                        state_of(reduction, values, form.transposed) if form else reduction.partial(values)
+                    )
                     states[key] = reduction.merged(states[key], state) if key in states else state
             del values
     return states

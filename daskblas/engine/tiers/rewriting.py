@@ -24,6 +24,10 @@ from daskblas.operands.reading import read_whole
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced, with_repeats_marked, working_bytes
+from daskblas.operands.sparse.form import sparse_form
+from daskblas.operands.sparse.reductions import bands_to_reduce, form_to_reduce
+from daskblas.operands.sparse.rewriting import kept_sparse
+from daskblas.operands.sparse.source import has_sparse
 from daskblas.operands.tracing.deep import expansion_of
 from daskblas.operands.tracing.pure import may_misreport
 
@@ -64,11 +68,21 @@ def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> lis
     def if_lighter(source: Source) -> Operand | None:
         if source in sliced or (found := fully(source)) is None:
             return sliced.get(source)
-        is_sliced = not sliced.keys().isdisjoint(found.sources)
+        # Dask would deliver a sparse matrix dense, if its own operations work on that at all.
+        is_better = has_sparse(found) or not sliced.keys().isdisjoint(found.sources)
         [found] = substituted([found], lambda x: sliced.get(x) or _in_one_block(x, machine))
-        return found if is_sliced or _delivered_bytes(found) <= 1.25 * source.nbytes else None
+        return found if is_better or _delivered_bytes(found) <= 1.25 * source.nbytes else None
 
-    return list(map(with_repeats_marked, substituted(operands, if_lighter)))
+    return list(map(with_repeats_marked, kept_sparse(substituted(operands, if_lighter))))
+
+
+def is_sparse(operand: Operand) -> bool:
+    """Whether tasks can read it as a sparse matrix plus rank-one terms, once it is expanded."""
+
+    def may_be(x: Operand) -> bool:
+        return has_sparse(x) or any(map(may_be, filter(None, map(expansion_of, x.blocks))))
+
+    return len(operand.shape) == 2 and may_be(operand) and sparse_form(*expanded([operand])) is not None
 
 
 def _in_one_block(source: Source, machine: Machine | None) -> Source | None:
@@ -91,7 +105,7 @@ def _delivered_bytes(operand: Operand) -> int:
 
 def _left_to_dask(source: Source) -> Operand | None:
     """Dask's blocks of a reduction, if Dask holds its input anyway, or if that may misreport its shape."""
-    if not isinstance(source, Reduced):
+    if not isinstance(source, Reduced) or has_sparse(source.operand):
         return None
     operand, main = source.operand, source.operand.main
     is_held = main is not None and isinstance(main.source, Blocks) and not main.source.staged_as
@@ -145,6 +159,8 @@ def in_pieces(source: Reduced, pieces: g.Grid) -> Blocks:
 def pieces_for(source: Reduced, machine: Machine) -> g.Grid:
     """How a pass cuts the operand of a reduction: as it is best read, or smaller if a task needs that."""
     operand = source.operand
+    if (form := form_to_reduce(operand, [source.reduction])) is not None:
+        return bands_to_reduce(form, machine.memory)
     pieces = operand.pieces
     for _ in range(8):
         held = layout_of(operand, "").held_bytes(pieces)

@@ -18,6 +18,7 @@ from daskblas.operands.tracing import moves
 from daskblas.operands.tracing.blockwise import constant, elementwise, opened, product, transposed
 from daskblas.operands.tracing.pure import replayed
 from daskblas.operands.tracing.reductions import reduced
+from daskblas.operands.tracing.sparse import made_dense, sparse_in_memory
 from daskblas.operands.tracing.tracer import GraphArray, LayerRule, function_name, is_in_memory, trace_with
 
 _MOST_READS = 128  # an expression that uses its parts again and again would read them as often
@@ -37,7 +38,7 @@ def expansion_of(blocks: Blocks) -> Operand | None:
     """The same values as an expression that tasks can evaluate, if there is one."""
     if "expansion" not in blocks.__dict__:
         may_look = blocks.lazy and not blocks.on_device and blocks.graph is not None
-        found = trace_with(_recognise, blocks) if may_look else None
+        found = trace_with(_recognise, blocks, sees_sparse=True) if may_look else None
         blocks.__dict__["expansion"] = None if found is None or blocks in found.sources else found
     return blocks.__dict__["expansion"]
 
@@ -58,6 +59,8 @@ def _by_rule(x: GraphArray) -> Operand | None:
     if is_instance(x.layer, BLOCKWISE):
         function = x.layer.task.func
         function = np.sqrt if function_name(function) == "dask.array.reductions._sqrt" else function
+        if found := made_dense(x) or sparse_in_memory(x):
+            return found
         return opened(x, files=True) or transposed(x) or elementwise(x, function) or constant(x) or product(x)
     if (match := re.fullmatch(r"(\w+)-[0-9a-f]{32}", x.name)) and match[1] in _RULES:
         return _RULES[match[1]](x)

@@ -14,9 +14,11 @@ from daskblas.core.grid import Grid, Shape, grid_of, lengths
 from daskblas.operands.expression import Operand
 from daskblas.operands.results import ResultLayer
 from daskblas.operands.sources.blocks import Blocks, layer_of
+from daskblas.operands.sparse.blocks import sparse_blocks
 
 LayerRule = Callable[["GraphArray"], Operand | None]
 _DEEPEST = 48  # layers
+_SPARSE = "scipy.sparse.", "sparse."
 
 
 class Traced(NamedTuple):
@@ -40,6 +42,8 @@ class GraphArray:
     depth: int = 0
     traced: dict[str, Operand] = field(default_factory=dict)
     """By name, the arrays that this walk has finished."""
+    sees_sparse: bool = False
+    """Whether the walk goes on into arrays with sparse blocks. Their operations then mean what NumPy's do."""
 
     @property
     def shape(self) -> Shape:
@@ -55,10 +59,14 @@ class GraphArray:
             yield self.layer.get((self.name, *(position * (i == axis) for i in range(len(self.grid)))))
 
     def input(self, name: Any) -> Traced | None:
-        """Trace another array of the graph; None unless it has NumPy blocks of known sizes."""
+        """Trace another array of the graph; None unless it has plain blocks of known sizes."""
         layer = layer_of(self.graph, name)
         notes = getattr(layer, "collection_annotations", None) or {}
-        if notes.get("chunk_type") != "numpy.ndarray" or any(map(math.isnan, notes["shape"])):
+        kind = notes.get("chunk_type", "")
+        is_plain = kind == "numpy.ndarray" or (
+            self.sees_sparse and kind.startswith((*_SPARSE, "numpy.matrix"))
+        )
+        if not is_plain or any(map(math.isnan, notes["shape"])):
             return None
         if "topk_aggregate" in name:  # Dask sets its chunks after the layer has noted them
             return None
@@ -74,8 +82,14 @@ class GraphArray:
         """`found`, if it has this array's shape and dtype."""
         return found if found and (found.shape, found.dtype) == (self.shape, self.dtype) else None
 
+    def as_dense_blocks(self) -> Blocks:
+        return Blocks(self.name, self.grid, self.dtype, not is_in_memory(self.layer), self.graph)
+
     def as_blocks(self) -> Operand:
-        return Operand.of(Blocks(self.name, self.grid, self.dtype, not is_in_memory(self.layer), self.graph))
+        kind = (getattr(self.layer, "collection_annotations", None) or {}).get("chunk_type", "")
+        if self.sees_sparse and kind.startswith(_SPARSE):
+            return sparse_blocks(self.as_dense_blocks(), kind)
+        return Operand.of(self.as_dense_blocks())
 
     def trace(self) -> Operand:
         if self.name not in self.traced:
@@ -84,8 +98,9 @@ class GraphArray:
         return self.traced[self.name]
 
 
-def trace_with(rule: LayerRule, top: Blocks) -> Operand:
-    return GraphArray(top.graph, top.token, top.layer, top.grid, top.dtype.newbyteorder("="), rule).trace()
+def trace_with(rule: LayerRule, top: Blocks, sees_sparse: bool = False) -> Operand:
+    dtype = top.dtype.newbyteorder("=")
+    return GraphArray(top.graph, top.token, top.layer, top.grid, dtype, rule, sees_sparse=sees_sparse).trace()
 
 
 def function_name(function: Any) -> str:
