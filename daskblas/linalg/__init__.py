@@ -14,6 +14,7 @@ from daskblas.linalg._lu import inv, lu, lu_factor, lu_solve, slogdet, solve
 from daskblas.linalg._multi_dot import multi_dot
 from daskblas.linalg._norm import norm
 from daskblas.linalg._operator import aslinearoperator
+from daskblas.linalg._pca import PcaResult, pca
 from daskblas.linalg._polar import polar
 from daskblas.linalg._qr import qr, sfqr, tsqr
 from daskblas.linalg._randomized import svd_compressed
@@ -22,6 +23,7 @@ from daskblas.linalg._svd import matrix_rank, pinv, svd, svdvals
 
 __all__ = [
     "LinAlgError",
+    "PcaResult",
     "aslinearoperator",
     "cho_factor",
     "cho_solve",
@@ -40,6 +42,7 @@ __all__ = [
     "matrix_rank",
     "multi_dot",
     "norm",
+    "pca",
     "pinv",
     "polar",
     "qr",
