@@ -11,6 +11,7 @@ from daskblas.core.summary import Plan, Report
 from daskblas.dropin.switch import accelerate
 from daskblas.formulas import from_function
 from daskblas.io import explain, from_zarr, to_zarr, to_zarr_many
+from daskblas.matrices import open_matrix
 from daskblas.products import corrcoef, cov, dot, einsum, gemm, gram, matmul, tensordot, vdot
 from daskblas.stencils import jacobi, solve_poisson, stencil
 
@@ -35,6 +36,7 @@ __all__ = [
     "jacobi",
     "linalg",
     "matmul",
+    "open_matrix",
     "solve_poisson",
     "stencil",
     "tensordot",
