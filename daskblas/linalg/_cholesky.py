@@ -24,24 +24,26 @@ from daskblas.linalg._square import (
     stage_behind,
     transposition,
 )
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import ArrayLike, working_dtype
 from daskblas.operands.arguments import Argument
 
 
 @with_budget_advice
+@stacked
 def cholesky(a: ArrayLike, lower: bool = False) -> da.Array:
     """The Cholesky factor of a Hermitian positive definite matrix, lazily.
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size. Only the triangle that `lower` names is read.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack, in any chunks of known size. Only the triangle that `lower` names is read.
     lower : bool, default False
         Read the lower triangle and give L with A = L·Lᴴ. Otherwise read the upper and give U with A = Uᴴ·U.
 
     Returns
     -------
-    dask.array.Array, shape (n, n)
+    dask.array.Array, shape (..., n, n)
         U or L, with zeros in the other triangle and the chunks of `a`.
 
     Raises
@@ -76,14 +78,14 @@ def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
+    a : array_like, shape (..., n, n)
         A Hermitian positive definite matrix. Only the triangle that `lower` names is read.
     lower : bool, default False
         Use the lower triangle instead of the upper.
 
     Returns
     -------
-    c : dask.array.Array, shape (n, n)
+    c : dask.array.Array, shape (..., n, n)
         ``cholesky(a, lower)``.
     lower : bool
         Whether `c` is lower triangular.
@@ -105,20 +107,21 @@ def cho_factor(a: ArrayLike, lower: bool = False) -> tuple[da.Array, bool]:
 
 
 @with_budget_advice
+@stacked
 def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
     """Solve A·x = b from the Cholesky factor of A, lazily. It is called as SciPy's is.
 
     Parameters
     ----------
-    c_and_lower : pair of array_like with shape (n, n), and bool
+    c_and_lower : pair of array_like with shape (..., n, n), and bool
         The factor, and whether it is lower triangular: what `cho_factor` gave, or a stored factor. Only that
         triangle is read.
-    b : array_like, shape (n,) or (n, k)
+    b : array_like, shape (n,) or (..., n, k)
         One right-hand side, or one in each column.
 
     Returns
     -------
-    dask.array.Array, shape (n,) or (n, k)
+    dask.array.Array, shape (..., n) or (..., n, k)
         x, with the chunks of `b`.
 
     Raises
@@ -145,6 +148,7 @@ def cho_solve(c_and_lower: tuple[ArrayLike, bool], b: ArrayLike) -> da.Array:
 
 
 @with_budget_advice
+@stacked
 def solve_triangular(
     a: ArrayLike, b: ArrayLike, lower: bool = False, *, trans: Any = 0, unit_diagonal: bool = False
 ) -> da.Array:
@@ -152,9 +156,9 @@ def solve_triangular(
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size. Its other triangle is ignored.
-    b : array_like, shape (n,) or (n, k)
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size. Its other triangle is ignored.
+    b : array_like, shape (n,) or (..., n, k)
         One right-hand side, or one in each column.
     lower : bool, default False
         T is the lower triangle of `a` instead of the upper.
@@ -165,7 +169,7 @@ def solve_triangular(
 
     Returns
     -------
-    dask.array.Array, shape (n,) or (n, k)
+    dask.array.Array, shape (..., n) or (..., n, k)
         x, with the chunks of `b`.
 
     Raises

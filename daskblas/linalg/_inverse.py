@@ -10,10 +10,12 @@ from daskblas.cluster.machine import current_machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.linalg._assumptions import inverse_of
 from daskblas.linalg._square import square
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import ArrayLike, working_dtype
 
 
 @with_budget_advice
+@stacked
 def inv_diagonal(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> da.Array:
     """The diagonal of the inverse of a square matrix, lazily. The rest of the inverse is never stored.
 
@@ -22,8 +24,8 @@ def inv_diagonal(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = Fa
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size.
     assume_a : str, default "gen"
         The kind of matrix, as in `solve`: "pos" if it is positive definite, and "cholesky" if `a` is the
         Cholesky factor of the matrix that is meant.
@@ -32,7 +34,7 @@ def inv_diagonal(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = Fa
 
     Returns
     -------
-    dask.array.Array, shape (n,)
+    dask.array.Array, shape (..., n)
         The diagonal of A⁻¹, chunked as the rows of `a`.
 
     Raises

@@ -22,6 +22,7 @@ from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import ShapeError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import (
     ArrayLike,
     TsqrResults,
@@ -42,6 +43,7 @@ _FEW_COLUMNS = 64  # of b, which are factored beside a. That work grows as the s
 
 
 @with_budget_advice
+@stacked
 def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
     """The least-squares solution: the shortest x that minimises ‖a·x − b‖, lazily.
 
@@ -54,9 +56,9 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks. Its rank need not be full.
-    b : array_like, shape (m,) or (m, k)
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks. Its rank need not be full.
+    b : array_like, shape (m,) or (..., m, k)
         One right-hand side, or one in each column. A column with NaN or infinity gets NaN for its solution
         and its residual, as in NumPy, and the others are solved.
     rcond : float, optional
@@ -71,21 +73,21 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
 
     Returns
     -------
-    x : dask.array.Array, shape (n,) or (n, k)
+    x : dask.array.Array, shape (..., n) or (..., n, k)
         The solution.
-    residuals : dask.array.Array, shape (1,) or (k,)
+    residuals : dask.array.Array, shape (..., 1) or (..., k)
         The sum of squared residuals for each right-hand side. Unlike NumPy's, it is given for every shape and
         rank.
-    rank : dask.array.Array of int, shape ()
+    rank : dask.array.Array of int, shape (...)
         The number of directions that were kept.
-    s : dask.array.Array, shape (min(m, n),)
+    s : dask.array.Array, shape (..., min(m, n))
         The singular values of `a`, unscaled and largest first.
 
     Raises
     ------
     ShapeError
-        If `a` is not a matrix, or `b` is not a vector or matrix with m rows. Also if a tall problem has an
-        unknown number of columns.
+        If `a` is not a matrix or a stack, `b` lacks m rows, or stacks do not broadcast. Also if a tall
+        problem has an unknown number of columns.
     UsageError
         If `rcond` is not a number.
     DtypeError, BudgetError

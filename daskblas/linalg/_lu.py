@@ -28,6 +28,7 @@ from daskblas.linalg._square import (
     stage_behind,
     transposition,
 )
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype
 from daskblas.operands.arguments import argument
 
@@ -40,6 +41,7 @@ class SlogdetResult(NamedTuple):
 
 
 @with_budget_advice
+@stacked
 def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
     """The factors of A = P·L·U for a square matrix, lazily.
 
@@ -48,16 +50,16 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size. The factors get the same chunks.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size. The factors get the same chunks.
 
     Returns
     -------
-    p : dask.array.Array, shape (n, n)
+    p : dask.array.Array, shape (..., n, n)
         The permutation matrix. It is real even if `a` is complex.
-    l : dask.array.Array, shape (n, n)
+    l : dask.array.Array, shape (..., n, n)
         Lower triangular, with ones on its diagonal.
-    u : dask.array.Array, shape (n, n)
+    u : dask.array.Array, shape (..., n, n)
         Upper triangular.
 
     Raises
@@ -93,6 +95,7 @@ def lu(a: ArrayLike) -> tuple[da.Array, da.Array, da.Array]:
 
 
 @with_budget_advice
+@stacked
 def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
     """The LU factors of a square matrix, in the form that `lu_solve` takes, lazily.
 
@@ -100,14 +103,14 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size.
 
     Returns
     -------
-    lu : dask.array.Array, shape (n, n)
+    lu : dask.array.Array, shape (..., n, n)
         U on and above the diagonal, and L below it, with the chunks of `a`. L's diagonal of ones is left out.
-    piv : dask.array.Array of int32, shape (n,)
+    piv : dask.array.Array of int32, shape (..., n)
         The pivots, as in SciPy: row i was exchanged with row ``piv[i]``.
 
     Raises
@@ -139,21 +142,22 @@ def lu_factor(a: ArrayLike) -> tuple[da.Array, da.Array]:
 
 
 @with_budget_advice
+@stacked
 def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any = 0) -> da.Array:
     """Solve A·x = b from the LU factors of A, lazily.
 
     Parameters
     ----------
-    lu_and_piv : pair of array_like, shapes (n, n) and (n,)
+    lu_and_piv : pair of array_like, shapes (..., n, n) and (..., n)
         The factors and the pivots, from `lu_factor` or from SciPy's `lu_factor`.
-    b : array_like, shape (n,) or (n, k)
+    b : array_like, shape (n,) or (..., n, k)
         One right-hand side, or one in each column.
     trans : {0, 1, 2, "N", "T", "C"}, default 0
         Solve with A for 0 or "N", with Aᵀ for 1 or "T", and with Aᴴ for 2 or "C".
 
     Returns
     -------
-    dask.array.Array, shape (n,) or (n, k)
+    dask.array.Array, shape (..., n) or (..., n, k)
         x, with the chunks of `b`.
 
     Raises
@@ -204,6 +208,7 @@ def lu_solve(lu_and_piv: tuple[ArrayLike, ArrayLike], b: ArrayLike, trans: Any =
 
 
 @with_budget_advice
+@stacked
 def solve(
     a: ArrayLike,
     b: ArrayLike,
@@ -216,9 +221,9 @@ def solve(
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size.
-    b : array_like, shape (n,) or (n, k)
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size.
+    b : array_like, shape (n,) or (..., n, k)
         One right-hand side, or one in each column.
     sym_pos : bool, optional
         Deprecated. True means ``assume_a="pos"``.
@@ -235,7 +240,7 @@ def solve(
 
     Returns
     -------
-    dask.array.Array, shape (n,) or (n, k)
+    dask.array.Array, shape (..., n) or (..., n, k)
         x, with the chunks of `b`.
 
     Raises
@@ -277,13 +282,14 @@ def solve(
 
 
 @with_budget_advice
+@stacked
 def inv(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> da.Array:
     """The inverse of a square matrix, lazily. If you only need A⁻¹·b, `solve` is quicker.
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size.
     assume_a : str, default "gen"
         The kind of matrix, as in `solve`: "pos" if it is positive definite, and "cholesky" if `a` is the
         Cholesky factor of the matrix that is meant.
@@ -292,7 +298,7 @@ def inv(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> d
 
     Returns
     -------
-    dask.array.Array, shape (n, n)
+    dask.array.Array, shape (..., n, n)
         A⁻¹, with the chunks of `a`.
 
     Raises
@@ -318,6 +324,7 @@ def inv(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> d
 
 
 @with_budget_advice
+@stacked
 def slogdet(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) -> SlogdetResult:
     """The sign of a matrix's determinant and the logarithm of its magnitude, lazily.
 
@@ -325,8 +332,8 @@ def slogdet(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) 
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack of them, in any chunks of known size.
     assume_a : str, default "gen"
         The kind of matrix, as in `solve`: "pos" if it is positive definite, which takes half the arithmetic,
         and "cholesky" if `a` is the Cholesky factor of the matrix that is meant. Of such a factor, or of a
@@ -336,9 +343,9 @@ def slogdet(a: ArrayLike, *, assume_a: str | None = "gen", lower: bool = False) 
 
     Returns
     -------
-    sign : dask.array.Array, shape ()
+    sign : dask.array.Array, shape (...)
         1 or −1, or a complex number of magnitude 1 if `a` is complex. It is 0 if a pivot is zero.
-    logabsdet : dask.array.Array, shape ()
+    logabsdet : dask.array.Array, shape (...)
         The natural logarithm of the determinant's magnitude. It is −inf if a pivot is zero.
 
     Raises

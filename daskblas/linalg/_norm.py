@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -34,8 +35,7 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
         None too.
     ord : float, "fro" or "nuc", optional
         For vectors, any number. For matrices, "fro", "nuc", ±1, ±2 or ±inf. By default, the root of the sum
-        of squares. The matrix norms ±2 and "nuc" come from `svdvals`; in a stack of matrices, each must then
-        fit a task.
+        of squares. The matrix norms ±2 and "nuc" come from `svdvals`.
     axis : int or pair of int, optional
         The axis of the vectors, or the two axes of the matrices. By default, all axes.
     keepdims : bool, default False
@@ -121,9 +121,9 @@ def _of_matrices(array: da.Array, ord: Any, axes: tuple[int, ...]) -> da.Array:
     if array.ndim == 2:
         values = svdvals(array)
         return (_OF_SINGULAR_VALUES[ord] if array.size else da.sum)(values)[None, None]
-    whole = array.rechunk({axis: -1 if axis in axes else "auto" for axis in range(array.ndim)})
-    chunks = tuple((1,) if axis in axes else sizes for axis, sizes in enumerate(whole.chunks))
-    dtype = np.finfo(array.dtype).dtype
-    return whole.map_blocks(
-        np.linalg.norm, ord, axes, True, chunks=chunks, meta=np.empty((0,) * array.ndim, dtype)
-    )
+    if math.isnan(array.size):  # only Dask can join blocks of unknown size into matrices
+        whole = array.rechunk(dict.fromkeys(axes, -1))
+        chunks = tuple((1,) if axis in axes else sizes for axis, sizes in enumerate(whole.chunks))
+        return whole.map_blocks(np.linalg.norm, ord, axes, True, chunks=chunks, meta=array._meta.real)
+    values = svdvals(da.moveaxis(array, axes, (-2, -1)))
+    return da.expand_dims((_OF_SINGULAR_VALUES[ord] if values.shape[-1] else da.sum)(values, -1), axes)

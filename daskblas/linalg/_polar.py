@@ -13,6 +13,7 @@ from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import ShapeError, UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import ArrayLike, TsqrResults, matrix, working_dtype, zeros
 from daskblas.operands.arguments import Argument
 from daskblas.products import gram, matmul
@@ -21,6 +22,7 @@ Pair = tuple[da.Array, da.Array]
 
 
 @with_budget_advice
+@stacked
 def polar(a: ArrayLike, side: str = "right") -> Pair:
     """Factor a matrix into an orthonormal and a positive semidefinite one, lazily, as SciPy's `polar` does.
 
@@ -29,23 +31,23 @@ def polar(a: ArrayLike, side: str = "right") -> Pair:
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks of known size.
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks of known size.
     side : {"right", "left"}, default "right"
         Where `p` stands: `a` is ``u @ p`` for "right", and ``p @ u`` for "left".
 
     Returns
     -------
-    u : dask.array.Array, shape (m, n)
+    u : dask.array.Array, shape (..., m, n)
         Its columns are orthonormal, or its rows if m < n. No such matrix is nearer to `a`. It is unique only
         if `a` has full rank.
-    p : dask.array.Array, shape (n, n) for "right" and (m, m) for "left"
+    p : dask.array.Array, shape (..., n, n) for "right" and (..., m, m) for "left"
         It is exactly Hermitian, and positive semidefinite to rounding.
 
     Raises
     ------
     ShapeError
-        If `a` is not a matrix, or has unknown chunk sizes.
+        If `a` is not a matrix or a stack, or has unknown chunk sizes.
     DtypeError
         If LAPACK cannot work in the dtype of `a`.
     UsageError

@@ -17,12 +17,14 @@ from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._svd import svd
 from daskblas.linalg._tall import ArrayLike, TsqrResults, matrix, working_dtype, zeros
 from daskblas.operands.arguments import Argument
 
 
 @with_budget_advice
+@stacked
 def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
     """The reduced QR factorisation A = Q·R of a matrix of any shape, lazily.
 
@@ -34,22 +36,22 @@ def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks.
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks.
     mode : {"reduced", "r"}, default "reduced"
         With "r", return `r` alone.
 
     Returns
     -------
-    q : dask.array.Array, shape (m, k)
+    q : dask.array.Array, shape (..., m, k)
         Its columns are orthonormal.
-    r : dask.array.Array, shape (k, n)
+    r : dask.array.Array, shape (..., k, n)
         Upper triangular, with a diagonal that is real and not negative.
 
     Raises
     ------
     ShapeError
-        If `a` is not a matrix.
+        If `a` is not a matrix or a stack.
     DtypeError
         If `a` is not dense, or has a dtype that LAPACK cannot work in.
     UsageError
@@ -105,6 +107,12 @@ def _wide(x: Argument, machine: Machine) -> tuple[da.Array, da.Array]:
     return q, lazy_result(recipe, "qr-r", ((m,), x.chunks[1]), machine)
 
 
+def padded_q(a: da.Array) -> da.Array:
+    """The Q of a tall matrix that is made square with columns of zeros."""
+    *rows, k = a.shape
+    return qr(da.concatenate([a, da.zeros((*rows, rows[-1] - k), dtype=a.dtype)], -1))[0]
+
+
 def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | None = None) -> Any:
     """`qr` or `svd`, under Dask's name for tall and skinny matrices. Any shape and chunks will do.
 
@@ -112,7 +120,7 @@ def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | Non
 
     Parameters
     ----------
-    data : array_like, shape (m, n)
+    data : array_like, shape (..., m, n)
         The matrix.
     compute_svd : bool, default False
         Give the SVD instead of the QR factorisation.
@@ -140,9 +148,8 @@ def tsqr(data: ArrayLike, compute_svd: bool = False, _max_vchunk_size: int | Non
     if not compute_svd:
         return qr(data)
     u, s, vh = svd(data)
-    if vh.shape[0] < vh.shape[1]:
-        rest = qr(da.hstack([vh.T, da.zeros((vh.shape[1], vh.shape[1] - vh.shape[0]), dtype=vh.dtype)]))[0]
-        vh = da.vstack([vh, rest[:, vh.shape[0] :].T])
+    if (k := vh.shape[-2]) < vh.shape[-1]:
+        vh = da.concatenate([vh, padded_q(vh.swapaxes(-1, -2))[..., k:].swapaxes(-1, -2)], -2)
     return u, s, vh
 
 
@@ -151,16 +158,16 @@ def sfqr(data: ArrayLike, name: str | None = None) -> tuple[da.Array, da.Array]:
 
     Parameters
     ----------
-    data : array_like, shape (m, n)
+    data : array_like, shape (..., m, n)
         The matrix.
     name : str, optional
         Ignored. The results are named by a hash of what they compute.
 
     Returns
     -------
-    q : dask.array.Array, shape (m, k)
+    q : dask.array.Array, shape (..., m, k)
         Its columns are orthonormal; k is min(m, n).
-    r : dask.array.Array, shape (k, n)
+    r : dask.array.Array, shape (..., k, n)
         Upper triangular, with a diagonal that is real and not negative.
 
     Raises

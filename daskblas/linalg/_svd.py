@@ -18,6 +18,7 @@ from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, square
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import (
     ArrayLike,
     TsqrResults,
@@ -29,12 +30,13 @@ from daskblas.linalg._tall import (
     working_dtype,
     zeros,
 )
-from daskblas.operands.arguments import Argument
+from daskblas.operands.arguments import Argument, argument
 
 Triplets = tuple[da.Array, da.Array, da.Array]
 
 
 @with_budget_advice
+@stacked
 def svd(
     a: ArrayLike, coerce_signs: bool = True, full_matrices: bool = False, *, compute_uv: bool = True
 ) -> Any:
@@ -46,8 +48,8 @@ def svd(
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks.
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks.
     coerce_signs : bool, default True
         Give each row of `vh` a positive sum, as Dask does, whatever the chunking. If the sum is lost in
         rounding, the row's first entry of the largest magnitude is made positive instead. For a wide matrix
@@ -59,11 +61,11 @@ def svd(
 
     Returns
     -------
-    u : dask.array.Array, shape (m, k)
+    u : dask.array.Array, shape (..., m, k)
         The left singular vectors, as columns.
-    s : dask.array.Array, shape (k,)
+    s : dask.array.Array, shape (..., k)
         The singular values, largest first.
-    vh : dask.array.Array, shape (k, n)
+    vh : dask.array.Array, shape (..., k, n)
         The right singular vectors, as rows: `a` is ``u * s @ vh``.
 
     Raises
@@ -129,17 +131,18 @@ def _needs_double(values: SingularValues, dtype: np.dtype[Any]) -> bool:
 
 
 @with_budget_advice
+@stacked
 def svdvals(a: ArrayLike) -> da.Array:
     """The singular values of a matrix, lazily and in one pass.
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks.
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks.
 
     Returns
     -------
-    dask.array.Array, shape (min(m, n),)
+    dask.array.Array, shape (..., min(m, n))
         The singular values, largest first.
 
     Raises
@@ -169,13 +172,16 @@ def svdvals(a: ArrayLike) -> da.Array:
 
 
 def from_lower(a: ArrayLike, name: str) -> da.Array:
-    """The Hermitian matrix that NumPy's `hermitian=True` sees."""
-    x = square(a, name, current_machine()).array
-    rows, cols = (da.arange(len(x), chunks=(sizes,)) for sizes in x.chunks)
-    return da.where(rows[:, None] > cols, x, da.where(rows[:, None] < cols, x.T.conj(), x.real))
+    """The Hermitian matrix that NumPy's `hermitian=True` sees; or a stack of such."""
+    x = argument(a, name, machine := current_machine()).array
+    square(da.empty(x.shape[-2:], chunks=-1) if x.ndim > 2 else x, name, machine)
+    rows, cols = (da.arange(sum(sizes), chunks=(sizes,)) for sizes in x.chunks[-2:])
+    adjoint = x.transpose(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2).conj()
+    return da.where(rows[:, None] > cols, x, da.where(rows[:, None] < cols, adjoint, x.real))
 
 
 @with_budget_advice
+@stacked
 def matrix_rank(
     A: ArrayLike, tol: float | None = None, hermitian: bool = False, *, rtol: float | None = None
 ) -> da.Array:
@@ -183,8 +189,8 @@ def matrix_rank(
 
     Parameters
     ----------
-    A : array_like, shape (m, n)
-        The matrix, in any chunks. An array of shape (n,) counts as one row.
+    A : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks. An array of shape (n,) counts as one row.
     tol : float, optional
         The cut-off itself.
     hermitian : bool, default False
@@ -195,7 +201,7 @@ def matrix_rank(
 
     Returns
     -------
-    dask.array.Array of int, shape ()
+    dask.array.Array of int, shape (...)
         The rank.
 
     Raises
@@ -235,6 +241,7 @@ def matrix_rank(
 
 
 @with_budget_advice
+@stacked
 def pinv(
     a: ArrayLike, *, atol: float | None = None, rtol: float | None = None, return_rank: bool = False
 ) -> Any:
@@ -244,8 +251,8 @@ def pinv(
 
     Parameters
     ----------
-    a : array_like, shape (m, n)
-        The matrix, in any chunks.
+    a : array_like, shape (..., m, n)
+        The matrix or a stack of them, in any chunks.
     atol : float, optional
         The absolute part of the cut-off; by default 0.
     rtol : float, optional
@@ -257,9 +264,9 @@ def pinv(
 
     Returns
     -------
-    x : dask.array.Array, shape (n, m)
+    x : dask.array.Array, shape (..., n, m)
         The pseudo-inverse.
-    rank : dask.array.Array of int, shape ()
+    rank : dask.array.Array of int, shape (...)
         The number of singular values that were kept. It is returned only with `return_rank`.
 
     Raises

@@ -63,23 +63,25 @@ class LeastSquares(_Fit):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         lost = np.isnan(r).any(0)
-        return _with_nan(self._fit(np.where(lost, 0, r) if lost.any() else r, rows), lost[self.columns :])
+        r, n = np.where(lost, 0, r) if lost.any() else r, self.columns
+        x, missed, *rest = self.fit(r[:n, :n], r[:n, n:], rows, r.shape[1])
+        return _with_nan((x, squares(r[n:, n:]) + missed, *rest), lost[n:])
 
-    def _fit(self, r: Matrix, rows: int) -> Outputs:
-        n, least = self.columns, cutoff(self.rcond, float, rows, r.shape[1])
-        a, b, s, outside = r[:n, :n], r[:n, n:], singular_values(r[:n, :n]), squares(r[n:, n:])
+    def fit(self, a: Matrix, b: Matrix, rows: int, columns: int) -> Outputs:
+        """The outputs for the triangle `a` alone, which has come from a matrix of this size."""
+        n, s, least = self.columns, singular_values(a), cutoff(self.rcond, float, rows, columns)
         # Size alone cannot tell noise from a feature in other units, so it must not decide the rank.
         scale = _lengths(a) if self.rcond is None else np.ones(n)
         # Scaling worsens the condition by no more than the scales differ, so the rank is often plain.
         if len(s) == n and s[-1] * (scale.min() / scale.max()) > 2 * max(least, _EPS) * s[0]:
-            return of_rank(a, b, n, self.rcond, least)[0], outside, np.intp(n), s, None
+            return of_rank(a, b, n, self.rcond, least)[0], 0, np.intp(n), s, None
         u, scaled, vh = thin_svd(a / scale)
         rank = np.count_nonzero(scaled > least * scaled.max(initial=0))
         if self.rcond is None:
             rank = max(rank, np.count_nonzero(s > _EPS * max(rows, n) * s.max(initial=0)))  # NumPy's
         rank = min(rank, np.count_nonzero(a.any(0)))
         x, missed, warning = of_rank(a, b, rank, self.rcond, least, (u, scaled, vh))
-        return x, outside + missed, rank, s, warning
+        return x, missed, rank, s, warning
 
 
 def of_rank(
