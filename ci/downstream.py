@@ -48,7 +48,7 @@ def suites_of(library: str, work: Path, checkout: Path | None) -> list[Suite]:
         return [Suite(library, PACKAGES, [f"xarray/tests/test_{x}.py" for x in files], keywords)]
     if library == "xeofs":
         paths = ["tests/linalg", "tests/models", "tests/preprocessing/test_pca.py"]
-        keywords = "(dask or compute or test_save_load or test_decomposer) and not no_dask and not gwpca"
+        keywords = "(dask or test_compute or layouts or test_random_state) and not no_dask"
         return [Suite(library, source_of(library, work), paths, keywords)]
     if library == "sgkit":
         files = "grm", "ibs", "pca", "regenie", "pc_relate", "association"
