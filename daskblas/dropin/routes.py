@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from daskblas import linalg, products
-from daskblas.dropin import chunks
+from daskblas.dropin import chunks, contractions, xarray_moments
 from daskblas.dropin.conventions import BY_NUMPY_FUNCTION
 from daskblas.dropin.operands import arrays_in, check_supported, trusted
 from daskblas.errors import UsageError
@@ -21,6 +22,9 @@ _PRODUCTS: dict[str, Callable[..., Any]] = {
     "dot": products.dot,
     "tensordot": products.tensordot,
     "vdot": products.vdot,
+    "einsum": contractions.einsum,
+    "cov": contractions.cov,
+    "corrcoef": products.corrcoef,
 }
 _FACTORISATIONS = (
     *("qr", "tsqr", "sfqr", "svd", "svd_compressed", "compression_matrix", "lstsq", "norm"),
@@ -47,12 +51,16 @@ class Route:
     ours: Callable[..., Any] | None
     applies: Callable[..., bool] = field(default=lambda *_, **__: True)
     """Whether a call with these arguments is linear algebra at all. Others pass, and are not counted."""
+    takes_labels: bool = False
+    """Whether `ours` needs DataArrays as they are."""
 
     def take(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """daskblas's result, in Dask's chunks, or an error that says why there is none."""
         if self.ours is None:
             raise UsageError(f"daskblas has no {self.name}")
         check_supported(values := (*args, *kwargs.values()))
+        if self.takes_labels:
+            return self.ours(*args, **kwargs)
         function, dtype = self.name.rpartition(".")[2], np.dtype(float)
         if function in _KEEP_INTEGERS:
             dtype = np.result_type(bool, *(x.dtype for x in arrays_in(values)))
@@ -71,16 +79,22 @@ class Route:
 
 
 def dask_routes() -> Iterator[tuple[Any, Route]]:
-    """Dask's functions, each with its route."""
+    """Dask's functions and xarray's, each with its route."""
     for name, ours in _PRODUCTS.items():
         yield getattr(da, name), Route(f"da.{name}", ours)
     for name in _FACTORISATIONS:
         if hasattr(da.linalg, name):  # Dask does not document them all, and what it drops needs no route
             yield getattr(da.linalg, name), Route(f"da.linalg.{name}", getattr(linalg, name))
+    with suppress(ImportError):
+        import xarray as xr
+
+        yield xr.cov, Route("xr.cov", xarray_moments.cov, xarray_moments.cov_applies, takes_labels=True)
+        yield xr.corr, Route("xr.corr", xarray_moments.corr, xarray_moments.corr_applies, takes_labels=True)
 
 
 def numpy_route(function: Any) -> Route | None:
     """None outside `numpy.linalg`. Dask passes those calls on to its own functions, which have routes."""
     if getattr(function, "__module__", None) != "numpy.linalg":
         return None
-    return Route(f"np.linalg.{function.__name__}", BY_NUMPY_FUNCTION.get(function))
+    ours = contractions.multi_dot if function is np.linalg.multi_dot else BY_NUMPY_FUNCTION.get(function)
+    return Route(f"np.linalg.{function.__name__}", ours)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,8 +38,15 @@ class GemmKernel:
     dtype: np.dtype[Any]
     alpha: Any = 1
 
-    variant: ClassVar[tuple[str, ...]] = ()
-    """Tells a subclass from the plain product, in names and in stored fingerprints."""
+    @property
+    def variant(self) -> tuple[str, ...]:
+        """Tells a subclass from the plain product, in names and in stored fingerprints."""
+        return ()
+
+    @property
+    def planes(self) -> int:
+        """How many numbers a sum has for each element. They lie side by side, a whole row of each."""
+        return 1
 
     @property
     def tile_dtype(self) -> np.dtype[Any]:
@@ -105,6 +113,13 @@ class GemmKernel:
     def lower_flops(self, n: int, depth: int) -> int:
         return self.flops_per_term * n * (n + 1) // 2 * depth
 
+    def sum_of(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        """Partial sums added up, in a new array."""
+        total = np.add(*parts[:2], order="C") if len(parts) > 1 else np.array(parts[0], order="C")
+        for part in parts[2:]:
+            total += part
+        return total
+
     def finished(self, total: NDArray[Any]) -> NDArray[Any]:
         """The values of the result, from a complete sum, which it may change."""
         return total
@@ -114,7 +129,9 @@ class GemmKernel:
 class CorrelationKernel(GemmKernel):
     """For products of unit vectors, which rounding must not take beyond ±1."""
 
-    variant = ("within 1",)
+    @property
+    def variant(self) -> tuple[str, ...]:
+        return ("within 1",)
 
     def finished(self, total: NDArray[Any]) -> NDArray[Any]:
         for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):

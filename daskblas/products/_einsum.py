@@ -27,7 +27,7 @@ from daskblas.operands.arguments import Argument, Chunks, numeric_dtype
 from daskblas.operands.expression import Operand, Pick
 from daskblas.operands.sources.diagonal import Diagonal
 from daskblas.operands.tracing.functions import applied, cast
-from daskblas.products._pairs import contracted, numeric_arguments, result_dtype
+from daskblas.products._pairs import contracted, numeric_arguments, warn_if_narrow
 from daskblas.products._subscripts import Label, labelled, lengths_of, path_for, separated
 
 _CHUNK_BYTES = (
@@ -114,6 +114,8 @@ def einsum_in_chunks(
     inputs, out = labelled(subscripts, wanted, shapes)
     lengths = lengths_of(inputs, shapes)
     dtype = _dtype_for(arguments, dtype, casting)
+    if len(lengths) > len(out):
+        warn_if_narrow(dtype)
     terms = [_unbroadcast(x, labels, lengths) for x, labels in zip(arguments, inputs, strict=True)]
     if any(n == 0 for n in lengths.values()) and all(x.values.is_sized for x in terms):
         return da.zeros([lengths[label] for label in out], dtype=dtype, chunks=chunks or "auto")
@@ -166,7 +168,7 @@ def _dtype_for(arguments: Sequence[Argument], requested: DTypeLike | None, casti
             raise DtypeError(
                 f"{x.name} is {x.array.dtype}, and casting={casting!r} forbids a cast to {dtype}"
             )
-    return result_dtype({}, dtype)
+    return dtype
 
 
 def _castable(x: _Term, dtype: np.dtype[Any]) -> _Term:

@@ -51,12 +51,16 @@ def result_dtype(parts: dict[str, Any], requested: DTypeLike | None) -> np.dtype
                 raise DtypeError(
                     f"{name} is {own}, which cannot be cast to dtype {dtype} without changing its kind"
                 )
+    warn_if_narrow(dtype)
+    return dtype
+
+
+def warn_if_narrow(dtype: np.dtype[Any]) -> None:
     if dtype.kind in "iu" and dtype.itemsize <= 2:
         message = (
             f"the product is summed in {dtype}, and 8- and 16-bit integers wrap around: pass dtype='int64'"
         )
         warn(message, OverflowWarning)
-    return dtype
 
 
 def contracted(

@@ -20,18 +20,26 @@ from daskblas.core.limits import check_tasks
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, token_of
 from daskblas.engine.sinks import Mirror, Sink, Tile
+from daskblas.kernels.gemm import GemmKernel
 
 
 def sum_in_tree(
-    graph: Graph, key: tuple[Any, ...], parts: list[TaskRef], fan_in: int, tag_for: Callable[[int], Tag]
+    graph: Graph,
+    key: tuple[Any, ...],
+    kernel: GemmKernel,
+    parts: list[TaskRef],
+    fan_in: int,
+    tag_for: Callable[[int], Tag],
 ) -> tuple[Tag, Task]:
     """Add the tasks that sum `parts`, `fan_in` at a time, but for the root, which is returned."""
     level = 1
     while len(parts) > fan_in:
         groups = [parts[x.start : x.stop] for x in g.spans(g.coarsen(tuple(range(len(parts) + 1)), fan_in))]
-        parts = [graph.add((*key, level, i), tag_for(len(x)), add_up, *x) for i, x in enumerate(groups)]
+        parts = [
+            graph.add((*key, level, i), tag_for(len(x)), add_up, kernel, *x) for i, x in enumerate(groups)
+        ]
         level += 1
-    return tag_for(len(parts)), Task(None, add_up, *parts)
+    return tag_for(len(parts)), Task(None, add_up, kernel, *parts)
 
 
 @dataclass(frozen=True)
@@ -70,7 +78,7 @@ class GemmGraph:
             def adding(count: int) -> Tag:
                 return replace(tag, priority=EAGER, cost=Cost(bytes_received=count * nbytes))
 
-            last, task = sum_in_tree(self.graph, key, parts, self.plan.fan_in, adding)
+            last, task = sum_in_tree(self.graph, key, self.job.kernel, parts, self.plan.fan_in, adding)
         self._deliver(key, tile, last, task, sum((spent for _, _, spent in sums), Cost()))
 
     def _add_chain(

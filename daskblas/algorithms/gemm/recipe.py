@@ -85,6 +85,9 @@ class Product:
 
     def build(self, graph: Graph, sink: Sink) -> None:
         target = sink.target.transposed(tuple(np.argsort(self.result_axes).tolist()))
+        if sink.copies_chunks and self.kernel.planes > 1:  # the sink has allowed for one number an element
+            most = graph.machine.memory // 16 // self.kernel.planes // self.kernel.tile_dtype.itemsize
+            target = replace(target, grid=g.refine(target.grid, most))
 
         def plan_for(a: Operand, b: Operand, c: Operand | None = None) -> tuple[GemmProblem, GemmPlan]:
             problem = GemmProblem(

@@ -87,6 +87,7 @@ def _summing(
     """Gives the tile again and again, with the number of its rows that are final."""
     (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
     backend, add_c = job.kernel.backend(), add_c and job.c is not None
+    cols *= job.kernel.planes
     gap = 0 if backend.is_device else padding(cols * dtype.itemsize) // dtype.itemsize
     total = np.zeros((batch, rows, cols + gap), dtype)[..., :cols]
     if so_far is not None:
@@ -139,13 +140,10 @@ def _accumulate(
                 yield places[i].stop
 
 
-def add_up(*parts: NDArray[Any]) -> NDArray[Any]:
+def add_up(kernel: GemmKernel, *parts: NDArray[Any]) -> NDArray[Any]:
     """A new array: the parts belong to Dask, and a retry needs them unchanged."""
     with holding(parts[0].nbytes * (len(parts) + 1)), phase("kernel"):
-        total = np.add(*parts[:2], order="C") if len(parts) > 1 else np.array(parts[0], order="C")
-        for part in parts[2:]:
-            total += part
-    return total
+        return kernel.sum_of(parts)
 
 
 def finish(job: GemmJob, tile: TileSpec, total: NDArray[Any]) -> NDArray[Any]:

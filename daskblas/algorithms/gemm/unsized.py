@@ -55,7 +55,7 @@ def unsized_product(
             blocks = _block(a, labels.a, at), _block(b, labels.b, at)
             key = (f"gemm-{token}", number, len(parts))
             parts.append(graph.add(key, tag, _multiply, labels, kernel, machine.memory, *blocks))
-        _, total = sum_in_tree(graph, (f"gemm-sum-{token}", number), parts, _FAN_IN, lambda _: adding)
+        _, total = sum_in_tree(graph, (f"gemm-sum-{token}", number), kernel, parts, _FAN_IN, lambda _: adding)
         graph.add((name, *index), adding, _finished, kernel, total)
     out = tuple(chunks[label] for label in labels.out)
     return lazy_like(graph.finished(name), name, out, kernel.dtype, [a, b])
