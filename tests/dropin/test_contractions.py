@@ -110,9 +110,10 @@ def test_the_tasks_of_the_product_write_it_and_a_killed_run_resumes(tmp_path, fu
         with daskblas.accelerate(strict=True):
             result = function(a, b, dim="time").data
         plan = daskblas.explain(result)
-        with killed_at(15, within=tmp_path / "out"):
+        objects = np.prod(-(np.array(result.shape) // np.negative(result.chunksize)))
+        with killed_at(objects * 4 // 5, within=tmp_path / "out"):
             daskblas.to_zarr(result, tmp_path / "out")
-        assert daskblas.to_zarr(result, tmp_path / "out").tiles_skipped > 0
+        assert daskblas.to_zarr(result, tmp_path / "out").flops <= plan.flops / 2
     assert "copy" not in plan.algorithm and plan.resumes == "by recipe"
     assert_same(load(tmp_path / "out"), function(FIELD, OTHER, dim="time").data)
 
