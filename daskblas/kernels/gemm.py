@@ -65,6 +65,11 @@ class GemmKernel:
     def has_symmetric_form(self) -> bool:
         return self.exact or self.tile_dtype in blas.PREFIXES
 
+    @property
+    def terms_per_panel(self) -> int:
+        """What each panel costs an element beside its product, in multiply-adds of the same time."""
+        return 0
+
     def backend(self) -> Backend:
         """The task's, unless the dtype is one that only the host has."""
         return current_backend() if self.exact or self.tile_dtype in blas.PREFIXES else HOST
@@ -81,19 +86,25 @@ class GemmKernel:
         in_place = self.tile_dtype in blas.PREFIXES and not batched
         return ItemBytes(*sizes, 0, 0 if in_place else tile)
 
+    def takes_interleaved(self, batch: int, rows: int, cols: int, backend: Backend) -> bool:
+        """Whether stacks may have any strides: a product with vectors is quicker than a transposition."""
+        return batch > 1 and 1 in (rows, cols) and not (self.exact or backend.is_device)
+
     def accumulate(self, c: Array, a: Array, b: Array, backend: Backend = HOST) -> None:
         """The arrays are those of `backend`."""
         terms = c.shape[1] * c.shape[2] * a.shape[2]
         with backend.working(self.flops_per_term * len(c) * terms):
             if self.exact:
                 integers.accumulate(c, a, b, int(self.alpha))
-            elif c.dtype in blas.PREFIXES and (len(c) == 1 or terms > _FEW_TERMS):
+            elif c.dtype in blas.PREFIXES and (
+                len(c) == 1 or (terms > _FEW_TERMS and not _is_interleaved(a, b))
+            ):
                 for i in range(len(c)):
                     backend.gemm(c[i], a[i], b[i], self.alpha)
             else:
                 for start in range(0, c.shape[1], KERNEL_ROWS):
                     rows = np.s_[:, start : start + KERNEL_ROWS]
-                    product = a[rows] @ b.swapaxes(1, 2)
+                    product = stacked_product(a[rows], b)
                     if self.alpha != 1:
                         product *= self.alpha
                     c[rows] += product
@@ -137,6 +148,17 @@ class CorrelationKernel(GemmKernel):
         for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
             np.clip(part, -1, 1, out=part)
         return total
+
+
+def stacked_product(a: Array, b: Array) -> Array:
+    """a[i]·b[i]ᵀ for every i, in a new array."""
+    return np.einsum("bik,bjk->bij", a, b) if _is_interleaved(a, b) else a @ b.swapaxes(1, 2)
+
+
+def _is_interleaved(*stacks: Array) -> bool:
+    """Whether the matrices of a large one lie across each other, so that BLAS cannot address them."""
+    x = max(stacks, key=lambda stack: stack.size)
+    return isinstance(x, np.ndarray) and len(x) > 1 and x[0].size > 1 and x.strides[0] == x.itemsize
 
 
 def mirror_lower(c: NDArray[Any], hermitian: bool) -> None:

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from daskblas.core.layout import SLAB
 from daskblas.kernels.backend import HOST, Array, Backend
 from daskblas.kernels.buffers import KERNEL_ROWS
-from daskblas.kernels.gemm import GemmKernel, ItemBytes
+from daskblas.kernels.gemm import GemmKernel, ItemBytes, stacked_product
 
 _LEAST_LEFT = 1e-4  # of a sum of squares, once it is moved to the pair's own mean; else digits are lost
 Floats = NDArray[np.float64]
@@ -44,6 +44,10 @@ class PairwiseKernel(GemmKernel):
     @property
     def has_symmetric_form(self) -> bool:
         return False
+
+    @property
+    def terms_per_panel(self) -> int:
+        return 100 * self.planes
 
     def backend(self) -> Backend:
         return HOST
@@ -116,15 +120,15 @@ class _Series(NamedTuple):
 
 def _states(a: _Series, b: _Series) -> list[Floats]:
     """Those of all pairs, in one panel. They broadcast to (batch, rows, cols)."""
-    products = _times(a.away, b.away)
+    products = stacked_product(a.away, b.away)
     if a.is_regular and b.is_regular:
         return [np.minimum(a.count, b.count.mT), a.mean, b.mean.mT, products, a.squares, b.squares.mT]
     in_a, in_b = a.present.astype(float), b.present.astype(float)
-    count = _times(in_a, in_b)
+    count = stacked_product(in_a, in_b)
     states, doubtful = [count, count, count, products, count, count], np.zeros(count.shape, bool)
     for side in (0, 1):
         shift, squares = (
-            _times(x, in_b) if side == 0 else _times(in_a, x)
+            stacked_product(x, in_b) if side == 0 else stacked_product(in_a, x)
             for x in ((a, b)[side].away ** power for power in (1, 2))
         )
         shift /= np.maximum(count, 1)
@@ -146,10 +150,6 @@ def _own_states(a: Floats, b: Floats) -> list[Floats]:
     missing = np.isnan(a) | np.isnan(b)
     x, y = _Series.of(a, missing), _Series.of(b, missing)
     return [x.count, x.mean, y.mean, (x.away * y.away).sum(1, keepdims=True), x.squares, y.squares]
-
-
-def _times(a: Floats, b: Floats) -> Floats:
-    return np.einsum("bik,bjk->bij", a, b) if a.shape[1] == b.shape[1] == 1 else a @ b.mT
 
 
 def _merge(total: Sequence[Floats], more: Sequence[Floats]) -> None:

@@ -238,3 +238,13 @@ def test_multi_dot_takes_the_cheapest_order():
 def test_multi_dot_refuses(arrays, message):
     with pytest.raises(UsageError, match=message):
         daskblas.linalg.multi_dot(arrays)
+
+
+@pytest.mark.parametrize(
+    "subscripts", ["tab,tab->ab", "tab,ab->tb", "tab,ab->ta", "ab,tab->bt", "tab,tb->ab"]
+)
+def test_batch_axes_in_any_place(tmp_path, subscripts):
+    lengths = {"t": 500, "a": 300, "b": 4}
+    arrays = [values([lengths[x] for x in term]) for term in subscripts.split("->")[0].split(",")]
+    stored = [store(tmp_path / str(i), x, x.shape) for i, x in enumerate(arrays)]
+    assert_same(daskblas.einsum(subscripts, *stored), np.einsum(subscripts, *arrays), 1000)

@@ -64,6 +64,7 @@ class GemmProblem:
     items: ItemBytes
     flops_per_term: int = 2
     symmetric: bool = False
+    terms_per_panel: int = 0
 
     @property
     def ndims(self) -> tuple[int, int, int]:
@@ -116,6 +117,8 @@ class GemmPlan:
     def describe(self) -> str:
         rows, cols, depth = (math.prod(g.largest(grid)) for grid in (self.rows, self.cols, self.panels))
         words = [f"{'syrk' if self.triangular else 'gemm'}: tiles of {rows} x {cols}", f"panels {depth} deep"]
+        if (stacked := math.prod(g.largest(self.batch))) > 1:
+            words[0] += f" in stacks of {stacked}"
         if self.splits > 1:
             words.append(f"inner axis split {self.splits} ways")
         return ", ".join(words)
@@ -300,6 +303,7 @@ class _Search:
         overhead = _PACKING * (
             1 / np.minimum(self.panels.size, _BLAS_DEPTH) + 1 / self.strip_rows + 1 / self.cols.size
         )
+        overhead = overhead + problem.terms_per_panel / self.panels.size
         compute = seconds(machine, flops=problem.terms * problem.flops_per_term) * (1 + overhead)
         steps = self.tiles * self.panels.count * self.rows.size / self.strip_rows
         work = traffic + (compute / 2 if self.triangular else compute) + seconds(machine, steps=steps)

@@ -99,6 +99,7 @@ class Product:
                 self.kernel.item_bytes(a.dtype, b.dtype, batched=self.batch_ndim > 0),
                 self.kernel.flops_per_term,
                 symmetric=self.mirror is not Mirror.NONE,
+                terms_per_panel=self.kernel.terms_per_panel,
             )
             return problem, plan_gemm(problem, target, graph.machine)
 

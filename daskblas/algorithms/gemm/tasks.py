@@ -112,10 +112,13 @@ def _accumulate(
     job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
 ) -> Generator[int, None, None]:
     """total += α·Σ A·Bᵀ over the panels `inner`. Yields the number of rows that are final, as it grows."""
+    interleaved = job.kernel.takes_interleaved(*map(g.size_of, (tile.batch, tile.rows, tile.cols)), backend)
 
     def reading(operand: Operand, panels: list[Panel], ahead: int = 1, by_rows: bool = False) -> Any:
         dtype = job.kernel.panel_dtype(operand.dtype)
-        return read_panels(operand, panels, dtype, inputs, backend, job.lanes, ahead * job.prefetch, by_rows)
+        return read_panels(
+            operand, panels, dtype, inputs, backend, job.lanes, ahead * job.prefetch, by_rows, interleaved
+        )
 
     if tile.diagonal:
         with reading(job.a, [(tile.batch, tile.rows, k) for k in inner], by_rows=job.hermitian) as a_panels:
