@@ -12,7 +12,7 @@ import dask.array as da
 import numpy as np
 
 from daskblas import linalg, products
-from daskblas.dropin import chunks, contractions, xarray_moments
+from daskblas.dropin import chunks, contractions, polyfit, xarray_moments
 from daskblas.dropin.conventions import BY_NUMPY_FUNCTION
 from daskblas.dropin.operands import arrays_in, check_supported, trusted
 from daskblas.errors import UsageError
@@ -67,8 +67,6 @@ class Route:
         result = self.ours(
             *(trusted(x, dtype) for x in args), **{k: trusted(x, dtype) for k, x in kwargs.items()}
         )
-        if result is NotImplemented:
-            raise UsageError(f"daskblas's {function} takes no stacks of matrices")
         return _CHUNKS[function](result, *args, **kwargs) if function in _CHUNKS else result
 
     def would_load_in_vain(self, values: Sequence[Any]) -> bool:
@@ -85,6 +83,7 @@ def dask_routes() -> Iterator[tuple[Any, Route]]:
     for name in _FACTORISATIONS:
         if hasattr(da.linalg, name):  # Dask does not document them all, and what it drops needs no route
             yield getattr(da.linalg, name), Route(f"da.linalg.{name}", getattr(linalg, name))
+    yield da.apply_along_axis, Route("da.apply_along_axis", polyfit.along_axis, polyfit.is_polyfit)
     with suppress(ImportError):
         import xarray as xr
 
