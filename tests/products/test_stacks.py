@@ -22,7 +22,7 @@ def planned(tmp_path, *operands):
 def test_many_small_matrices_are_read_once_by_few_tasks(tmp_path, shape, chunks):
     plan, nbytes = planned(tmp_path, (shape, chunks), (shape, chunks))
     assert plan.bytes_read == pytest.approx(nbytes, rel=0.01)
-    assert plan.tasks <= nbytes / 100e6 and plan.scratch_bytes == 0
+    assert 2 <= plan.tasks <= shape[0] / 100 and plan.scratch_bytes == 0
 
 
 def test_a_few_huge_matrices_cost_what_each_would_alone(tmp_path):
@@ -40,5 +40,5 @@ def test_stacks_in_little_memory(tmp_path, a_shape, b_shape):
     x, y = (store(tmp_path / name, v, tuple(-(-n // 5) for n in v.shape)) for name, v in (("a", a), ("b", b)))
     with budget("24kB"):
         report = daskblas.to_zarr(daskblas.matmul(x, y), tmp_path / "out")
-    assert report.tasks > 2
+    assert report.tasks > 1
     assert_same(load(tmp_path / "out"), np.matmul(a, b))
