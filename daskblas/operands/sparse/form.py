@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -128,10 +128,15 @@ class SparseForm:
         is_listed = not isinstance(self.source.cols, range) or self.source.cols.step != 1
         return next(vectors) + terms + 48, next(vectors) + terms + 16 * is_listed
 
+    def bytes_of(self, entries: Any, rows: Any) -> Any:
+        """The memory for making a band of this size."""
+        return entries * self._entry_bytes + rows * self._line_bytes[0]
+
     def bytes_before(self, rows: range, row_bytes: int = 0) -> Numbers:
         """For each of `rows`, and for their end: the memory that a band would need for the rows before it."""
         entries = self.offsets[rows.start : rows.stop + 1] - self.offsets[rows.start]
-        return entries * self._entry_bytes + np.arange(len(entries)) * (self._line_bytes[0] + row_bytes)
+        counts = np.arange(len(entries))
+        return self.bytes_of(entries, counts) + counts * row_bytes
 
     def cut(self, rows: range, nbytes: int, row_bytes: int = 0) -> Edges:
         """Bands of at most `nbytes`, or of one row, if the caller needs `row_bytes` more for each row."""
@@ -148,7 +153,7 @@ class SparseForm:
 
     def band_bytes(self, edges: Edges, lanes: int = 1) -> int:
         """The most memory for reading these bands, one at a time."""
-        sizes = np.diff(self.offsets[list(edges)]) * self._entry_bytes + np.diff(edges) * self._line_bytes[0]
+        sizes = self.bytes_of(np.diff(self.offsets[list(edges)]), np.diff(edges))
         return int(sizes.max(initial=0)) + self.reading_bytes(lanes)
 
     def reading_bytes(self, lanes: int = 1) -> int:
@@ -162,7 +167,7 @@ class SparseForm:
 
     def bands(
         self, edges: Edges, inputs: Inputs, lanes: int = 1, cols: range | None = None
-    ) -> Iterator[Band]:
+    ) -> Generator[Band, None, None]:
         """The rows between `edges`, with all columns or just `cols`."""
         read = self.reader(inputs, lanes, cols)
         for rows in g.spans(edges):
