@@ -19,11 +19,13 @@ from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
 from daskblas.errors import UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, is_lower, pair, square
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import ArrayLike, real_dtype, working_dtype, zeros
 from daskblas.operands.arguments import Chunks
 
 
 @with_budget_advice
+@stacked
 def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset_by_index: Any = None) -> Any:
     """The eigenvalues and eigenvectors of a Hermitian or real symmetric matrix, lazily.
 
@@ -32,8 +34,8 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size. Only the triangle that `lower` names is read.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack, in any chunks of known size. Only the triangle that `lower` names is read.
     lower : bool, default True
         Read the lower triangle, or else the upper.
     eigvals_only : bool, default False
@@ -44,9 +46,9 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
 
     Returns
     -------
-    w : dask.array.Array, shape (k,)
+    w : dask.array.Array, shape (..., k)
         The eigenvalues, real and ascending.
-    v : dask.array.Array, shape (n, k)
+    v : dask.array.Array, shape (..., n, k)
         The orthonormal eigenvectors, as columns: A·V = V·diag(w). In each, the first entry of the largest
         magnitude is real and positive.
 
@@ -107,8 +109,8 @@ def eigvalsh(a: ArrayLike, *, lower: bool = True, subset_by_index: Any = None) -
 
     Parameters
     ----------
-    a : array_like, shape (n, n)
-        The matrix, in any chunks of known size. Only the triangle that `lower` names is read.
+    a : array_like, shape (..., n, n)
+        The matrix or a stack, in any chunks of known size. Only the triangle that `lower` names is read.
     lower : bool, default True
         Read the lower triangle, or else the upper.
     subset_by_index : pair of int, optional
@@ -116,7 +118,7 @@ def eigvalsh(a: ArrayLike, *, lower: bool = True, subset_by_index: Any = None) -
 
     Returns
     -------
-    dask.array.Array, shape (n,) or (hi − lo + 1,)
+    dask.array.Array, shape (..., n) or (..., hi − lo + 1)
         The eigenvalues, real and ascending.
 
     Raises

@@ -18,6 +18,7 @@ from daskblas.core.grid import regular_grid, spans
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.errors import ShapeError, UsageError
+from daskblas.linalg._stacks import stacked
 from daskblas.linalg._svd import Triplets, leading_triplets
 from daskblas.linalg._tall import ArrayLike, TsqrResults, matrix, real_dtype, working_dtype
 from daskblas.operands.arguments import Argument
@@ -28,6 +29,7 @@ _SMALLEST_SUBSPACE = 20
 
 
 @with_budget_advice
+@stacked
 def svd_compressed(
     a: ArrayLike,
     k: int,
