@@ -57,7 +57,7 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     ShapeError
         If `a` is not a square matrix, or has unknown chunk sizes.
     DtypeError
-        If `a` is not dense, or has a dtype that LAPACK cannot work in.
+        If `a` has a dtype that LAPACK cannot work in.
     UsageError
         If `subset_by_index` is not two integers with 0 ≤ lo ≤ hi < n, or `lower` is a string.
     BudgetError

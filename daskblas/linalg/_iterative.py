@@ -14,6 +14,7 @@ from scipy.sparse.linalg import LinearOperator
 from daskblas.algorithms.matvec.diagonal import DiagonalSolver
 from daskblas.algorithms.matvec.graph import Multiplier
 from daskblas.algorithms.matvec.jacobi import Vector, iterate, norm
+from daskblas.cluster.calls import one_run
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.core.summary import format_bytes
@@ -44,7 +45,7 @@ def jacobi_solve(
     Parameters
     ----------
     a : array_like, shape (n, n)
-        The matrix, or its `aslinearoperator`, which keeps it in memory between solves.
+        The matrix, dense or sparse, or its `aslinearoperator`, which keeps it in memory between solves.
     b : array_like, shape (n,) or (n, 1)
         The right-hand side.
     x0 : array_like, shape (n,) or (n, 1), optional
@@ -75,7 +76,7 @@ def jacobi_solve(
     ShapeError
         If `a` is not square, or a vector does not fit it.
     DtypeError
-        If an array is not dense or has a dtype that BLAS cannot work in, or `a` is some other operator.
+        If an array has a dtype that BLAS cannot work in, or `a` is some other operator.
     UsageError
         If an option is out of its range.
     BudgetError
@@ -98,7 +99,7 @@ def jacobi_solve(
     machine = current_machine()
     given = {"b": b} if x0 is None else {"b": b, "x0": x0}
     vectors = [argument(value, name, machine) for name, value in given.items()]
-    with ExitStack() as stack:
+    with one_run("jacobi_solve"), ExitStack() as stack:
         multiplier, dtype = _system(a, vectors, machine, stack)
         if multiplier is None:
             return np.zeros(0, dtype), 0

@@ -24,8 +24,8 @@ def aslinearoperator(a: ArrayLike) -> LinearOperator:
     Parameters
     ----------
     a : array_like, shape (m, n)
-        A matrix with known chunk sizes, which must not change while the operator is in use. Integers count
-        as float64. A `LinearOperator` is returned as it is.
+        A dense or sparse matrix with known chunk sizes, which must not change while the operator is in use.
+        Integers count as float64. A `LinearOperator` is returned as it is.
 
     Returns
     -------
@@ -38,7 +38,7 @@ def aslinearoperator(a: ArrayLike) -> LinearOperator:
     ShapeError
         If `a` is not a matrix, or has unknown chunk sizes.
     DtypeError
-        If `a` is not dense, or has a dtype that BLAS cannot work in.
+        If `a` has a dtype that BLAS cannot work in.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 

@@ -1,4 +1,4 @@
-"""Jacobi's iteration for a dense system A·x = b."""
+"""Jacobi's iteration for a system A·x = b."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from daskblas.algorithms.matvec.diagonal import DiagonalSolver
 from daskblas.algorithms.matvec.graph import Multiplier
+from daskblas.cluster.calls import report_residuals
 from daskblas.errors import LinAlgError
 from daskblas.operands.opened import warn
 
@@ -47,6 +48,7 @@ def iterate(
     step, residual = step_from(x)
     first_step, first = norm(step), residual
     least, least_at, steps = residual, 0, 0
+    report_residuals(residuals := [residual], target)
     with tqdm(desc="daskblas", bar_format=_BAR, disable=None, delay=1) as bar:
         while not residual <= target:
             state = f"the residual went from {first:.3g} to {residual:.3g}, and {target:.3g} is needed"
@@ -64,6 +66,8 @@ def iterate(
                 return _failed(x, steps, f"stalled at the rounding error of {x.dtype}: {state}")
             x, steps = following, steps + 1
             step, residual = step_from(x)
+            residuals.append(residual)
+            report_residuals(residuals, target)
             if residual < least:
                 least, least_at = residual, steps
             if callback is not None:

@@ -11,10 +11,10 @@ from daskblas.core.cost import seconds
 from daskblas.core.layout import SLAB, Layout, Target, cheapest
 from daskblas.core.machine import Machine
 
-_KEPT_SHARE = 0.75  # of the budget; the rest is for vectors, and for the user's other work
+KEPT_SHARE = 0.75  # of the budget; the rest is for vectors, and for the user's other work
 _MEMORY_BYTES_PER_SECOND = 5e9
 _SCHEDULER_SECONDS = 1e-3  # for each task, however many slots there are
-_WIDEST_ITEM = 16  # vectors may turn out to be complex128
+WIDEST_ITEM = 16  # vectors may turn out to be complex128
 _USUAL_COLUMNS = 32
 _LOCAL_PANEL_BYTES = 2**22  # stays in cache between the read and the product
 _REMOTE_PANEL_BYTES = 2**27  # keeps many requests in flight
@@ -48,7 +48,7 @@ class MatvecPlan:
     @property
     def task_memory(self) -> int:
         """What a product with one vector needs."""
-        return self.product_memory + self.vector_bytes(_WIDEST_ITEM)
+        return self.product_memory + self.vector_bytes(WIDEST_ITEM)
 
     def vector_bytes(self, item_bytes: int) -> int:
         """A task's memory for each vector: its parts of x and of y, and a temporary of each."""
@@ -75,14 +75,14 @@ def plan_matvec(a: Layout, item_bytes: int, working_bytes: int, local: bool, mac
                 tilings = [chunks] if in_place else _tilings(chunks, machine.slots)
                 for reading in _readings(a, chunks, item_bytes, local, machine):
                     plans = (_plan(a, chunks, tiles, reading, item_bytes, kept, machine) for tiles in tilings)
-                    yield [plan for plan in plans if not kept or plan.columns(_WIDEST_ITEM) >= 1]
+                    yield [plan for plan in plans if not kept or plan.columns(WIDEST_ITEM) >= 1]
 
     return cheapest(groups(), lambda plan: _rank(plan, item_bytes, machine), machine, Target(a.grids[0]), a)
 
 
 def _readings(a: Layout, chunks: g.Grid, item_bytes: int, local: bool, machine: Machine) -> list[TileReading]:
     """The quick way, then the lean one."""
-    slab = max(1, min(SLAB, machine.memory // 16 // _WIDEST_ITEM))
+    slab = max(1, min(SLAB, machine.memory // 16 // WIDEST_ITEM))
     panel = min(machine.memory // 8, _LOCAL_PANEL_BYTES if local else _REMOTE_PANEL_BYTES)
     panel_chunks = max(1, panel // (math.prod(g.largest(chunks)) * item_bytes))
     lanes = min(panel_chunks, machine.lanes(a.buffer_bytes))
@@ -117,13 +117,13 @@ def _plan(
     tile = math.prod(g.largest(tiles))
     panel = min(tile, reading.panel_chunks * math.prod(g.largest(chunks)))
     fetching = math.ceil(a.held_bytes(tiles) + a.reading_bytes(panel, reading.lanes))
-    casting = min(tile, reading.slab) * _WIDEST_ITEM
+    casting = min(tile, reading.slab) * WIDEST_ITEM
     if not kept:
         memory = (1 + reading.prefetch) * panel * item_bytes + fetching + casting
         return MatvecPlan(chunks, tiles, reading, 0, 0, memory, machine.memory - memory)
     share = g.ceil_div(g.count(tiles), machine.slots) * tile * kept
     loading = share + _resident_bytes(a) / machine.slots + fetching
-    fits = share <= _KEPT_SHARE * machine.memory and loading <= machine.memory
+    fits = share <= KEPT_SHARE * machine.memory and loading <= machine.memory
     spare = machine.memory - share - casting if fits else 0
     return MatvecPlan(chunks, tiles, reading, kept, tile * kept + fetching, tile * kept + casting, spare)
 
@@ -137,4 +137,4 @@ def _rank(plan: MatvecPlan, item_bytes: int, machine: Machine) -> tuple[int, flo
         return 0, waves * tile * kept / _MEMORY_BYTES_PER_SECOND + overhead
     # Reads vary in speed: a tenth of a tile more stands for the slots that idle at the end.
     reading = (waves + 0.1) * seconds(machine, stored=tile * item_bytes, tasks=1)
-    return -min(plan.columns(_WIDEST_ITEM), _USUAL_COLUMNS), reading + overhead
+    return -min(plan.columns(WIDEST_ITEM), _USUAL_COLUMNS), reading + overhead

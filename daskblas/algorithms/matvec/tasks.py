@@ -55,38 +55,35 @@ class TileJob:
         met = [(diagonal_rows((self.box[0], cols), block_size), cols) for cols in g.spans(self.chunks[1])]
         return [g.part(self.chunks, index) for box in met for index, _, _ in g.overlaps(self.chunks, box)]
 
+    def load(self, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
+        tile = empty_for(self.operand, g.shape_of(self.box), dtype)
+        with holding(tile.nbytes + held_bytes(inputs)), phase("read"):
+            for box in g.boxes(self.panels):
+                read(self.operand, box, tile[g.within(box, self.box)], inputs, self.reading.lanes)
+        return tile, _checksum([tile.ravel(order="K")])
 
-def load(job: TileJob, dtype: np.dtype[Any], inputs: Inputs) -> Loaded:
-    tile = empty_for(job.operand, g.shape_of(job.box), dtype)
-    with holding(tile.nbytes + held_bytes(inputs)), phase("read"):
-        for box in g.boxes(job.panels):
-            read(job.operand, box, tile[g.within(box, job.box)], inputs, job.reading.lanes)
-    return tile, _checksum([tile.ravel(order="K")])
+    def multiply(self, source: TileSource, x: NDArray[Any], transposed: bool) -> tuple[NDArray[Any], int]:
+        """tile · x, or tileᵀ · x if `transposed`; and a checksum of what the tile came from."""
+        step = -1 if transposed else 1
+        total = np.zeros((len(self.box[transposed]), x.shape[1]), x.dtype)
+        backend = current_backend()
+        with holding(total.nbytes + x.nbytes), backend.resident(total, is_zero=True) as sums:
+            vectors = backend.put(x)
+            for box, values in _pieces(self, source, list(g.boxes(self.panels)), backend):
+                rows, cols = g.within(box, self.box)[::step]
+                a = values.T if transposed else values
+                add_product(sums[rows], a, vectors[cols], self.reading.slab, backend)
+        return total, _checksum_of_tile(self, source)
 
-
-def multiply(job: TileJob, source: TileSource, x: NDArray[Any], transposed: bool) -> tuple[NDArray[Any], int]:
-    """tile · x, or tileᵀ · x if `transposed`; and a checksum of what the tile came from."""
-    step = -1 if transposed else 1
-    total = np.zeros((len(job.box[transposed]), x.shape[1]), x.dtype)
-    backend = current_backend()
-    with holding(total.nbytes + x.nbytes), backend.resident(total, is_zero=True) as sums:
-        vectors = backend.put(x)
-        for box, values in _pieces(job, source, list(g.boxes(job.panels)), backend):
-            rows, cols = g.within(box, job.box)[::step]
-            a = values.T if transposed else values
-            add_product(sums[rows], a, vectors[cols], job.reading.slab, backend)
-    return total, _checksum_of_tile(job, source)
-
-
-def diagonal(job: TileJob, source: TileSource, block_size: int) -> tuple[NDArray[Any], int]:
-    """The tile's `diagonal_rows` of the diagonal blocks, with zeros for what other tiles hold."""
-    rows = diagonal_rows(job.box, block_size)
-    dtype = source[0].dtype if isinstance(source, tuple) else job.operand.dtype
-    band = np.zeros((len(rows), block_size), dtype)
-    with holding(band.nbytes):
-        for box, values in _pieces(job, source, job.diagonal_chunks(block_size)):
-            copy_diagonal_blocks(band, rows, values, box)
-    return band, _checksum_of_tile(job, source)
+    def diagonal(self, source: TileSource, block_size: int) -> tuple[NDArray[Any], int]:
+        """The tile's `diagonal_rows` of the diagonal blocks, with zeros for what other tiles hold."""
+        rows = diagonal_rows(self.box, block_size)
+        dtype = source[0].dtype if isinstance(source, tuple) else self.operand.dtype
+        band = np.zeros((len(rows), block_size), dtype)
+        with holding(band.nbytes):
+            for box, values in _pieces(self, source, self.diagonal_chunks(block_size)):
+                copy_diagonal_blocks(band, rows, values, box)
+        return band, _checksum_of_tile(self, source)
 
 
 def _pieces(

@@ -24,10 +24,9 @@ from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.sinks import Mirror, Sink, Tile
 from daskblas.engine.tiers.choice import Reads
 from daskblas.engine.tiers.rewriting import expanded, is_sparse
-from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
-from daskblas.operands.sparse.form import SparseForm, sparse_form
+from daskblas.operands.sparse.form import SparseForm, required_form, sparse_form
 
 if TYPE_CHECKING:
     from daskblas.algorithms.gemm.recipe import Product
@@ -50,12 +49,9 @@ def add_sparse_product(product: Product, graph: Graph, sink: Sink) -> None:
 
     def plan_for(*operands: Operand) -> tuple[SparseProblem, SparsePlan]:
         a, b = operands[:2][::step]
-        forms = sparse_form(a), sparse_form(b)
-        if forms[0] is None or forms.count(None) != (first, second).count(None):
-            raise BudgetError("in this form the operands are not sparse", 2**62)
-        other = forms[1] or layout_of(b, "ab"[::step][1], dtype)
+        other = required_form(b) if first and second else layout_of(b, "ab"[::step][1], dtype)
         addend = layout_of(operands[2].transpose(own), "c") if operands[2:] else None
-        problem = SparseProblem(forms[0], other, dtype, product.mirror is not Mirror.NONE, addend)
+        problem = SparseProblem(required_form(a), other, dtype, product.mirror is not Mirror.NONE, addend)
         return problem, plan_sparse(problem, target, graph.machine)
 
     def reads(planned: tuple[SparseProblem, SparsePlan]) -> list[Reads]:

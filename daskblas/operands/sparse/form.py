@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,7 @@ from daskblas.core.grid import Edges, Shape
 from daskblas.core.layout import SLAB, Layout
 from daskblas.core.meter import holding, phase
 from daskblas.core.summary import Cost
+from daskblas.errors import BudgetError
 from daskblas.kernels.buffers import recycled
 from daskblas.operands.expression import Apply, Expression, Operand, SourceView
 from daskblas.operands.layouts import layout_of
@@ -297,3 +299,10 @@ def sparse_form(operand: Operand) -> SparseForm | None:
         found = parts and parts.sparse and SparseForm(stored, transposed, plain, parts.sparse, parts.terms)
         operand.__dict__["sparse_form"] = found
     return operand.__dict__["sparse_form"]
+
+
+def required_form(operand: Operand) -> SparseForm:
+    """For a planner, which may be tried on rewritten operands that are not sparse. It refuses those."""
+    if (form := sparse_form(operand)) is None:
+        raise BudgetError("in this form the operand is not sparse", sys.maxsize)
+    return form
