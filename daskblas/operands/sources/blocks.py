@@ -19,6 +19,7 @@ from daskblas.core.layout import Footprint
 from daskblas.errors import DtypeError, ShapeError
 from daskblas.kernels.cuda.backend import is_device_array, on_device, on_host
 from daskblas.operands.source import ON_CLIENT, Inputs, Source
+from daskblas.operands.sparse.csr import densified, is_sparse
 from daskblas.storage.lanes import for_each
 
 
@@ -68,6 +69,14 @@ class Blocks(Source):
 
     def block_shape(self, index: Shape) -> Shape:
         return shape_of(part(self.grid, index))
+
+    def bytes_of(self, index: Shape) -> int:
+        return math.prod(self.block_shape(index)) * self.dtype.itemsize
+
+    def storable(self, index: Shape, block: Any) -> NDArray[Any]:
+        """What is written to scratch for a block that Dask has computed."""
+        values = checked_block(block, (self.token, *index), self.dtype, self.block_shape(index))
+        return values.astype(self.dtype, copy=False)
 
     @cached_property
     def fixed_keys(self) -> tuple[Any, ...] | None:
@@ -136,9 +145,9 @@ def _plain(block: Any, key: Any) -> NDArray[Any]:
         raise DtypeError(
             f"block {key} has masked entries, and its mask would be lost: fill it first (ma.filled)"
         )
+    if is_sparse(block):
+        return densified(block, f"block {key}")
     library = type(block).__module__.partition(".")[0]
-    if library in ("scipy", "sparse") and hasattr(block, "todense"):
-        return np.asarray(block.todense())
     if library == "pandas" or isinstance(block, np.ndarray | np.generic | int | float | complex):
         return np.asarray(block)
     raise DtypeError(

@@ -99,9 +99,7 @@ class SparseBlocks(Blocks):
     def _checked(self, index: Shape, block: Any) -> Csr:
         key, shape, dtype = (self.token, *index), self.block_shape(index), csr.held_dtype(self.dtype)
         if len(shape) != 2 or not csr.is_sparse(block) or getattr(block, "fill_value", 0) != 0:
-            values = checked_block(
-                csr.densified(block) if csr.is_sparse(block) else block, key, self.dtype, shape
-            )
+            values = checked_block(block, key, self.dtype, shape)
             block = scipy.sparse.csr_array(
                 (values if len(shape) == 2 else values.reshape(1, -1)).astype(dtype)
             )

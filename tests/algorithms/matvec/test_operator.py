@@ -7,7 +7,6 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-import scipy.sparse
 import scipy.sparse.linalg as spla
 import zarr
 from distributed import Client, wait
@@ -255,8 +254,6 @@ def test_bad_input(tmp_path):
             aslinearoperator(X)
         with pytest.raises(ShapeError, match="compute_chunk_sizes"):
             aslinearoperator(a[a[:, 0] > 0])
-        with pytest.raises(DtypeError, match="dense"):
-            aslinearoperator(scipy.sparse.eye_array(3))
         with budget("10kB"), pytest.raises(BudgetError, match=r"one chunk of a is 49\.2 kB"):
             aslinearoperator(a)
         op = aslinearoperator(a)
