@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 def has_sparse_factor(product: Product) -> bool:
     is_plain = (product.batch_ndim, product.inner_ndim) == (0, 1) and product.dtype.char not in "gG"
-    return is_plain and (is_sparse(product.a) or is_sparse(product.b))
+    return is_plain and product.kernel.planes == 1 and (is_sparse(product.a) or is_sparse(product.b))
 
 
 def add_sparse_product(product: Product, graph: Graph, sink: Sink) -> None:
