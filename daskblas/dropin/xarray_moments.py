@@ -11,11 +11,14 @@ import numpy as np
 
 from daskblas.algorithms.gemm.contraction import Contraction
 from daskblas.cluster.budgets import with_budget_advice
+from daskblas.core import grid as g
 from daskblas.dropin.nesting import handled_by
 from daskblas.dropin.operands import is_labelled, trusted
 from daskblas.errors import DtypeError, ShapeError
 from daskblas.kernels.pairwise import PairwiseKernel
 from daskblas.products._pairs import contracted, numeric_arguments
+
+_SHARE_OF_A_TASK = 4  # that the states of one chunk may take
 
 
 def cov_applies(da_a: Any, da_b: Any, dim: Any = None, ddof: Any = 1, weights: Any = None) -> bool:
@@ -61,4 +64,8 @@ def _pairwise(name: str, a: Any, b: Any, dim: Any, **options: Any) -> Any:
     machine, (x, y) = numeric_arguments(da_a=trusted(a, np.dtype(float)), da_b=trusted(b, np.dtype(float)))
     kernel = PairwiseKernel(model.dtype, ddof=float(options["ddof"]) if options else None)
     labels = Contraction(a.dims, b.dims, model.dims)
-    return model.copy(deep=False, data=contracted(name, x, y, labels, kernel, model.data.chunks, machine))
+    # A task that wrote a large chunk would need all its pairs' states at once, so that is joined from parts.
+    parts = g.refine(g.grid_of(model.data.chunks), machine.memory // _SHARE_OF_A_TASK // kernel.planes // 8)
+    chunks = tuple(tuple(map(len, g.spans(edges))) for edges in parts)
+    result = contracted(name, x, y, labels, kernel, chunks, machine)
+    return model.copy(deep=False, data=result.rechunk(model.data.chunks))

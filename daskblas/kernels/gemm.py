@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +30,8 @@ class ItemBytes:
     b: int
     panel_temporary: int = 0
     tile_temporary: int = 0
+    most_temporary: float = math.inf
+    """Bytes in all, of a kernel that works on blocks of a bounded size."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ states of a panel come from products of matrices, and are merged by Chan, Golub 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,6 +20,8 @@ from daskblas.kernels.buffers import KERNEL_ROWS
 from daskblas.kernels.gemm import GemmKernel, ItemBytes, stacked_product
 
 _LEAST_LEFT = 1e-4  # of a sum of squares, once it is moved to the pair's own mean; else digits are lost
+_BLOCK_PAIRS, _BLOCK_OBSERVATIONS = 2**19, 3 * 2**19
+_PAIR_BYTES, _SERIES_BYTES = 112, 32  # temporaries for each of those
 Floats = NDArray[np.float64]
 
 
@@ -52,15 +55,22 @@ class PairwiseKernel(GemmKernel):
     def backend(self) -> Backend:
         return HOST
 
+    def panel_dtype(self, operand: np.dtype[Any]) -> np.dtype[Any]:
+        return np.result_type(operand, np.float32)
+
     def item_bytes(self, a: np.dtype[Any], b: np.dtype[Any], batched: bool) -> ItemBytes:
-        return ItemBytes(8 * self.planes, 8, 8, panel_temporary=32, tile_temporary=112)
+        most = _SERIES_BYTES * _BLOCK_OBSERVATIONS + _PAIR_BYTES * _BLOCK_PAIRS
+        a, b = self.panel_dtype(a), self.panel_dtype(b)
+        return ItemBytes(8 * self.planes, a.itemsize, b.itemsize, _SERIES_BYTES, _PAIR_BYTES, most)
 
     def accumulate(self, c: Array, a: Array, b: Array, backend: Backend = HOST) -> None:
         with backend.working(2 * a.size * b.shape[1]), np.errstate(all="ignore"):
-            right = _Series.of(b)
-            for start in range(0, c.shape[1], KERNEL_ROWS):
-                rows = np.s_[:, start : start + KERNEL_ROWS]
-                _merge(self._split(c[rows]), _states(_Series.of(a[rows]), right))
+            batches, all_rows, all_cols, depths = _blocks(*a.shape[:2], *b.shape[1:])
+            for batch, cols, depth in itertools.product(batches, all_cols, depths):
+                right = _Series.of(b[batch, cols, depth])
+                for rows in all_rows:
+                    total = [x[batch, rows, cols] for x in self._split(c)]
+                    _merge(total, _states(_Series.of(a[batch, rows, depth]), right))
 
     def sum_of(self, parts: Sequence[NDArray[Any]]) -> NDArray[Any]:
         total = np.array(parts[0], order="C")
@@ -84,6 +94,16 @@ class PairwiseKernel(GemmKernel):
         return np.split(total, self.planes, axis=2)
 
 
+def _blocks(batch: int, rows: int, cols: int, depth: int) -> list[list[slice]]:
+    """Each of these axes cut, such that a block stays within `_BLOCK_PAIRS` and `_BLOCK_OBSERVATIONS`."""
+    down = min(rows, KERNEL_ROWS)
+    across = min(cols, _BLOCK_PAIRS // KERNEL_ROWS)
+    deep = min(depth, _BLOCK_OBSERVATIONS // max(down + across, KERNEL_ROWS))
+    stacked = min(_BLOCK_PAIRS // (down * across), _BLOCK_OBSERVATIONS // ((down + across) * deep))
+    axes = zip((batch, rows, cols, depth), (stacked, down, across, deep), strict=True)
+    return [[slice(start, start + step) for start in range(0, n, step)] for n, step in axes]
+
+
 class _Series(NamedTuple):
     """Series along the last axis. `away` is their distance from `mean`, and 0 in gaps."""
 
@@ -96,7 +116,7 @@ class _Series(NamedTuple):
     @classmethod
     def of(cls, values: Floats, missing: NDArray[np.bool_] | None = None) -> _Series:
         missing = np.isnan(values) if missing is None else missing
-        has_gaps, away = missing.any(), np.array(values)
+        has_gaps, away = missing.any(), np.array(values, float)
         count = values.shape[-1] - np.count_nonzero(missing, -1, keepdims=True).astype(float)
         mean = np.zeros_like(count)
         for _ in range(2):  # the second turn makes the mean of a constant exact

@@ -151,6 +151,24 @@ def test_large_means_and_values_that_the_other_series_lacks_do_no_harm(spoiler):
     xr.testing.assert_allclose(got, wanted, rtol=0, atol=1e-9)
 
 
+def test_a_chunk_whose_states_would_not_fit_a_task_is_written(tmp_path):
+    a, b = (xr.DataArray(values((12, 100), seed=i), dims=("time", f"x{i}")) for i in (0, 1))
+    with budget("400kB"), daskblas.accelerate(strict=True):
+        result = xr.corr(a.chunk(), b, "time").data
+        daskblas.to_zarr(result, tmp_path / "out")
+    assert result.chunks == ((100,), (100,))
+    assert_same(load(tmp_path / "out"), xr.corr(a, b, "time").data)
+
+
+@pytest.mark.parametrize("shapes", [[(5, 600), (5, 1100)], [(4000, 3), (4000, 2)]])
+def test_panels_of_several_blocks(shapes):
+    a, b = (xr.DataArray(values(shape, seed=i), dims=("time", f"x{i}")) for i, shape in enumerate(shapes))
+    a[0, ::2] = np.nan
+    with daskblas.accelerate(strict=True):
+        result = xr.cov(a.chunk(), b, "time")
+    xr.testing.assert_allclose(result, xr.cov(a, b, "time"), rtol=0, atol=1e-13)
+
+
 def test_a_constant_series_has_no_correlation():
     a = FIELD.where(FIELD.lat < 50, 0.1).chunk(time=13)
     with daskblas.accelerate(strict=True):

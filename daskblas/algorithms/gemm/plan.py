@@ -266,7 +266,7 @@ class _Search:
         self.b_reading, self.strip_bytes = b_reading, strip * items.a
         buffers = strip * items.a + panel * items.b
         in_hand = tile / items.tile * items.tile_temporary * np.minimum(1, KERNEL_ROWS / self.rows.size)
-        kernel = (strip + panel) * items.panel_temporary + in_hand
+        kernel = np.minimum((strip + panel) * items.panel_temporary + in_hand, items.most_temporary)
         if self.prefetch:
             streaming = 2 * buffers + a_reading + b_reading + kernel
         else:
