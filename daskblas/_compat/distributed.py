@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import distributed.client
 import psutil
 
 from daskblas._compat import Private
@@ -33,6 +34,28 @@ def add_to_menu(application: Any, page: str) -> None:
     for inner in application.applications:
         with suppress(AttributeError, LookupError):
             inner.applications["/status"].application.handlers[0]._func.args[1]["pages"].append(page)
+
+
+def all_clients() -> list[Any]:
+    """Those of this process, also the closed ones and those that are not the default."""
+    return list(getattr(distributed.Client, "_instances", ()))
+
+
+def after_each_connection(name: str, callback: Callable[[Any], None]) -> None:
+    """Call callback(client) whenever a new `Client` of this process has started.
+
+    The setting `distributed.client.preload` would do it too, but workers inherit that and may lack daskblas.
+    """
+
+    def extension(client: Any) -> None:
+        def start(**options: Any) -> None:
+            del client.start
+            client.start(**options)
+            callback(client)
+
+        client.start = start
+
+    getattr(distributed.client, "DEFAULT_EXTENSIONS", {})[name] = extension
 
 
 @contextmanager

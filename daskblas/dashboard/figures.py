@@ -8,22 +8,27 @@ from typing import Any
 
 from daskblas.core.meter import PHASES
 from daskblas.core.summary import METERED
-from daskblas.dashboard.activity import CHARTED, HISTORY_SECONDS, Activity, Run, Sums
+from daskblas.dashboard.activity import Activity
+from daskblas.dashboard.runs import CHARTED, HISTORY_SECONDS, Run, Sums
 
 VERSION = 1
+RECENT_SECONDS = 5
+_MOST_LISTED = 100
 _PLANNED = ("tasks", *METERED)
 _COUNTED = (*_PLANNED, "gpu_flops", "retries")
 
 Figures = dict[str, Any]
 
 
-def document(activity: Activity, names: Mapping[str, str]) -> Figures:
-    """`names` has the name of each present worker, by address."""
-    runs = list(reversed(activity.runs))
+def document(activity: Activity, names: Mapping[str, str], chosen: Run | None = None) -> Figures:
+    """In full for the run `chosen`, or else the latest. `names` has each present worker's, by address."""
+    runs = activity.runs[::-1]
+    run = chosen or next(iter(runs), None)
     return {
         "version": VERSION,
-        "run": _summary(activity, runs[0]) | _details(activity, runs[0], names) if runs else None,
-        "earlier_runs": [_summary(activity, run) for run in runs[1:]],
+        "workers_present": len(names),
+        "run": run and _summary(activity, run, names) | _details(activity, run, names),
+        "earlier_runs": [_summary(activity, x, names) for x in runs[:_MOST_LISTED] if x is not run],
         "totals": totals(activity, names),
     }
 
@@ -36,55 +41,77 @@ def totals(activity: Activity, names: Mapping[str, str]) -> Figures:
 
 
 def _measured(*parts: Sums) -> Figures:
-    counts = sum((part.counts for part in parts), Counter[str]())
+    counts = parts[0].counts if len(parts) == 1 else sum((part.counts for part in parts), Counter[str]())
     phases = {name: float(counts[f"seconds_{name}"]) for name in PHASES}
     phases["other"] = max(0.0, counts["seconds"] - sum(phases.values()))
     return {name: int(counts[name]) for name in _COUNTED} | {"seconds_by_phase": phases}
 
 
-def _with_rate(*parts: Sums) -> Figures:
-    """The rate is over the time from the first start of a task to the last news of one."""
+def _with_rate(*parts: Sums, until: float | None = None) -> Figures:
+    """The rate is over the time from the first start of a task to `until`, or the last news of one."""
     figures = _measured(*parts)
-    seconds = max(part.last for part in parts) - min(part.first for part in parts)
+    seconds = (until or max(part.last for part in parts)) - min(part.first for part in parts)
     return figures | {"flops_per_second": figures["flops"] / seconds if seconds > 0 else 0.0}
 
 
-def _with_plan(*parts: Sums) -> Figures:
+def _with_plan(*parts: Sums, until: float | None = None) -> Figures:
     planned = {name: int(sum(part.planned[name] for part in parts)) for name in _PLANNED}
-    return _with_rate(*parts) | {"planned": planned}
+    return _with_rate(*parts, until=until) | {"planned": planned}
 
 
-def _summary(activity: Activity, run: Run) -> Figures:
-    now, parts, done = activity.clock(), run.routines.values(), activity.work_done(run)
-    left: float | None
-    if not run.work["open"]:
-        state, now, left = "stopped" if run.work["dropped"] else "finished", run.stop, 0.0
-    else:
-        busy = now - min(sums.first for sums in parts)
-        to_do = run.work["open"] + run.work["finished"] - done
-        state, left = "running", busy * to_do / done if done and busy > 0 else None
+def _summary(activity: Activity, run: Run, names: Mapping[str, str]) -> Figures:
+    now = activity.clock()
+    status, is_stalled = run.status(now), bool(run.open) and not names
+    progress = 1.0 if status == "finished" else run.progress()
+    left: float | None = 0.0
+    if status == "running":
+        busy = now - (run.work.start if run.work else run.start)
+        left = busy * (1 - progress) / progress if progress and busy > 0 and not is_stalled else None
+    is_waiting = run.kind == "series" and not run.open  # for a graph that may never come
     in_order = sorted(run.routines.items(), key=lambda item: item[1].first)
-    return {
+    figures = {
         "number": run.number,
-        "state": state,
+        "state": "stopped" if status in ("failed", "cancelled") else status,
+        "status": status,
+        "error": run.error,
+        "call": run.name,
+        "client": run.client,
+        "algorithm": run.algorithm,
+        "shapes": [
+            {"routine": name, "operands": text} for name, _ in in_order for x, text in run.shapes if x == name
+        ],
         "start": run.start,
-        "seconds": max(0.0, now - run.start),
+        "seconds": max(0.0, (now if status == "running" and not is_waiting else run.stop) - run.start),
         "seconds_left": left,
-        "progress": done / run.work.total(),
-        **_with_plan(*parts),
+        "progress": progress,
+        "open_ended": run.work is None,
+        "graphs": run.graphs,
+        **_with_plan(*run.routines.values(), until=now if run.open else None),
         "routines": {name: _with_plan(sums) for name, sums in in_order},
     }
+    figures["retries"] += run.restarts
+    return figures
 
 
 def _details(activity: Activity, run: Run, names: Mapping[str, str]) -> Figures:
-    attempts = activity.running(run)
-    running = Counter(attempt.event["worker"] for attempt in attempts)
+    attempts, now = activity.running(run), activity.clock()
+    running, is_live = Counter(attempt.event["worker"] for attempt in attempts), run.status(now) == "running"
     # What a task has done since it was last heard is not known yet, and would look like a slump.
-    known = min((a.heard for a in attempts), default=activity.clock()) if run.work["open"] else run.stop
+    is_busy = run.open or (is_live and run.kind == "call")
+    known = min((attempt.heard for attempt in attempts), default=now) if is_busy else run.stop
     seconds = range(max(0, int(known - run.start) - HISTORY_SECONDS), int(known - run.start))
     charts = {x: [round(run.history.get(second, {}).get(x, 0)) for second in seconds] for x in CHARTED}
     workers = {
         address: {"name": names.get(address), "running": running[address], **_with_rate(sums)}
         for address, sums in run.workers.items()
     }
-    return {"workers": workers, "per_second": {"from": seconds.start, **charts}}
+    recent, points = charts["flops"][-RECENT_SECONDS:], run.residuals.points
+    residuals = {"steps": [x for x, _ in points], "values": [x for _, x in points]}
+    return {
+        "workers": workers,
+        "per_second": {"from": seconds.start, **charts},
+        "recent_flops_per_second": (sum(recent) / len(recent) if recent else None)
+        if is_live and names
+        else 0,
+        "residuals": residuals | {"target": run.residuals.target} if points else None,
+    }

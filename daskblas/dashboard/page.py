@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import base64
 import hashlib
+import math
+import re
+from datetime import UTC, datetime
 from functools import cache
 from importlib.resources import files
 
@@ -14,23 +17,7 @@ from daskblas.dashboard.figures import Figures
 
 MOST_WORKERS = 64
 
-_SCRIPT = """
-async function refresh() {
-  if (!document.hidden) {
-    try {
-      const reply = await fetch(location.href, {signal: AbortSignal.timeout(10000)});
-      const fresh = new DOMParser().parseFromString(await reply.text(), "text/html").querySelector("main");
-      const shown = document.querySelector("main");
-      if (fresh.innerHTML !== shown.innerHTML) shown.replaceWith(fresh);
-      document.getElementById("lost").hidden = true;
-    } catch {
-      document.getElementById("lost").hidden = false;
-    }
-  }
-  setTimeout(refresh, 1000);
-}
-setTimeout(refresh, 1000);
-"""
+_SCRIPT = files(__package__).joinpath("page.js").read_text("utf-8")
 _DIGEST = base64.b64encode(hashlib.sha256(_SCRIPT.encode()).digest()).decode()
 POLICY = (
     f"default-src 'none'; script-src 'sha256-{_DIGEST}'; style-src 'unsafe-inline'; connect-src 'self'; "
@@ -46,12 +33,16 @@ _PHASES = {
 }
 
 
-def render(figures: Figures) -> bytes:
+def render(figures: Figures, is_chosen: bool = False, is_missing: bool = False) -> bytes:
+    """`is_chosen` if the address names the run, and `is_missing` if it names one that is not kept."""
     run = figures["run"]
     workers = sorted(run["workers"].items(), key=_present_by_name) if run else []
     return _template().generate(
         run=run,
-        earlier=figures["earlier_runs"],
+        runs=sorted([run, *figures["earlier_runs"]], key=lambda x: -x["number"]) if run else [],
+        workers_present=figures["workers_present"],
+        is_chosen=is_chosen,
+        is_missing=is_missing,
         workers=workers[:MOST_WORKERS],
         more_workers=max(0, len(workers) - MOST_WORKERS),
         script=_SCRIPT,
@@ -65,6 +56,10 @@ def render(figures: Figures) -> bytes:
         device=_device,
         line=_line,
         bar=_bar,
+        title=_title,
+        moment=_moment,
+        client=_client,
+        descent=_descent,
     )
 
 
@@ -76,6 +71,22 @@ def _template() -> Template:
 def _present_by_name(item: tuple[str, Figures]) -> tuple[bool, int, str]:
     name = item[1]["name"]
     return name is None, len(name or ""), name or item[0]
+
+
+def _title(run: Figures) -> str:
+    routines = ", ".join(run["routines"])
+    return f"{run['call']} ({routines})" if run["call"] else routines
+
+
+def _client(run: Figures) -> str:
+    """Its name, and the part of its UUID that differs between clients."""
+    return re.sub(r"(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", "", run["client"] or "")
+
+
+def _moment(seconds: float) -> str:
+    """HTML. The script turns it into the reader's time."""
+    moment = datetime.fromtimestamp(seconds, UTC)
+    return f'<time datetime="{moment:%Y-%m-%dT%H:%M:%SZ}">{moment:%Y-%m-%d %H:%M:%S} UTC</time>'
 
 
 def _giga(amount: float) -> str:
@@ -116,3 +127,18 @@ def _line(values: list[int], top: float) -> str:
         for i, value in enumerate(values)
         for side in (0, 1)
     )
+
+
+def _descent(residuals: Figures) -> tuple[str, str]:
+    """The points of the residuals' line and of the target's, on a logarithmic scale in a box of 100 by 100."""
+    steps, values, target = residuals["steps"], residuals["values"], residuals["target"]
+    logs = [math.log(x) for x in (*values, target) if x > 0] or [0.0]
+    top, bottom = max(logs), min(logs)
+
+    def height(value: float) -> str:
+        return f"{2 + 92 * (top - math.log(value)) / (top - bottom or 1) if value > 0 else 100:.1f}"
+
+    points = (
+        f"{100 * step / (steps[-1] or 1):.1f},{height(x)}" for step, x in zip(steps, values, strict=True)
+    )
+    return " ".join(points), f"0,{height(target)} 100,{height(target)}"

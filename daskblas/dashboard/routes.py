@@ -12,6 +12,7 @@ from daskblas.dashboard import page
 from daskblas.dashboard.activity import Activity
 from daskblas.dashboard.figures import document, totals
 from daskblas.dashboard.metrics import exposition
+from daskblas.dashboard.runs import Run
 
 _NAME = "daskblas"
 _LANDMARK = "json/counts.json$"
@@ -29,14 +30,29 @@ def add_routes(scheduler: Any, activity: Activity) -> None:
             self.set_header("Cache-Control", "no-store")
             self.set_header("X-Content-Type-Options", "nosniff")
 
+        def run_in(self, argument: str) -> Run | None:
+            number = self.get_argument(argument, "")
+            return next((run for run in activity.runs if str(run.number) == number), None)
+
+        def asks_in_vain(self) -> bool:
+            if is_missing := bool(self.get_argument("run", "")) and self.run_in("run") is None:
+                self.set_status(404)
+            return is_missing
+
     class Json(Live):
         def get(self) -> None:
-            self.write(document(activity, names()))
+            if self.asks_in_vain():
+                self.write({"error": "there is no such run, or it is no longer kept"})
+            else:
+                self.write(document(activity, names(), self.run_in("run")))
 
     class Page(Live):
         def get(self) -> None:
             self.set_header("Content-Security-Policy", page.POLICY)
-            self.write(page.render(document(activity, names())))
+            now, asked = activity.clock(), self.run_in("run")
+            busy = next((run for run in reversed(activity.runs) if run.status(now) == "running"), None)
+            figures = document(activity, names(), asked or self.run_in("held") or busy)
+            self.write(page.render(figures, is_chosen=asked is not None, is_missing=self.asks_in_vain()))
 
     routes: list[Any] = []
     rules = {rule.matcher.regex.pattern: rule for rule in application.wildcard_router.rules}
