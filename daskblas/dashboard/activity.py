@@ -127,11 +127,13 @@ class Activity:
         self.runs.append(run)
 
     def closed(self, key: str, stimulus: str, finished: bool = False, error: str | None = None) -> None:
-        if (task := self.tasks.get(key)) is None or not (task.state == "open" or finished or error):
+        if (task := self.tasks.get(key)) is None:
             return
         run = task.run
-        if error is not None and run.error is None and (run.stimulus == stimulus or task.state == "open"):
-            run.error = error
+        # Dask releases a waiting task on the way to failing it.
+        if task.state != "open" and not (error and run.stimulus == stimulus):
+            return
+        run.error = run.error or error
         if finished:
             task.has_finished = True
             task.set_done(task.work)

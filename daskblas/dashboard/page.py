@@ -130,7 +130,7 @@ def _line(values: list[int], top: float) -> str:
 
 
 def _descent(residuals: Figures) -> tuple[str, str]:
-    """The points of the residuals' line and of the target's, on a logarithmic scale in a box of 100 by 100."""
+    """The points of the residuals' line and the target's, by logarithms, in a box of 100 by 100."""
     steps, values, target = residuals["steps"], residuals["values"], residuals["target"]
     logs = [math.log(x) for x in (*values, target) if x > 0] or [0.0]
     top, bottom = max(logs), min(logs)

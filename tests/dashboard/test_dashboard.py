@@ -24,14 +24,12 @@ from daskblas.cluster.tags import Tag, TaggedTask
 from daskblas.core.meter import MOST_STRETCHES, Meter, current_meter, metering, phase
 from daskblas.core.summary import Cost
 from daskblas.dashboard import activity as activities
-from daskblas.dashboard import page, plugin
+from daskblas.dashboard import page, plugin, runs
 from daskblas.dashboard.figures import document
 from tests.conftest import local_cluster
-from tests.dashboard.browser import browser
 from tests.helpers import assert_same, budget, store, values
 
 A = values((96, 96))
-HOSTILE = "<img src=x onerror=\"document.title='taken'\">"
 COUNTS = ("tasks", "flops", "bytes_read", "bytes_written", "requests")
 
 
@@ -69,13 +67,9 @@ def own_client(**options):
 
 @pytest.fixture
 def idle(client):
-    """The shared cluster, when what comes next is a run of its own."""
+    """The shared cluster, once it has forgotten all tasks."""
     current_machine()
-    scheduler = client.cluster.scheduler
-    activity = scheduler.plugins["daskblas-dashboard"].activity
-    eventually(lambda: not scheduler.tasks)
-    if activity.runs:
-        activity.runs[-1].stop -= activities.PAUSE_SECONDS
+    eventually(lambda: not client.cluster.scheduler.tasks)
     return client
 
 
@@ -97,10 +91,10 @@ def half_then_wait(gate):
     current_meter().add(flops=500)
 
 
-def submit(client, gate, name="future-panel", **options):
+def submit(client, gate, name="future-panel", function=None, flops=1000):
     key = f"{name}-{uuid.uuid4().hex}"
-    task = TaggedTask(key, half_then_wait, str(gate), tag=Tag(0, 1, Cost(flops=1000)))
-    return client.get({key: task}, [key], sync=False, **options)[0]
+    task = TaggedTask(key, function or half_then_wait, str(gate), tag=Tag(0, 1, Cost(flops)))
+    return client.get({key: task}, [key], sync=False)[0]
 
 
 def half_done(client):
@@ -175,14 +169,19 @@ def test_spans_lie_inside_the_users_own_and_get_dasks_fine_metrics(idle):
 def test_an_iterative_solver_is_one_run_with_one_span(idle, monkeypatch):
     spans = idle.cluster.scheduler.extensions["spans"].spans
     old, operator = set(spans), daskblas.linalg.aslinearoperator(A)
+    monkeypatch.setattr(runs, "PAUSE_SECONDS", 1000)
     operator @ A[0]
-    monkeypatch.setattr(activities, "PAUSE_SECONDS", 1000)
     first, made = figures(idle)["run"], len(spans.keys() - old)
     for x in A[:5]:
         operator @ x
     run = figures(idle)["run"]
     assert (run["number"], run["flops"]) == (first["number"], 6 * 2 * A.size)
     assert len(spans.keys() - old) == made
+    assert (run["status"], run["open_ended"], run["planned"]["flops"]) == ("running", True, run["flops"])
+    monkeypatch.setattr(runs, "PAUSE_SECONDS", 0)
+    eventually(lambda: figures(idle)["run"]["status"] == "finished")
+    operator @ A[0]  # a run that has ended stays so
+    assert figures(idle)["run"]["number"] == run["number"] + 1
 
 
 def test_a_new_routine_on_a_gpu_is_followed_while_it_runs(idle, tmp_path):
@@ -215,7 +214,8 @@ def test_a_run_that_ends_early_says_so_and_leaves_nothing_behind(idle, tmp_path,
     daskblas.matmul(A, A).compute()
     now = figures(idle)
     assert (now["run"]["number"], now["run"]["state"]) == (number + 1, "finished")
-    assert now["earlier_runs"][0]["state"] == "stopped"
+    cause = "RuntimeError: told to fail" if how == "failed" else None
+    assert [now["earlier_runs"][0][name] for name in ("state", "status", "error")] == ["stopped", how, cause]
     future.release()
     eventually(lambda: not activity.attempts and not activity.tasks)
 
@@ -237,47 +237,6 @@ def test_a_task_whose_worker_leaves_is_planned_once_and_counts_as_a_retry(tmp_pa
     assert (run["planned"]["flops"], run["flops"]) == (1000, 1500)
     assert run["workers"][address]["name"] is None
     assert address not in now["totals"]["workers"]
-
-
-def test_the_page_in_a_browser(tmp_path):
-    with browser(tmp_path / "profile") as tab:
-        with own_client(n_workers=0) as client:
-            client.cluster.worker_spec[HOSTILE] = client.cluster.new_spec
-            client.cluster.scale(1)
-            client.wait_for_workers(1)
-            current_machine()
-            assert 'href="daskblas"' in fetch(client, "status")
-            address = url(client, "daskblas")
-            tab.call("Page.navigate", url=address)
-            eventually(lambda: "No daskblas task" in tab.text("main"))
-            tab.evaluate("window.sameDocument = true")
-
-            future = submit(client, tmp_path / "gate", "x<b>y")
-            try:
-                eventually(lambda: "GPU" in tab.text("#workers"))
-                assert tab.text("#state") == "running"
-                assert " s left" in tab.text("main")
-                assert HOSTILE in tab.text("#workers")
-                assert "x<b>y" in tab.text("#routines")
-                product = daskblas.matmul(A, A).persist()
-            finally:
-                (tmp_path / "gate").touch()
-            wait([future, product])
-            eventually(lambda: tab.text("#state") == "finished")
-            assert "gemm" in tab.text("#routines")
-            assert tab.text("#tasks") == str(figures(client)["run"]["tasks"])
-            assert tab.evaluate("[window.sameDocument, document.title, document.images.length]") == [
-                True,
-                "daskblas",
-                0,
-            ]
-            assert tab.evaluate("document.getElementById('lost').hidden")
-            assert not tab.heard("Log.entryAdded", "Runtime.exceptionThrown")
-            asked = {event["request"]["url"] for event in tab.heard("Network.requestWillBeSent")}
-            assert asked - {"data:,"} == {address}
-            client.sync(client.cluster.scheduler.http_server.close_all_connections)
-        eventually(lambda: not tab.evaluate("document.getElementById('lost').hidden"))
-        assert "gemm" in tab.text("#routines")
 
 
 def test_the_routes_follow_the_prefix_and_survive_a_second_plugin():
@@ -343,7 +302,7 @@ def test_rates_and_the_time_left():
     now = 1000.0
     activity = activities.Activity(lambda: now)
     for key in "ab":
-        activity.opened(key, "gemm", Cost(flops=10**9))
+        activity.opened(key, "gemm", Tag(0, 1, Cost(flops=10**9)), "graph")
     now += 2  # waiting for a worker
     assert document(activity, {})["run"]["seconds_left"] is None
     activity.record(event("a", "w", 0))
@@ -356,21 +315,24 @@ def test_rates_and_the_time_left():
     assert b"16.0 s left" in page.render(document(activity, {"w": "0"}))
 
 
-@pytest.mark.parametrize("pause", [0.5, 2])
-def test_the_activity_does_not_grow_with_tasks_workers_runs_or_time(pause):
+@pytest.mark.parametrize("call", [None, "series-1", "call"])
+def test_the_activity_does_not_grow_with_tasks_workers_runs_or_time(call):
     now, sizes = 0.0, []
     activity = activities.Activity(lambda: now)
+    activity.hear({"call": "call", "client": "client", "begin": "solver"})
     for i in range(1500):
         key, worker = f"gemm-{i:04}", f"worker-{i:04}"
-        activity.opened(key, "gemm", Cost(flops=1))
+        activity.submitted(key, "client", call)
+        activity.opened(key, "gemm", Tag(0, 1, Cost(flops=1), shapes=key), key)
+        activity.hear({"task": key, "residuals": [1 / (i + 1)], "target": 1e-9})
         activity.record(event(key, f"lost-{i:04}", 0))
         activity.worker_left(f"lost-{i:04}")
         activity.record(event(key, worker, 0.1, True, flops=1))
-        activity.closed(key, finished=True)
-        activity.forget(key)
+        activity.closed(key, "done", finished=True)
+        activity.forget(key, "forgotten")
         activity.worker_left(worker)
-        now += pause
-        if i in (499, 1499):
+        now += 0.5
+        if i in (749, 1499):
             sizes.append(objects_below(activity))
     assert sizes[1] <= 1.02 * sizes[0]
     assert document(activity, {})["totals"]["routines"]["gemm"]["flops"] == 1500
