@@ -111,8 +111,12 @@ def test_each_call_of_a_script_is_a_run_with_its_shapes(client, tmp_path):
 @pytest.mark.parametrize("route", ["compute", "to_zarr"])
 def test_progress_never_goes_back(client, tmp_path, route):
     """With no token, `to_zarr` first evaluates the formula in a graph of its own."""
-    x = daskblas.from_function(lambda i, j: np.ones((i.stop - i.start, j.stop - j.start)), (96, 96), float)
-    with budget("40kB"), each_change(client) as seen:
+
+    def ones(rows, columns):
+        return np.ones((rows.stop - rows.start, columns.stop - columns.start))
+
+    with budget("60kB"), each_change(client) as seen:
+        x = daskblas.from_function(ones, (96, 96), float, chunks=16)
         product = daskblas.matmul(x, store(tmp_path / "a", A, (16, 16)))
         product.compute() if route == "compute" else daskblas.to_zarr(product, tmp_path / "c")
     assert_steady(seen)
