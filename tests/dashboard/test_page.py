@@ -47,8 +47,9 @@ def busy(client, gate):
             current_meter().add(flops=10**8, requests=1)
             time.sleep(0.02)
 
+    future = submit(client, gate, function=work, flops=10**13)
     try:
-        yield submit(client, gate, function=work, flops=10**13)
+        yield future
     finally:
         gate.touch()
 
