@@ -87,7 +87,6 @@ class Activity:
             run.work, run.awaits_main_graph, run.error = work, False, None
         if run.kind == "series" and not run.open:
             run.longest_pause = max(run.longest_pause, now - run.stop)
-        run.graphs += 1
         self._graph = stimulus, run, work
 
     def opened(self, key: str, name: str, tag: Tag | None, stimulus: str) -> None:

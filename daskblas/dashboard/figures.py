@@ -85,7 +85,6 @@ def _summary(activity: Activity, run: Run, names: Mapping[str, str]) -> Figures:
         "seconds_left": left,
         "progress": progress,
         "open_ended": run.work is None,
-        "graphs": run.graphs,
         **_with_plan(*run.routines.values(), until=now if run.open else None),
         "routines": {name: _with_plan(sums) for name, sums in in_order},
     }

@@ -91,7 +91,6 @@ class Run:
     """The counts of its tasks that are yet to finish, and of those that were given up."""
     stimulus: str = ""
     """Dask's name for the event in which a task of it last closed."""
-    graphs: int = 0
     longest_pause: float = 0.0
     work: Work | None = None
     """Of the graph by which progress is measured."""
