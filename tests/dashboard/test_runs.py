@@ -148,6 +148,8 @@ def test_solve_poisson_is_one_steady_run_with_its_residuals(client, monkeypatch)
         result = daskblas.solve_poisson(values((12, 12)), rtol=1e-4, check_every=10)
     assert_steady(seen)
     assert seen[-1]["residuals"]["values"] == list(result.residuals)
+    for name in ("flops", "bytes_written"):
+        assert seen[-1][name] == seen[-1]["planned"][name] > 0
 
 
 def test_lanczos_shows_its_residuals():

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from daskblas.cluster.run import run
 from daskblas.core import grid as g
 from daskblas.core.layout import Target
 from daskblas.core.machine import Machine
+from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph
 from daskblas.engine.recipes import Copy
 from daskblas.engine.writing import WriteGraph
@@ -94,10 +96,12 @@ def run_round(
     graph = Graph(machine, Scratch(scratch_root()), salt=writer.run)
     passes = StencilGraph(steps, graph, Target(writer.grid[1:], buffer_bytes=writer.buffer_bytes), writer.run)
     check_some_worker_fits(passes.plan.task_memory)
-    keys = [
-        graph.add(key, tag, _write, writer, passes.plan.write_lanes, patch).key
-        for key, _, tag, patch in passes.last_pass(lambda box: box)
-    ]
+    keys = []
+    for key, box, tag, patch in passes.last_pass(lambda box: box):
+        cost = writer.cost((range(2), *box)) + (tag.cost or Cost())
+        keys.append(
+            graph.add(key, replace(tag, cost=cost), _write, writer, passes.plan.write_lanes, patch).key
+        )
     when_planned()
     with _writing([output], graph.scratch if graph.uses_scratch else None):
         squares, _ = run(graph.finished(f"round-{graph.salt}"), keys, {})
