@@ -116,8 +116,8 @@ def test_progress_never_goes_back(client, tmp_path, route):
         return np.ones((rows.stop - rows.start, columns.stop - columns.start))
 
     with budget("60kB"), each_change(client) as seen:
-        x = daskblas.from_function(ones, (96, 96), float, chunks=16)
-        product = daskblas.matmul(x, store(tmp_path / "a", A, (16, 16)))
+        a = store(tmp_path / "a", A, (16, 16))
+        product = daskblas.matmul(a, a + daskblas.from_function(ones, (1, 96), float))
         product.compute() if route == "compute" else daskblas.to_zarr(product, tmp_path / "c")
     assert_steady(seen)
     assert ("digest" in seen[-1]["routines"]) == (route == "to_zarr")
