@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-import distributed.client
 import psutil
+from distributed import Client
 
 from daskblas._compat import Private
 
@@ -38,7 +39,7 @@ def add_to_menu(application: Any, page: str) -> None:
 
 def all_clients() -> list[Any]:
     """Those of this process, also the closed ones and those that are not the default."""
-    return list(getattr(distributed.Client, "_instances", ()))
+    return list(getattr(Client, "_instances", ()))
 
 
 def after_each_connection(name: str, callback: Callable[[Any], None]) -> None:
@@ -55,7 +56,8 @@ def after_each_connection(name: str, callback: Callable[[Any], None]) -> None:
 
         client.start = start
 
-    getattr(distributed.client, "DEFAULT_EXTENSIONS", {})[name] = extension
+    with suppress(LookupError, TypeError):  # all clients share the default value of this argument
+        inspect.signature(Client).parameters["extensions"].default[name] = extension
 
 
 @contextmanager
