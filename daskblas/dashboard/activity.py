@@ -97,7 +97,7 @@ class Activity:
             if task and (task.run.stimulus == stimulus or task.run.status(self.clock()) == "running"):
                 self._move(task, "open")
                 return
-            self.submitted(stimulus, task and task.run.client)
+            self.submitted(stimulus, task.run.client if task else None)
         assert self._graph is not None
         _, run, graph = self._graph
         if task is not None and task.graph is graph:
