@@ -38,7 +38,7 @@ def multi_dot(arrays: Iterable[Any], *, dtype: DTypeLike | None = None) -> da.Ar
     ShapeError
         If an array is not a matrix, or does not fit the one before it.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 

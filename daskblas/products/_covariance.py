@@ -69,7 +69,7 @@ def cov(
         If `ddof` or a frequency is not whole, or a weight is negative. Lazy weights are checked as they are
         computed.
     DtypeError
-        If an array does not hold dense numbers or booleans, or `dtype` is not a float that can hold them.
+        If an array does not hold numbers or booleans, or `dtype` is not a float that can hold them.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 
@@ -140,7 +140,7 @@ def corrcoef(
     ShapeError
         If an array has too many axes, their numbers of observations differ, or that of variables is unknown.
     DtypeError
-        If an array does not hold dense numbers or booleans, or `dtype` is not a float that can hold them.
+        If an array does not hold numbers or booleans, or `dtype` is not a float that can hold them.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 

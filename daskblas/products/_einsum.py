@@ -75,7 +75,7 @@ def einsum(
     ShapeError
         If the subscripts do not fit the shapes, or an array with a diagonal has unknown chunk sizes.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 

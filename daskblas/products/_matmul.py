@@ -47,7 +47,7 @@ def matmul(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.
     ShapeError
         If an argument is a scalar, the inner lengths differ, or the stacks do not broadcast.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 
@@ -106,7 +106,7 @@ def gemm(
     ShapeError
         If `a` and `b` cannot be multiplied, or `c` does not broadcast to their product.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
         Also if `alpha` or `beta` is not a number that the dtype can hold.
     UsageError
         If `beta` is not 0 and there is no `c`.
@@ -158,7 +158,7 @@ def gram(a: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Array:
     ShapeError
         If `a` is not a matrix.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 
@@ -204,7 +204,7 @@ def dot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Arr
     ShapeError
         If the summed axes differ in length.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 
@@ -249,7 +249,7 @@ def tensordot(lhs: ArrayLike, rhs: ArrayLike, axes: Any = 2, *, dtype: DTypeLike
     ShapeError
         If `axes` does not name distinct axes in pairs of equal length.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 
@@ -290,7 +290,7 @@ def vdot(a: ArrayLike, b: ArrayLike, *, dtype: DTypeLike | None = None) -> da.Ar
     ShapeError
         If the sizes differ, or an array that must be flattened has unknown chunk sizes.
     DtypeError
-        If an array does not hold dense numbers or booleans, or cannot be cast to `dtype`.
+        If an array does not hold numbers or booleans, or cannot be cast to `dtype`.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
 

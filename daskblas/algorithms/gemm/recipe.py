@@ -10,6 +10,7 @@ import numpy as np
 from daskblas.algorithms.gemm.graph import GemmGraph
 from daskblas.algorithms.gemm.plan import GemmPlan, GemmProblem, lower_bound_bytes, plan_gemm
 from daskblas.algorithms.gemm.tasks import GemmJob
+from daskblas.algorithms.sparse.graph import add_sparse_product, has_sparse_factor
 from daskblas.core import grid as g
 from daskblas.core.machine import Machine
 from daskblas.engine.graph import Graph, by_token, token_of
@@ -84,6 +85,9 @@ class Product:
         return in_place_of(replace(self, a=a, b=b, c=self.c and self.c.part(own)), box, grid, machine)
 
     def build(self, graph: Graph, sink: Sink) -> None:
+        if has_sparse_factor(self):
+            add_sparse_product(self, graph, sink)
+            return
         target = sink.target.transposed(tuple(np.argsort(self.result_axes).tolist()))
         if sink.copies_chunks and self.kernel.planes > 1:  # the sink has allowed for one number an element
             most = graph.machine.memory // 16 // self.kernel.planes // self.kernel.tile_dtype.itemsize

@@ -18,6 +18,7 @@ from daskblas.algorithms.gemm.recipe import Product
 from daskblas.core import grid as g
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import Copy, Recipe, lazy_result
+from daskblas.engine.tiers.rewriting import is_sparse
 from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, Pick, SourceView
 from daskblas.operands.fingerprint import recipe_behind
@@ -94,6 +95,10 @@ def _is_plain(x: Product) -> bool:
 
 def _joint(large: Operand, members: Sequence[_Member], machine: Machine) -> dict[int, Recipe]:
     model, square = members[0].product, large.conjugate()
+    if is_sparse(large):  # joined to thin matrices it would be dense, and its Gram matrix not symmetric
+        members = [x for x in members if x.other != square and not is_sparse(x.other)]
+        if not members:
+            return {}
     others = list(dict.fromkeys(sorted((x.other for x in members), key=lambda other: other != square)))
     width, is_gram = sum(x.shape[0] for x in others), others[0] == square
     thin = width - is_gram * large.shape[0]

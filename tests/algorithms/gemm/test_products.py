@@ -4,8 +4,6 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-import scipy.sparse
-import sparse
 import xarray as xr
 import zarr
 from hypothesis import given
@@ -311,8 +309,6 @@ def test_bad_shapes(call, message):
         (np.zeros((1, 1), "m8[s]"), {}, "timedelta"),
         (np.ma.masked_all((2, 2)), {}, "masked"),
         (da.ma.masked_less(da.eye(2), 1), {}, "masked"),
-        (scipy.sparse.eye_array(2), {}, "dense NumPy"),
-        (da.from_array(sparse.eye(2)), {}, "dense NumPy"),
         ("a.zarr", {}, "not a str"),
         (np.eye(2), {"dtype": "int64"}, "cannot be cast"),
         (np.eye(2) * 1j, {"dtype": "f8"}, "cannot be cast"),
