@@ -12,7 +12,9 @@ from typing import Any, NoReturn
 import dask
 
 import daskblas
-from daskblas.cli import bench, clean, demo, routines
+from daskblas.cli import bench, clean, demo, poisson, routines
+from daskblas.cli import models as _models  # noqa: F401  (adds its routines)
+from daskblas.cli.messages import in_flags
 from daskblas.storage.remote import redact
 
 
@@ -26,11 +28,19 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"daskblas {daskblas.__version__}")
     parser.set_defaults(memory=None)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, summary, arguments, run in (demo.demo, *routines.ROUTINES, bench.bench, clean.clean):
+    for name, summary, arguments, run in (
+        demo.demo,
+        *routines.ROUTINES,
+        poisson.poisson,
+        bench.bench,
+        clean.clean,
+    ):
         command = commands.add_parser(name, help=summary, description=summary)
         for argument in arguments:
             command.add_argument(argument.flag, **argument.options)
-        command.set_defaults(run=run)
+        # The name of an output, such as --rank or --u, means something else in a message.
+        flags = [x.flag for x in arguments if x.flag[0] == "-" and not isinstance(x, routines.OutputArgument)]
+        command.set_defaults(run=run, flags=flags)
     return parser
 
 
@@ -46,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.ERROR)  # libraries log the failures that they also raise
     try:
         with dask.config.set(settings), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _say("warning", message)
+            warnings.showwarning = lambda message, *_: _say("warning", in_flags(str(message), args.flags))
             args.run(args)
     except KeyboardInterrupt:
         _say("interrupted", "run the same command again to resume")
@@ -54,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         expected = isinstance(error, daskblas.errors.DaskblasError | OSError)
         message = str(error) if expected else f"{type(error).__name__}: {error}"
-        _say("error", message.replace("overwrite=True", "--overwrite").replace("daskblas.memory", "--memory"))
+        _say("error", in_flags(message, args.flags))
         return 1
     finally:
         logging.disable(logging.NOTSET)

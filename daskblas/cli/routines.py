@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 from argparse import Namespace
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from typing import Any
 
 import dask.array as da
 from distributed import Client
 
 import daskblas
 from daskblas import linalg
+from daskblas.cli.arrays import ROWS, VARIABLE, check_same_rows, matrix, open_inputs, unfolded
 from daskblas.cli.command import COMMON, Command, Option, show, switch
+from daskblas.engine.datasets import Labelled
 from daskblas.errors import OverlapError, UsageError
+from daskblas.storage.labels import Labels
 
-Outputs = Sequence[da.Array | None]
+Outputs = Sequence[da.Array | Labelled | None]
 Build = Callable[[Namespace], Outputs]
 ROUTINES: list[Command] = []
+ROUTINE = (VARIABLE, switch("--overwrite", help="replace arrays that are at the outputs"), *COMMON)
+"""The flags that every routine has."""
 
 
 class InputArgument(Option):
@@ -34,24 +40,33 @@ def routine(*arguments: Option) -> Callable[[Build], None]:
     The function returns a lazy array for each `OutputArgument`, in their order. One that was not given on the
     command line is not computed, and may be None.
     """
-    flags = (*COMMON, *arguments, switch("--overwrite", help="replace arrays that are at the outputs"))
+    flags = (*arguments, *ROUTINE)
     return lambda build: ROUTINES.append(
         Command(build.__name__, build.__doc__, flags, partial(_run, build, arguments))
     )
 
 
-def _run(build: Build, arguments: Sequence[Option], args: Namespace) -> None:
+@contextmanager
+def prepared(arguments: Sequence[Option], args: Namespace) -> Iterator[None]:
+    """Within the block, `args` has its inputs as dask arrays and their `labels`, and the client is there."""
     values = vars(args)
-    for x in arguments:
-        if isinstance(x, InputArgument) and values[x.name] is not None:
-            values[x.name] = daskblas.from_zarr(values[x.name])
-    urls = [values[x.name] for x in arguments if isinstance(x, OutputArgument)]
+    urls = {x.name: values[x.name] for x in arguments if isinstance(x, InputArgument)}
+    opened = open_inputs({name: url for name, url in urls.items() if isinstance(url, str)}, args.variable)
+    values |= {name: x.values for name, x in opened.items()}
+    args.labels = {name: x.labels for name, x in opened.items()}
+    with Client(args.scheduler) if args.scheduler else nullcontext():  # results are planned for its workers
+        yield
+
+
+def _run(build: Build, arguments: Sequence[Option], args: Namespace) -> None:
+    urls = [getattr(args, x.name) for x in arguments if isinstance(x, OutputArgument)]
     given = [url for url in urls if url is not None]
     if not given:
-        raise UsageError("name at least one output")
+        flags = ", ".join(x.flag for x in arguments if isinstance(x, OutputArgument))
+        raise UsageError(f"name at least one output: {flags}")
     if len(set(given)) < len(given):
         raise OverlapError("two outputs have the same location")
-    with Client(args.scheduler) if args.scheduler else nullcontext():  # results are planned for its workers
+    with prepared(arguments, args):
         results = {url: x for url, x in zip(urls, build(args), strict=True) if url is not None}
         if args.explain:
             show(daskblas.explain(*results.values()), args.json)
@@ -83,10 +98,15 @@ def matmul(args: Namespace) -> Outputs:
     _A,
     OutputArgument("--q", "OUT", "where to write Q, which takes a second pass"),
     OutputArgument("--r", "OUT", "where to write R"),
+    ROWS,
 )
 def qr(args: Namespace) -> Outputs:
     """Factor a zarr array as Q R. Run it again to resume."""
-    return [None, linalg.qr(args.a, mode="r")] if args.q is None else linalg.qr(args.a)
+    a, rows, columns = matrix(args, "a")
+    if args.q is None:
+        return [None, unfolded(linalg.qr(a, mode="r"), "mode", columns)]
+    q, r = linalg.qr(a)
+    return [unfolded(q, rows, "mode"), unfolded(r, "mode", columns)]
 
 
 @routine(
@@ -97,13 +117,17 @@ def qr(args: Namespace) -> Outputs:
     switch("--center", help="subtract the mean of each column first"),
     Option("-k", "K", "only the K leading triplets, by the randomized method", type=int),
     Option("--seed", "SEED", "of the randomized method (0)", type=int, default=0),
+    ROWS,
 )
 def svd(args: Namespace) -> Outputs:
     """Find the thin or the leading part of the SVD of a zarr array. Run it again to resume."""
-    a = args.a - args.a.mean(0) if args.center else args.a
-    if args.k is not None:
-        return linalg.svd_compressed(a, args.k, seed=args.seed)
-    return [None, linalg.svdvals(a), None] if args.u is None and args.vh is None else linalg.svd(a)
+    a, rows, columns = matrix(args, "a")
+    if args.center:
+        a = a - (a.mean(-2, keepdims=True) if a.ndim > 2 else a.mean(0))
+    if args.k is None and args.u is None and args.vh is None:
+        return [None, unfolded(linalg.svdvals(a), rows and "mode"), None]
+    u, s, vh = linalg.svd(a) if args.k is None else linalg.svd_compressed(a, args.k, seed=args.seed)
+    return [unfolded(u, rows, "mode"), unfolded(s, rows and "mode"), unfolded(vh, "mode", columns)]
 
 
 @routine(
@@ -114,10 +138,19 @@ def svd(args: Namespace) -> Outputs:
     OutputArgument("--rank", "OUT", "where to write the rank"),
     OutputArgument("--s", "OUT", "where to write the singular values"),
     Option("--rcond", "RCOND", "singular values below this share of the largest count as 0", type=float),
+    ROWS,
 )
 def lstsq(args: Namespace) -> Outputs:
     """Find the shortest X that minimises the norm of A X - B, for zarr arrays."""
-    return linalg.lstsq(args.a, args.b, rcond=args.rcond)
+    a, b = matrix(args, "a"), matrix(args, "b")
+    check_same_rows(a, b)
+    x, residuals, rank, s = linalg.lstsq(a.values, b.values, rcond=args.rcond)
+    return [
+        unfolded(x, a.columns, b.columns),
+        unfolded(residuals, b.columns),
+        rank,
+        unfolded(s, a.rows and "mode"),
+    ]
 
 
 @routine(
@@ -145,32 +178,60 @@ def solve(args: Namespace) -> Outputs:
     return [linalg.solve(args.a, args.b, assume_a=args.assume_a, lower=args.lower)]
 
 
+def pair(text: str) -> list[int]:
+    """argparse quotes the names of this function and the next when it refuses a value."""
+    low, high = map(int, text.split(","))
+    return [low, high]
+
+
 def distances(text: str) -> list[float]:
-    """argparse quotes this function's name when it refuses a value."""
     return [float(part) for part in text.split(",")]
 
 
 @routine(
+    _A,
+    OutputArgument("--w", "OUT", "where to write the eigenvalues, ascending"),
+    OutputArgument("--v", "OUT", "where to write the eigenvectors, as columns"),
+    switch("--upper", help="read the upper triangle, not the lower"),
+    Option("--subset-by-index", "LO,HI", "only these pairs, both included; 0 is the lowest", type=pair),
+)
+def eigh(args: Namespace) -> Outputs:
+    """Find the eigenpairs of a symmetric or Hermitian zarr array. Run it again to resume."""
+    options = {"lower": not args.upper, "subset_by_index": args.subset_by_index}
+    return [linalg.eigvalsh(args.a, **options), None] if args.v is None else linalg.eigh(args.a, **options)
+
+
+def _number_or_place(text: str) -> float | str:
+    with suppress(ValueError):
+        return float(text)
+    return text
+
+
+GRID = (
     InputArgument("u", "U", "a path or URL"),
     OutputArgument("out", "OUT", "where to write the result"),
-    Option("--steps", "N", "how many steps to take", type=int, required=True),
-    Option("--source", "F", "a number or a zarr array f, to relax -laplace(u) = f"),
+    InputArgument("--source", "F", "a number or a zarr array f, in -laplace(u) = f", type=_number_or_place),
     InputArgument("--fixed", "MASK", "a zarr array of booleans: cells that keep their value"),
     Option("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=distances, default=[1.0]),
     Option(
         "--boundary", "KIND", "fixed, periodic or reflect, or one an axis: fixed,reflect", default="fixed"
     ),
+)
+
+
+def grid_options(args: Namespace) -> dict[str, Any]:
+    """The keyword arguments that the flags of `GRID` stand for."""
+    spacing, boundary = (x[0] if len(x) == 1 else x for x in (args.spacing, args.boundary.split(",")))
+    return {"source": args.source, "fixed": args.fixed, "spacing": spacing, "boundary": boundary}
+
+
+@routine(
+    *GRID,
+    Option("--steps", "N", "how many steps to take", type=int, required=True),
     Option("--omega", "W", "the damping; 1 for none", type=float, default=1.0),
 )
 def jacobi(args: Namespace) -> Outputs:
     """Take Jacobi steps on a zarr array. Run it again to resume."""
-    source = None if args.source is None else _number_or_array(args.source)
-    spacing, boundary = (x[0] if len(x) == 1 else x for x in (args.spacing, args.boundary.split(",")))
-    options = {"spacing": spacing, "boundary": boundary, "omega": args.omega, "fixed": args.fixed}
-    return [daskblas.jacobi(args.u, args.steps, source=source, **options)]
-
-
-def _number_or_array(text: str) -> float | da.Array:
-    with suppress(ValueError):
-        return float(text)
-    return daskblas.from_zarr(text)
+    u = daskblas.jacobi(args.u, args.steps, omega=args.omega, **grid_options(args))
+    dims = args.labels["u"].dims
+    return [u if dims is None else Labelled(u, Labels(dims))]

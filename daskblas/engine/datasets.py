@@ -35,17 +35,27 @@ def is_xarray(value: Any, kind: str) -> bool:
     return "xarray" in sys.modules and isinstance(value, getattr(sys.modules["xarray"], kind))
 
 
-def labels_of(value: Any) -> Labels | None:
-    """Those of a DataArray. An attribute that JSON cannot hold is left out, with a warning."""
+@dataclass(frozen=True)
+class Labelled:
+    """What `to_zarr` keeps of a DataArray, for callers that do without xarray."""
+
+    values: Any
+    labels: Labels
+
+
+def with_labels(value: Any) -> tuple[Any, Labels | None]:
+    """An array and its labels. An attribute that JSON cannot hold is left out, with a warning."""
+    if isinstance(value, Labelled):
+        return value.values, value.labels
     if not is_xarray(value, "DataArray"):
-        return None
+        return value, None
     attributes = {}
     for key, x in _without_record(value.attrs).items():
         try:
             attributes |= json.loads(json.dumps({key: x}, default=_as_json))
         except (TypeError, ValueError):
             warn(f"the attribute {key!r} is not stored: zarr cannot hold a {type(x).__name__}", UserWarning)
-    return Labels(tuple(map(str, value.dims)), attributes)
+    return value, Labels(tuple(map(str, value.dims)), attributes)
 
 
 def _as_json(value: Any) -> Any:

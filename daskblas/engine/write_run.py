@@ -25,7 +25,7 @@ from daskblas.core.grid import Shape, halve
 from daskblas.core.machine import Machine
 from daskblas.core.meter import Meter, metering
 from daskblas.core.summary import Plan, Report, report_of
-from daskblas.engine.datasets import encoded, is_xarray, labels_of
+from daskblas.engine.datasets import Labelled, encoded, is_xarray, with_labels
 from daskblas.engine.identity import ChangedInputError, Identity, digests_now, watched_in, watchers
 from daskblas.engine.recipes import Recipe, recipe_of
 from daskblas.engine.writing import WriteGraph, journal_of
@@ -55,7 +55,7 @@ def plan_of(arrays: Sequence[Any], options: Mapping[str, Any], share: Any) -> Pl
             dataset = encoded(value, options, format_for(LocalFolder("."), options, None), current_machine())
             wanted += [(x.values, x.options) for x in dataset.computed.values()]
         else:
-            wanted.append((value, options))
+            wanted.append((value.values if isinstance(value, Labelled) else value, options))
     return _plan_of(wanted, share)
 
 
@@ -98,6 +98,10 @@ class WriteRun:
         refuse_asynchronous("to_zarr")
         with one_run("to_zarr", self.storage_options):
             return self._attempts()
+
+    def check(self) -> None:
+        """Raise what the run would before it looks at its inputs, and change nothing."""
+        self._plan(current_machine(), use_partials=False)
 
     def _attempts(self) -> Report:
         losses = 0
@@ -173,7 +177,8 @@ class WriteRun:
     def _wanted(self, value: Any, url: Any, component: str | None, machine: Machine) -> list[_Wanted]:
         """The arrays that tasks write for one request. The group of a Dataset is added to `_groups`."""
         if not is_xarray(value, "Dataset"):
-            x, labels = argument(value, "x", machine), labels_of(value)
+            value, labels = with_labels(value)
+            x = argument(value, "x", machine)
             output = Output(locate(url, None, self.storage_options), component)
             output.look_for_group(labels)
             return [_Wanted(x, output, self.options, labels)]

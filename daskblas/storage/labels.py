@@ -64,12 +64,29 @@ def packing_in(attributes: Mapping[Any, Any]) -> tuple[str, ...]:
     return tuple(name for name in PACKING_ATTRIBUTES if name in attributes and not _is_nan(attributes[name]))
 
 
-def _is_nan(value: Any) -> bool:
-    if isinstance(value, list):  # the two parts of a complex number, or several missing values
-        return all(map(_is_nan, value)) or (
-            len(value) == 2 and isinstance(value[0], str) and _is_nan(value[0])
-        )
+def gaps_in(document: Document) -> list[Any]:
+    """The stored values, other than NaN, that stand for a gap in a variable of a Dataset."""
+    labels = Labels.of(document)
+    missing = labels.attributes.get("missing_value")
+    marks = [labels.attributes.get("_FillValue"), *(missing if isinstance(missing, list) else [missing])]
+    if document["zarr_format"] == 2 and labels.dims is not None:
+        marks.append(document["fill_value"])
+    return [x for x in map(_decoded, marks) if isinstance(x, int | float | complex) and not _is_nan(x)]
+
+
+def _decoded(value: Any) -> Any:
+    """The number that a text stands for, or that a pair of texts does."""
+    if isinstance(value, list) and len(value) == 2 and all(isinstance(x, str) for x in value):
+        with suppress(TypeError):
+            return complex(*map(_decoded, value))
     if isinstance(value, str):
+        with suppress(ValueError):
+            return float(value)
         with suppress(ValueError, struct.error):
-            return value == "NaN" or bool(np.isnan(_DOUBLE.unpack(base64.b64decode(value))[0]))
+            return _DOUBLE.unpack(base64.b64decode(value))[0]
+    return value
+
+
+def _is_nan(value: Any) -> bool:
+    value = _decoded(value)
     return isinstance(value, float | complex | np.inexact) and bool(np.isnan(value))

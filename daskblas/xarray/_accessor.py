@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping
 from numbers import Number
+from types import EllipsisType
 from typing import Any
 
 import xarray as xr
 
-from daskblas import linalg, stencils
+from daskblas import linalg, products, stencils
 from daskblas.errors import ShapeError
 from daskblas.storage.record import ATTRIBUTE
+from daskblas.xarray import _pca
 from daskblas.xarray._alignment import aligned
 from daskblas.xarray._dimensions import (
     Axis,
@@ -18,6 +21,7 @@ from daskblas.xarray._dimensions import (
     by_axis,
     dataset_of,
     dims_in,
+    joined,
     labelled,
     matrix_of,
     values_of,
@@ -36,13 +40,61 @@ class Accessor:
     >>> import xarray as xr
     >>> import daskblas.xarray
     >>> a = xr.DataArray([1.0, 2.0], {"city": ["Oslo", "Rome"]})
-    >>> b = xr.DataArray([6.0, 3.0], {"city": ["Rome", "Oslo"]})
-    >>> round(float(a.daskblas.lstsq(b).solution), 6)
-    3.0
+    >>> b = xr.DataArray([10.0, 1.0], {"city": ["Rome", "Oslo"]})
+    >>> float(a.daskblas.dot(b))
+    21.0
     """
 
     def __init__(self, array: xr.DataArray) -> None:
         self._array = array
+
+    def dot(self, *others: xr.DataArray, dim: Dims | EllipsisType | None = None) -> xr.DataArray:
+        """The product of this array and `others`, summed over `dim`, as by `xarray.dot`.
+
+        Parameters
+        ----------
+        *others : xarray.DataArray
+            The other factors.
+        dim : str, sequence of str or ``...``, optional
+            The dimensions to sum over; with ``...``, all. By default, those that two or more factors have.
+
+        Returns
+        -------
+        xarray.DataArray
+            With the remaining dimensions, in the order in which they first appear, and their coordinates.
+
+        Raises
+        ------
+        ShapeError
+            If no factor has a dimension of `dim`, or labels differ. `xarray.dot` would drop those labels.
+        DtypeError, BudgetError
+            As in `daskblas.einsum`.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import daskblas.xarray
+        >>> x = xr.DataArray(np.ones((5, 2)), dims=("time", "site"))
+        >>> x.daskblas.dot(x.rename(site="other")).values
+        array([[5., 5.],
+               [5., 5.]])
+        """
+        factors = {f"factor {i}": x for i, x in enumerate((self._array, *others), 1)}
+        arrays = aligned(factors)
+        counts = Counter(name for x in arrays for name in x.dims)
+        dims = list(counts)
+        if dim is None:
+            summed = [name for name in dims if counts[name] > 1]
+        else:
+            summed = dims if dim is ... else dims_in(dim, dims, "the product")
+        kept = [name for name in dims if name not in summed]
+        operands: list[Any] = []
+        for name, x in zip(factors, arrays, strict=True):
+            operands += [values_of(x, x.dims, name), list(map(dims.index, x.dims))]
+        values = products.einsum(*operands, list(map(dims.index, kept)))
+        coords = joined(Axis.of(x, [name for name in x.dims if name in kept]).coords for x in arrays)
+        return xr.DataArray(xr.Variable(kept, values), coords)
 
     def svd(
         self, dim: Dims, k: int | None = None, *, new_dim: Hashable = "mode", seed: Any = 0
@@ -186,6 +238,58 @@ class Accessor:
             rank=labelled(rank),
             s=labelled(s, Axis.new(new_dim, len(s), a, b)),
         )
+
+    def pca(
+        self,
+        dim: Dims,
+        k: int,
+        *,
+        weights: xr.DataArray | None = None,
+        new_dim: Hashable = "mode",
+        **options: Any,
+    ) -> xr.Dataset:
+        """The `k` leading principal components, or EOFs, with the samples along `dim`.
+
+        Every point of the other dimensions is a feature. Those that are all NaN, such as land, stay NaN.
+
+        Parameters
+        ----------
+        dim : str or sequence of str
+            The dimensions of the samples.
+        k : int
+            How many components.
+        weights : xarray.DataArray, optional
+            What to multiply the features by, along some or all of their dimensions.
+        new_dim : str, default "mode"
+            The name of the dimension that numbers the components, from 0.
+        **options
+            ``center``, ``scale``, ``tol``, ``maxiter`` and ``method``, of `daskblas.linalg.pca`.
+
+        Returns
+        -------
+        xarray.Dataset
+            The attributes of `daskblas.linalg.PcaResult`, such as ``components`` (`new_dim`, the other
+            dimensions) and ``scores`` (`dim`, `new_dim`). Compute or write it whole, to fit only once.
+
+        Raises
+        ------
+        ShapeError, UsageError
+            As in `svd`, or if `weights` has other dimensions or labels than the features.
+        DtypeError, BudgetError, LinAlgError
+            As in `daskblas.linalg.pca`. It counts rows and columns with the last dimension running fastest.
+
+        Examples
+        --------
+        >>> import numpy as np
+        >>> import xarray as xr
+        >>> import daskblas.xarray
+        >>> values = np.arange(3.0)[:, None, None] * [[3, np.nan], [0, 4]]
+        >>> field = xr.DataArray(values, dims=("time", "y", "x"))
+        >>> field.daskblas.pca("time", 1).components[0].values.round(6) + 0
+        array([[0.6, nan],
+               [0. , 0.8]])
+        """
+        return _pca.pca(self._array, dim, k, weights, new_dim, **options)
 
     def jacobi(
         self,

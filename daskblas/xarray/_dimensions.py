@@ -14,6 +14,7 @@ import xarray as xr
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError, UsageError
 from daskblas.operands.arguments import argument
+from daskblas.operands.reshaping import reshaped
 
 Dims = Hashable | Iterable[Hashable]
 """The name of a dimension, or several."""
@@ -85,31 +86,27 @@ def matrix_of(array: xr.DataArray, dim: Dims, name: str = "the array") -> tuple[
     dims = dims_in(dim, array.dims, name)
     rows, columns = Axis.of(array, dims), Axis.of(array, [x for x in array.dims if x not in dims])
     values = values_of(array, [*rows.sizes, *columns.sizes], name)
-    return _reshaped(values, [rows.length, columns.length]), rows, columns
+    return reshaped(values, [rows.length, columns.length]), rows, columns
 
 
 def labelled(values: da.Array, *axes: Axis) -> xr.DataArray:
     """`values`, with each of its axes unfolded into the dimensions of one of `axes`."""
     sizes = {dim: size for axis in axes for dim, size in axis.sizes.items()}
-    variable = xr.Variable(tuple(sizes), _reshaped(values, list(sizes.values())))
-    return xr.DataArray(variable, _joined(axis.coords for axis in axes))
+    variable = xr.Variable(tuple(sizes), reshaped(values, list(sizes.values())))
+    return xr.DataArray(variable, joined(axis.coords for axis in axes))
 
 
 def dataset_of(**results: xr.DataArray) -> xr.Dataset:
-    coords = _joined(x.coords for x in results.values())
+    coords = joined(x.coords for x in results.values())
     for name in results:
         if name in coords or any(name in x.dims for x in results.values()):
             raise UsageError(f"a result is called {name!r}, so rename the dimension or coordinate {name!r}")
     return xr.Dataset({name: x.variable for name, x in results.items()}, coords)
 
 
-def _joined(parts: Iterable[xr.Coordinates]) -> xr.Coordinates:
+def joined(parts: Iterable[xr.Coordinates]) -> xr.Coordinates:
     """As in xarray's arithmetic, coordinates that disagree are dropped."""
-    joined = xr.Coordinates()
+    found = xr.Coordinates()
     for part in parts:
-        joined = xr.merge([joined.to_dataset(), part.to_dataset()], compat="minimal", join="exact").coords
-    return joined
-
-
-def _reshaped(values: da.Array, shape: Sequence[int]) -> da.Array:
-    return values.reshape(shape) if values.size else da.zeros(shape, dtype=values.dtype, chunks=-1)
+        found = xr.merge([found.to_dataset(), part.to_dataset()], compat="minimal", join="exact").coords
+    return found

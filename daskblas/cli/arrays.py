@@ -1,0 +1,127 @@
+"""The command's arrays: opening a variable of a group, and taking an array of any shape as a matrix."""
+
+from __future__ import annotations
+
+import math
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+import daskblas
+from daskblas.cli.command import Option
+from daskblas.engine.datasets import Labelled
+from daskblas.errors import ShapeError, UsageError
+from daskblas.operands.arguments import stored_as_dask
+from daskblas.operands.reshaping import reshaped
+from daskblas.storage.labels import Labels, gaps_in, packing_in
+from daskblas.storage.locate import locate
+from daskblas.storage.metadata import is_group, read_array, read_node
+from daskblas.storage.reader import StoredArray
+
+VARIABLE = Option(
+    "--variable",
+    "NAME",
+    "the array to take, decoded, from an input that is a group; once for all of those, or once for each",
+    action="append",
+    default=[],
+)
+ROWS = Option(
+    "--rows",
+    "DIMS",
+    "take an input as one matrix, whose rows run over these dimensions or axes: time, or 0,1",
+    type=lambda text: text.split(","),
+)
+
+Axes = Sequence[tuple[str | None, int]]
+"""The name and the length of each of the axes that make up one axis of a matrix."""
+
+
+def open_inputs(urls: dict[str, str], variables: list[str]) -> dict[str, Labelled]:
+    """The arrays at `urls`, by the same keys. `variables` are those to take from groups."""
+    nodes = {key: read_node(locate(url)) for key, url in urls.items()}
+    groups = [key for key, node in nodes.items() if node and is_group(node)]
+    is_matched = not variables or len(variables) == len(groups) or (len(variables) == 1 and groups)
+    if not is_matched and None not in nodes.values():
+        raise UsageError(
+            f"{len(groups)} of the inputs are groups, but --variable names {', '.join(variables)}"
+        )
+    chosen = dict(zip(groups, variables * len(groups), strict=False))
+    return {
+        key: _variable(url, chosen[key])
+        if key in chosen
+        else Labelled(daskblas.from_zarr(url), Labels.of(nodes[key] or {}))
+        for key, url in urls.items()
+    }
+
+
+def _variable(url: str, name: str) -> Labelled:
+    """With its gaps as NaN and its values unpacked, by the CF conventions."""
+    document = read_array(folder := locate(url, name))
+    labels, gaps = Labels.of(document), gaps_in(document)
+    x, attributes = stored_as_dask(StoredArray(folder, document)), labels.attributes
+    if gaps or {"scale_factor", "add_offset"} & set(packing_in(attributes)):
+        is_unsigned = attributes.get("_Unsigned") == "true" and x.dtype.kind == "i"
+        values = x.astype(f"u{x.itemsize}") if is_unsigned else x
+        values = values.astype(np.result_type(x.dtype, "f4" if x.dtype.kind in "fc" else "f8"))
+        values = values * attributes.get("scale_factor", 1) + attributes.get("add_offset", 0)
+        for gap in gaps:
+            values = da.where(x == gap, values.dtype.type(np.nan), values)
+        x = values
+    return Labelled(x, labels)
+
+
+class Matrix(NamedTuple):
+    """An input as a routine takes it. Without `--rows` it is as stored, and so are the results."""
+
+    values: da.Array
+    rows: Axes | None = None
+    columns: Axes | None = None
+
+
+def matrix(args: Namespace, name: str) -> Matrix:
+    """The input `name` of a command that has `ROWS`."""
+    x, dims = getattr(args, name), args.labels[name].dims
+    if args.rows is None:
+        return Matrix(x)
+    names = list(dims or [None] * x.ndim)
+    rows = [_axis(text, names, name.upper()) for text in args.rows]
+    if len(set(rows)) < len(rows):
+        raise UsageError("--rows names an axis twice")
+    columns = [i for i in range(x.ndim) if i not in rows]
+    shape = [math.prod(x.shape[i] for i in part) for part in (rows, columns)]
+    axes = ([(names[i], x.shape[i]) for i in part] for part in (rows, columns))
+    return Matrix(reshaped(x.transpose([*rows, *columns]), shape), *axes)
+
+
+def _axis(text: str, names: list[Any], what: str) -> int:
+    if text in names:
+        return names.index(text)
+    if text.isdecimal() and int(text) < len(names):
+        return int(text)
+    known = ", ".join(str(i if name is None else name) for i, name in enumerate(names))
+    raise ShapeError(f"--rows names {text!r}, but the axes of {what} are {known or 'none'}")
+
+
+def check_same_rows(a: Matrix, b: Matrix) -> None:
+    for (one, m), (other, n) in zip(a.rows or (), b.rows or (), strict=True):
+        if m != n or (one and other and one != other):
+            raise ShapeError(
+                f"--rows pairs {one or 'an axis'} ({m} long) of A with {other or 'one'} ({n}) of B"
+            )
+
+
+def unfolded(x: da.Array, *axes: Axes | str | None) -> da.Array | Labelled:
+    """A result with the axes that its inputs had. A new axis is given by its name."""
+    if any(part is None for part in axes):
+        return x
+    pairs = [
+        pair
+        for part, length in zip(axes, x.shape, strict=True)
+        for pair in ([(part, length)] if isinstance(part, str) else part or ())
+    ]
+    dims = tuple(name for name, _ in pairs)
+    x = reshaped(x, [length for _, length in pairs])
+    return x if None in dims or len(set(dims)) < len(dims) else Labelled(x, Labels(dims))
