@@ -12,6 +12,7 @@ _PHRASES = {
     "name an array in it with component=": "add the name of an array to the path",
     "give credentials in storage_options": "give credentials in the AWS_* variables",
     "open it with xarray.open_zarr to decode it": "give its group and --variable to decode it",
+    "solve_poisson did not converge": "it did not converge",
     "use svd_compressed": "use svd -k",
     ", so open it with dask.array.from_zarr": "",
     ": pass a zarr store instead": "",
@@ -32,6 +33,6 @@ def in_flags(message: str, flags: Collection[str]) -> str:
         message = re.sub(rf"{_BEFORE}{name}=True", flag, message)
         message = re.sub(rf"{_BEFORE}{name}=(?=\S)", f"{flag} ", message)
         # A common word means the argument only where it is the subject, or what the user is told to change.
-        before = _BEFORE if "_" in name else r"(?:^|(?<=square of )|(?<=raise )|(?<=lower ))"
+        before = _BEFORE if "_" in name else r"(?:^|(?<=square of )|(?<=only if )|(?<=raise )|(?<=lower ))"
         message = re.sub(rf"{before}{name}{_AFTER}(?! --)", flag, message)
     return message

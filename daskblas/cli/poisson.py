@@ -54,7 +54,7 @@ def poisson(args: Namespace) -> None:
     else:
         print("{steps} steps took the residual from {first_residual:.3g} to {residual:.3g}".format(**outcome))
     if not outcome["converged"]:
-        raise LinAlgError("it has not converged, and OUT holds the last iterate: raise --maxiter or --rtol")
+        raise LinAlgError("OUT holds the last iterate, which is no solution: raise --maxiter or --rtol")
 
 
 def _solved(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
@@ -80,7 +80,6 @@ def _solved(args: Namespace, options: dict[str, Any]) -> dict[str, Any]:
     WriteRun([(step, args.out, None)], None, overwrite, False, {}, shared).check()
     if args.checkpoint and (out.holds(place := locate(args.checkpoint)) or place.holds(out)):
         raise OverlapError("OUT and --checkpoint overlap")
-    warnings.filterwarnings("ignore", ".*: (raise maxiter|rounding in)")  # that becomes the command's error
     result = daskblas.solve_poisson(
         args.u, **options, **limits, checkpoint=args.checkpoint, overwrite=args.overwrite
     )

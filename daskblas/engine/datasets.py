@@ -16,6 +16,7 @@ import numpy as np
 import zarr
 from zarr.storage import MemoryStore
 
+from daskblas.core.grid import halve
 from daskblas.core.machine import Machine
 from daskblas.errors import DtypeError, UsageError
 from daskblas.operands.arguments import argument
@@ -26,6 +27,7 @@ from daskblas.storage.group import SmallArray
 from daskblas.storage.labels import Labels
 from daskblas.storage.record import ATTRIBUTE
 
+_SMALL_CHUNK = 2**22  # elements; part of the stored format
 _SHAPES = "chunks", "shards"
 _CODECS = "compressors", "filters", "serializer"
 _BY_VARIABLE = {"dimension_names": "its dimensions", "fill_value": 'its encoding["_FillValue"]'}
@@ -108,9 +110,9 @@ def encoded(dataset: Any, options: Mapping[str, Any], zarr_format: int, machine:
             variable.data = argument(bare, name, machine).array
         layouts[name] = _layout(variable, zarr_format)
         coding = {key: x for key, x in variable.encoding.items() if key not in (*_SHAPES, *_CODECS)}
-        # xarray would refuse uneven lazy chunks. Those of the output are chosen later.
-        whole = {"chunks": tuple(max(n, 1) for n in variable.shape)}
-        variable.encoding = coding | (layouts[name] if variable.chunks is None else whole)
+        # zarr's defaults change between releases, and a rerun compares. Lazy arrays are laid out later.
+        plain = {"chunks": halve(tuple(max(n, 1) for n in variable.shape), _SMALL_CHUNK), "compressors": None}
+        variable.encoding = coding | plain | (layouts[name] if variable.chunks is None else {})
     objects, arrays = dict[str, Any](), _Collector()
     try:
         store = sys.modules["xarray"].backends.ZarrStore.open_group(

@@ -115,8 +115,9 @@ def test_poisson(run, tmp_path):
 
 def test_poisson_that_falls_short_fails_and_goes_on(run):
     line = "poisson u x --checkpoint state --check-every 5 --maxiter"
-    for _ in range(2):
-        status, outcome, [error] = run(f"{line} 10")
+    for is_rerun in (False, True):
+        status, outcome, [*warnings, error] = run(f"{line} 10")
+        assert is_rerun or warnings[0].endswith("raise --maxiter")
         assert (status, outcome["converged"], outcome["steps"]) == (1, False, 10) and "--maxiter" in error
     with killed_at(2, Path("x").resolve()):
         run(f"{line} 500")

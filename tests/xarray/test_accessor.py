@@ -106,7 +106,7 @@ def test_a_stored_field_is_read_in_the_tasks(tmp_path):
     field.to_dataset(name="a").to_zarr(tmp_path, encoding={"a": {"chunks": (3, 50, 4)}}, zarr_format=2)
     with budget("1MB"):
         plan = daskblas.explain(xr.open_zarr(tmp_path).a.daskblas.svd("time")[["s"]])
-    assert plan.scratch_bytes == 0 and plan.bytes_read < 1.1 * field.nbytes
+    assert [x.tier for x in plan.operands] == [1] and plan.bytes_read < 1.1 * field.nbytes
 
 
 @pytest.mark.parametrize("b_dims", [("time",), ("lon", "time", "lat")])
