@@ -3,6 +3,7 @@ import logging
 import pickle
 import traceback
 
+import dask
 import dask.array as da
 import pytest
 import xarray as xr
@@ -43,7 +44,8 @@ def x(s3, s3_folder, proxy):
 def test_the_plan_is_what_a_counter_outside_sees(client, s3, s3_folder, proxy, opener, shards):
     store(f"{s3_folder}/a", A, (128, 128), shards=shards, storage_options=s3.options)
     a = opener(f"{s3_folder}/a", storage_options=proxy.options)
-    with budget("2MB"):
+    # On a busy machine an overdue tile would be started again on the other worker, and read twice.
+    with budget("2MB"), dask.config.set({"daskblas.plugins.balance": False}):
         c = daskblas.matmul(a, a)
         proxy.reset()
         plan = daskblas.explain(c)
