@@ -26,12 +26,13 @@ def cov_applies(da_a: Any, da_b: Any, dim: Any = None, ddof: Any = 1, weights: A
 
 
 def corr_applies(da_a: Any, da_b: Any, dim: Any = None, weights: Any = None) -> bool:
-    """Whether it is a product of lazy arrays. With weights, xarray itself calls `dot`."""
+    """Whether it is a product of lazy arrays, not a single sum. With weights, xarray itself calls `dot`."""
     if weights is not None or not (is_labelled(da_a) and is_labelled(da_b)):
         return False
     is_lazy = any(x.chunks is not None and isinstance(x.data, da.Array) for x in (da_a, da_b))
     dims = _summed(da_a, da_b, dim)
-    return is_lazy and bool(dims) and all(x in da_a.dims and x in da_b.dims for x in dims)
+    is_shared = bool(dims) and all(x in da_a.dims and x in da_b.dims for x in dims)
+    return is_lazy and is_shared and any(x not in dims for x in (*da_a.dims, *da_b.dims))
 
 
 def cov(da_a: Any, da_b: Any, dim: Any = None, ddof: Any = 1, weights: None = None) -> Any:

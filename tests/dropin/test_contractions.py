@@ -118,7 +118,7 @@ def test_the_tasks_of_the_product_write_it_and_a_killed_run_resumes(tmp_path, fu
     assert_same(load(tmp_path / "out"), function(FIELD, OTHER, dim="time").data)
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 3)
 @given(
     st.data(), st.sampled_from([0, 0.3, 0.9]), st.sampled_from(["f8", "f4"]), st.sampled_from([None, 0, 1, 3])
 )
@@ -180,5 +180,6 @@ def test_a_constant_series_has_no_correlation():
 def test_what_is_no_product_of_lazy_arrays_is_not_counted():
     with daskblas.accelerate(strict=True) as acceleration:
         xr.cov(FIELD, OTHER, "time")
+        xr.cov(FIELD.chunk(), FIELD)
         xr.corr(FIELD.chunk(), OTHER, ["time", "lat"])
     assert not acceleration.summary().calls

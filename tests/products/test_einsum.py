@@ -97,6 +97,10 @@ def test_a_diagonal_reads_only_the_chunks_that_it_crosses(tmp_path):
     assert plan.bytes_read == pytest.approx(report.bytes_read, rel=0.05)
 
 
+def test_the_diagonal_of_blocks_that_are_not_square():
+    assert_same(daskblas.einsum("ii->i", da.from_array(A[:40], (25, 7))), np.diag(A))
+
+
 def test_weights_are_applied_by_the_tasks_of_one_product(tmp_path):
     x = store(tmp_path / "x", A, (8, 8))
     with budget("20kB"):

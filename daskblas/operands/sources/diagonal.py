@@ -38,7 +38,8 @@ class Diagonal(Derived):
     def footprints(self) -> Sequence[Footprint]:
         found = []
         for f in by_pieces(self.operand, (*self.grid, self.grid[-1])):
-            *others, rows, cols = f.axes
+            *others, down, across = f.axes
+            rows, cols = (x.cut(tuple(sorted({*down.edges, *across.edges}))) for x in (down, across))
             squares = Units(rows.bounds, rows.lengths * cols.lengths, rows.counts * cols.counts)
             found.append(replace(f, axes=(*others, squares)))
         return found
