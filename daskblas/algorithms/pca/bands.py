@@ -19,6 +19,7 @@ from daskblas.core.machine import Machine
 from daskblas.core.meter import holding
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import held_bytes
+from daskblas.engine.tiers.choice import Reads
 from daskblas.kernels.backend import HOST
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
@@ -77,6 +78,15 @@ class Bands(ABC):
 
     def entries(self, rows: range) -> int:
         return len(rows) * self.shape[1]
+
+    def reads(self, tasks: g.Edges, times: int) -> Reads:
+        across = 0, self.shape[1]
+        cuts = (
+            tasks
+            if self.is_sparse
+            else tuple(sorted({x for rows in g.spans(tasks) for x in self.cuts(rows)}))
+        )
+        return Reads((cuts, across), times, (tasks, across), is_sparse=self.is_sparse)
 
     @abstractmethod
     def split(self, count: int) -> g.Edges:

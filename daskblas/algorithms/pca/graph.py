@@ -57,9 +57,8 @@ class Fit:
             return plan_pca(self.problem, bands_of(m, graph.machine), graph.machine)
 
         def reads(plan: PcaPlan) -> list[Reads]:
-            rows, across = range(plan.tasks[-1]), (0, self.problem.side)
             times = sum(x.is_expected for x in plan.passes) + self.problem.transposed
-            own = Reads((plan.bands.cuts(rows), across), times, (plan.tasks, across))
+            own = plan.bands.reads(plan.tasks, times)
             return [own, *(Reads(g.outline(g.whole(x.shape))) for x in self.operands[1:])]
 
         operands = [self.a.transpose((1, 0)) if self.problem.transposed else self.a, *self.operands[1:]]

@@ -23,7 +23,7 @@ _FOR_STABILITY = 1.25  # TSQR never needs a second attempt, which is worth this 
 _TERMS_PER_ELEMENT = 40  # for taking moments and centring
 _VECTORS = 12  # with one number for each column of M, in a task
 _MOST_JOINED = 8
-_COPIES = {"moments": (0, 0), "covariance": (1, 2), "tsqr": (3, 10), "krylov": (7, 19)}
+_COPIES = {"moments": (0, 0), "covariance": (1, 1), "tsqr": (3, 10), "krylov": (7, 19)}
 """Of the matrix that a pass sums: in each of its tasks, and in the last one beside those that it joins."""
 _CUBES = {"covariance": 3, "tsqr": 20}
 
@@ -156,18 +156,24 @@ def plan_pca(problem: Problem, choices: Sequence[Bands], machine: Machine) -> Pc
 def _plans(problem: Problem, bands: Bands, machine: Machine) -> Iterator[PcaPlan]:
     krylov = ["krylov"] * (problem.side >= 4 * problem.width)
     methods = {"auto": [*DIRECT, *krylov], "krylov": krylov or DIRECT}.get(problem.method, [problem.method])
-    whole = range(bands.shape[0])
     for method in methods:
         passes = [Pass("moments" if method == "krylov" else method, True)]
         passes += [
             Pass(method, i < USUAL_ITERATIONS) for i in range(problem.most_iterations * (method in krylov))
         ]
-        rounds = seconds_of(problem, bands, whole, method, machine) / machine.slots / LONGEST_TASK_SECONDS
-        count, least = machine.slots * math.ceil(rounds), math.inf
-        while True:  # a task holds all those of Dask's blocks that it reads, so more tasks may need less
-            tasks = bands.split(count)
-            plan = PcaPlan(problem, bands, tasks, max(map(bands.memory, g.spans(tasks))), tuple(passes))
-            if plan.task_memory <= machine.memory or plan.reading_bytes >= least:
-                break
-            count, least = 2 * count, plan.reading_bytes
-        yield plan
+        yield _in_tasks(PcaPlan(problem, bands, bands.split(machine.slots), 0, tuple(passes)), machine)
+
+
+def _in_tasks(plan: PcaPlan, machine: Machine) -> PcaPlan:
+    """With a task for each slot, or more if those would take too long or hold too many of Dask's blocks."""
+    if plan.task_memory > machine.memory:
+        return plan
+    bands, is_held = plan.bands, any(f.held for f in plan.bands.operand.footprints)
+    whole = seconds_of(plan.problem, bands, range(bands.shape[0]), plan.passes[-1].method, machine)
+    count = machine.slots * math.ceil(whole / machine.slots / LONGEST_TASK_SECONDS)
+    while True:
+        tasks, before = bands.split(count), plan.reading_bytes or math.inf
+        plan = replace(plan, tasks=tasks, reading_bytes=max(map(bands.memory, g.spans(tasks))))
+        if plan.task_memory <= machine.memory or not is_held or plan.reading_bytes > 0.9 * before:
+            return plan
+        count *= 2

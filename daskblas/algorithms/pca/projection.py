@@ -85,7 +85,7 @@ class Projection:
 
     def build(self, graph: Graph, sink: Sink) -> None:
         def reads(plan: _Plan) -> list[Reads]:
-            return [Reads((plan.tiles, (0, self.a.shape[1]))), Reads(whole, len(plan.tiles) - 1)]
+            return [plan.bands.reads(plan.tiles, 1), Reads(whole, len(plan.tiles) - 1)]
 
         whole, problem = g.outline(g.whole(self.model.shape)), replace(self.problem, transposed=False)
         (a, model), plan = graph.planned(

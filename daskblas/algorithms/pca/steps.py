@@ -11,6 +11,7 @@ from daskblas.algorithms.pca.passes import Sums, joined
 from daskblas.algorithms.pca.problem import Problem
 from daskblas.algorithms.pca.state import Checkpoints, State
 from daskblas.algorithms.tsqr.from_r import thin_svd
+from daskblas.cluster.calls import report_residual_of_task
 from daskblas.cluster.notices import warn_user
 from daskblas.core.meter import holding, phase
 from daskblas.errors import LinAlgError, ShapeError
@@ -47,6 +48,8 @@ def advance(now: Round, before: State, rests_on: str, weights: Matrix | None, *p
                 state = _with_moments(problem, state, sums, weights)
             state = _STEPS[now.method](now, state, sums.matrix)
         del sums
+        if np.isfinite(state.accuracy):
+            report_residual_of_task(state.accuracy, problem.tolerance)
     if now.is_last or state.accuracy <= problem.tolerance:
         state = replace(state, is_done=True, block=_NONE, basis=_NONE, image=_NONE)
     if now.checkpoints and state is not before:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas.errors import BudgetError, DtypeError, LinAlgError, ShapeError, UsageError
-from daskblas.linalg._pca import pca
+from daskblas.linalg import pca
 from tests.algorithms.pca.reference import assert_fit, computed, exact, planted
 from tests.helpers import budget, no_computing, presented, store, with_spectrum
 

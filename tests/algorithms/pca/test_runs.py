@@ -10,7 +10,7 @@ from distributed import Client, WorkerPlugin
 
 import daskblas
 from daskblas.algorithms.pca import passes, projection
-from daskblas.linalg._pca import pca
+from daskblas.linalg import pca
 from tests.algorithms.pca.reference import NAMES, assert_fit, planted
 from tests.conftest import local_cluster
 from tests.helpers import budget, load, store
