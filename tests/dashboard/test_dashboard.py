@@ -32,6 +32,8 @@ from tests.helpers import assert_same, budget, store, values
 A = values((96, 96))
 COUNTS = ("tasks", "flops", "bytes_read", "bytes_written", "requests")
 
+pytestmark = pytest.mark.usefixtures("gate")
+
 
 def eventually(condition):
     deadline = time.monotonic() + 30
@@ -71,12 +73,6 @@ def idle(client):
     current_machine()
     eventually(lambda: not client.cluster.scheduler.tasks)
     return client
-
-
-@pytest.fixture(autouse=True)
-def _open_the_gate(tmp_path):
-    yield
-    (tmp_path / "gate").touch()
 
 
 def half_then_wait(gate):

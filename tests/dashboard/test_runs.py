@@ -152,6 +152,7 @@ def test_solve_poisson_is_one_steady_run_with_its_residuals(client, monkeypatch)
         assert seen[-1][name] == seen[-1]["planned"][name] > 0
 
 
+@pytest.mark.long
 def test_lanczos_shows_its_residuals():
     x = values((200, 200))
     symmetric = x + x.T + np.diag([1e6, *[0] * 199])
