@@ -22,6 +22,8 @@ def of_svd_compressed(results: Results, a: Any, *_: Any, **__: Any) -> Results:
     if not (_is_matrix(a) and isinstance(results, tuple)):
         return results
     u, s, vh = results
+    if max(u.shape[1], vh.shape[0]) > s.shape[0]:  # joining a full factor's chunks would have all of it computed
+        return results
     return _like(results, _cut(u, a.chunks[0], -1), _cut(s, -1), _cut(vh, -1, a.chunks[1]))
 
 
@@ -33,6 +35,8 @@ def of_qr(results: Results, a: Any, *_: Any, **__: Any) -> Results:
     if not (_is_matrix(a) and 1 in a.numblocks and isinstance(results, tuple)):
         return results
     q, r = results
+    if q.shape[1] > min(a.shape):  # a complete Q, likewise
+        return results
     if a.numblocks[0] > 1 and a.shape[0] < a.shape[1]:
         return _like(results, _cut(q, a.chunks[0], a.chunks[0]), _cut(r, -1, -1))
     return _like(results, _cut(q, a.chunks[0], -1), _cut(r, -1, a.chunks[1]))

@@ -24,10 +24,13 @@ from daskblas.operands.sources.file import File
 from daskblas.operands.sources.hdf5 import Hdf5
 from daskblas.operands.sources.mapped import Mapped
 from daskblas.operands.sources.stored import Stored
+from daskblas.operands.sparse.arrays import from_memory, with_dense_blocks
+from daskblas.operands.sparse.csr import is_sparse
 from daskblas.operands.tracing.surface import trace
 from daskblas.operands.upstream import opened_layers
 from daskblas.storage.encoding import document_of, is_regular
-from daskblas.storage.reader import PACKING_ATTRIBUTES, StoredArray
+from daskblas.storage.labels import packing_in
+from daskblas.storage.reader import StoredArray
 
 Chunks = tuple[tuple[Any, ...], ...]
 _LARGEST_COPIED = 2**28  # bytes of a map that is open for writing, and so may change before it is read
@@ -82,9 +85,10 @@ def argument(value: Any, name: str, machine: Machine) -> Argument:
     refuse_query_planning()
     memory = machine.memory
     if "xarray" in sys.modules and isinstance(value, sys.modules["xarray"].DataArray):
-        warn_if_packed(name, [key for key in PACKING_ATTRIBUTES if key in value.attrs])
+        warn_if_packed(name, packing_in(value.attrs))
         if value.chunks is None and not value.variable._in_memory:
-            value = value.chunk(value.encoding.get("preferred_chunks") or "auto")
+            stored = value.encoding.get("preferred_chunks") or {}
+            value = value.chunk({dim: stored.get(dim, "auto") for dim in value.dims})
         value = value.data
     if isinstance(value, zarr.Array):
         # Dask would name the array by pickling it, which empties a zip store that is open for writing.
@@ -92,6 +96,10 @@ def argument(value: Any, name: str, machine: Machine) -> Argument:
         value = _adopted(value) if regular else da.from_zarr(value)
     if is_device_array(value):
         value = da.from_array(value, _small_chunks(value, memory), asarray=False)
+    if is_sparse(value):
+        value = from_memory(value, name, memory)
+    elif isinstance(value, da.Array) and is_sparse(value._meta):
+        value = with_dense_blocks(value)
     if isinstance(value, da.Array):
         check_chunks(name, math.prod(value.numblocks))
         _check_plain(value._meta, name)
@@ -145,7 +153,9 @@ def _check_plain(chunk: Any, name: str) -> None:
     foreign = hasattr(chunk, "__array_function__") or hasattr(chunk, "toarray")
     if foreign and not (isinstance(chunk, np.ndarray) or is_device_array(chunk)):
         kind = f"{type(chunk).__module__.split('.')[0]}.{type(chunk).__name__}"
-        raise DtypeError(f"{name} has chunks of type {kind}, but daskblas needs dense NumPy or CuPy chunks")
+        raise DtypeError(
+            f"{name} has chunks of type {kind}, but daskblas needs NumPy, CuPy, SciPy or `sparse` chunks"
+        )
 
 
 def _warn_of_raw_arrays(array: da.Array) -> None:
