@@ -22,9 +22,10 @@ def of_svd_compressed(results: Results, a: Any, *_: Any, **__: Any) -> Results:
     if not (_is_matrix(a) and isinstance(results, tuple)):
         return results
     u, s, vh = results
-    if max(u.shape[1], vh.shape[0]) > s.shape[0]:  # joining a full factor's chunks would have all of it computed
-        return results
-    return _like(results, _cut(u, a.chunks[0], -1), _cut(s, -1), _cut(vh, -1, a.chunks[1]))
+    # A full factor is not Dask's. Joining its chunks would have all of it computed for any slice.
+    u = u if u.shape[-1] > s.shape[0] else _cut(u, a.chunks[0], -1)
+    vh = vh if vh.shape[0] > s.shape[0] else _cut(vh, -1, a.chunks[1])
+    return _like(results, u, _cut(s, -1), vh)
 
 
 def of_compression_matrix(result: da.Array, data: Any, *_: Any, **__: Any) -> da.Array:
@@ -47,7 +48,10 @@ def of_sfqr(results: Results, data: Any, *_: Any, **__: Any) -> Results:
 
 
 def of_tsqr(results: Results, data: Any, *_: Any, **__: Any) -> Results:
-    return (of_svd if len(results) == 3 else of_qr)(results, data)
+    if len(results) == 2 or not (_is_matrix(data) and data.numblocks[1] == 1):
+        return of_qr(results, data) if len(results) == 2 else results
+    u, s, vh = of_svd(results, data)
+    return u, s, _cut(vh, -1, -1)
 
 
 def of_lstsq(results: Results, a: Any, b: Any, *_: Any, **__: Any) -> Results:
