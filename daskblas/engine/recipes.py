@@ -142,7 +142,8 @@ class Copy:
         )
         layout = layout_of(operand, "x")
         tiles = " x ".join(map(str, g.largest(plan.tiles))) or 1
-        graph.algorithms.append(f"copy: tiles of {tiles}{_origin(self.operand, operand)}")
+        origin = _origin(self.operand, operand) if type(self) is Copy else ""  # a subclass is some routine's
+        graph.algorithms.append(f"copy: tiles of {tiles}{origin}")
         name = f"write-{token_of(operand.describe(by_token), repr(plan), sink.token, graph.salt)}"
         graph.lower_bounds[name] = bytes_once(layout)
         for i, tile in enumerate(g.boxes(plan.tiles)):
