@@ -55,7 +55,7 @@ def eofs(path: str) -> Any:
 
 
 def write_calls(path: str, shrink: int = SHRINK) -> None:
-    """Diploid calls of as many samples as the 1000 Genomes have, in the chunks that sgkit gives a VCF file."""
+    """Diploid calls of the 1000 Genomes' number of samples, in the chunks that sgkit gives a VCF file."""
     variants, samples, down, across = (max(n // shrink, 8) for n in (430_000, 2504, 10_000, 1000))
     calls = da.random.default_rng(0).integers(0, 2, (variants, samples, 2), "i1", chunks=(down, across, 2))
     _save(xr.Dataset({"call_genotype": (("variants", "samples", "ploidy"), calls)}), path)
