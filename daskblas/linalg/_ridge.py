@@ -140,7 +140,7 @@ class _Problem:
     def shape(self) -> tuple[int, ...]:
         return (*self.alphas.shape, *self.targets)
 
-    def fields(self, side: int) -> tuple[Any, ...]:
+    def fields(self, side: int) -> tuple[tuple[float, ...], bool, int, tuple[int, ...], int]:
         return tuple(self.alphas.ravel().tolist()), self.intercept, side, self.shape, self.y.array.shape[1]
 
     def weighted(self, values: da.Array) -> da.Array:

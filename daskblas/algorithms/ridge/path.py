@@ -42,7 +42,7 @@ def ridge_path(
     """
     n, has_ones = a.shape[1], ones is not None
     # With the ones first, the rest of R is that of the centred columns, and no mean is ever subtracted.
-    r = np.linalg.qr(np.hstack([a, b] if ones is None else [ones, a, b]), "r")
+    r: Any = np.linalg.qr(np.hstack([a, b] if ones is None else [ones, a, b]), "r")
     means, r = (r[0, 1:] / r[0, 0], r[1:, 1:]) if has_ones else (np.zeros(r.shape[1]), r)
     free, outside = rows - has_ones, _squares(r[n:, n:])
     a, b, missed, blurred = _without_noise(r[:n, :n], r[:n, n:], noise, free)
@@ -85,7 +85,7 @@ def rank_warning(rank: int, full: int, alpha: float, noise: float) -> str | None
         return None
     return (
         f"a has rank {rank}, not {full}, to within rounding, and the penalty {alpha:g} is too small to make "
-        "up for it: the coefficients are the shortest of many. Scale the columns, or raise the penalty"
+        "up for it: the coefficients are one of many that fit. Scale the columns, or raise the penalty"
     )
 
 

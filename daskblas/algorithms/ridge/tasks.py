@@ -96,7 +96,7 @@ def shrinkage(
     One more column has, beside the second factors, the number of rows less the trace of the hat matrix.
     """
     free, noise = rows_that_count(*counts.ravel()) - intercept, cutoff(None, float, longer, shorter) * s.max()
-    rank = min(free, np.count_nonzero(s > noise))
+    rank = min(free, int(np.count_nonzero(s > noise)))
     if warning := rank_warning(rank, min(free, shorter), min(alphas), noise):
         warn_user(warning, LinAlgWarning)
     gain, rest = filter_factors(np.where(np.arange(shorter) < rank, s, 0), np.sqrt(alphas)[:, None])
