@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -104,7 +104,8 @@ def _blocks(batch: int, rows: int, cols: int, depth: int) -> list[list[slice]]:
     return [[slice(start, start + step) for start in range(0, n, step)] for n, step in axes]
 
 
-class _Series(NamedTuple):
+@dataclass(frozen=True)
+class _Series:
     """Series along the last axis. `away` is their distance from `mean`, and 0 in gaps."""
 
     values: Floats

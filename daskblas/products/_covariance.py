@@ -94,7 +94,7 @@ def cov(
     if frequencies is None and weights is None:
         freedom, centred = _count(x) - ddof, x - x.mean(1, keepdims=True)
     else:
-        w = math.prod(part for part in (frequencies, weights) if part is not None)
+        w: Any = math.prod(part for part in (frequencies, weights) if part is not None)
         total = w.sum()
         if isinstance(total, np.floating) and total == 0:
             raise UsageError("the weights sum to zero")

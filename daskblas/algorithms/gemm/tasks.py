@@ -112,7 +112,8 @@ def _accumulate(
     job: GemmJob, backend: Backend, tile: TileSpec, inner: list[Box], inputs: Inputs, total: Array
 ) -> Generator[int, None, None]:
     """total += α·Σ A·Bᵀ over the panels `inner`. Yields the number of rows that are final, as it grows."""
-    interleaved = job.kernel.takes_interleaved(*map(g.size_of, (tile.batch, tile.rows, tile.cols)), backend)
+    batch, rows, cols = map(g.size_of, (tile.batch, tile.rows, tile.cols))
+    interleaved = job.kernel.takes_interleaved(batch, rows, cols, backend)
 
     def reading(operand: Operand, panels: list[Panel], ahead: int = 1, by_rows: bool = False) -> Any:
         dtype = job.kernel.panel_dtype(operand.dtype)
