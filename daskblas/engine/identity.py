@@ -41,6 +41,7 @@ from daskblas.operands.source import Inputs, Source, digest
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.file import File
 from daskblas.operands.sources.stored import Stored
+from daskblas.operands.sparse.blocks import SparseBlocks
 from daskblas.operands.upstream import Boxes, boxes_read, opened_layers
 from daskblas.storage.block_log import Block, BlockLog, Digests
 from daskblas.storage.lanes import for_each
@@ -203,6 +204,7 @@ def _contents(parts: Sequence[Part], machine: Machine) -> dict[Part, str]:
     distinct = dict.fromkeys((x, box) for (x, _), own in pieces.items() for box in own)
     for number, (source, box) in enumerate(distinct):
         piece_bytes = math.prod(g.largest(source.grid)) * source.dtype.itemsize
+        piece_bytes = source.block_bytes if isinstance(source, Blocks) else piece_bytes
         memory = layout_of(Operand.of(source), "").buffer_bytes + piece_bytes
         keys[source, box] = key = f"digest-{graph.salt}", number
         tag = Tag(EAGER, memory, _cost(source, box), device="cpu")
@@ -221,6 +223,10 @@ def _contents(parts: Sequence[Part], machine: Machine) -> dict[Part, str]:
 
 def _digest_of_box(source: Source, box: g.Box, inputs: Inputs) -> str:
     hasher = xxhash.xxh3_128(repr(box).encode())
+    if isinstance(source, SparseBlocks):
+        for index, _, _ in g.overlaps(source.grid, box):
+            hasher.update(source.storable(index, inputs[source.token, *index]).data)
+        return hasher.hexdigest()
     for piece, _ in g.pieces(source.grid, box):
         source.read(piece, values := np.empty(g.shape_of(piece), source.dtype), inputs, 1)
         hasher.update(values.reshape(-1).view(np.uint8).data)

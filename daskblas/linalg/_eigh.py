@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import operator
+from contextlib import suppress
 from typing import Any
 
 import dask.array as da
 
 from daskblas.algorithms.spectral.eigh_whole import WholeEigh
 from daskblas.algorithms.spectral.graph import TiledEigh
+from daskblas.algorithms.spectral.lanczos import is_narrow
+from daskblas.algorithms.spectral.sparse import SparseEigh
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
 from daskblas.core.machine import Machine
 from daskblas.engine.sinks import Mirror
+from daskblas.engine.tiers.rewriting import is_sparse
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.engine.tiles.inputs import Triangle
 from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
-from daskblas.errors import UsageError
+from daskblas.errors import BudgetError, UsageError
 from daskblas.linalg._fallback import first_that_fits
 from daskblas.linalg._square import given, is_lower, pair, square
 from daskblas.linalg._stacks import stacked
@@ -30,7 +34,8 @@ def eigh(a: ArrayLike, *, lower: bool = True, eigvals_only: bool = False, subset
     """The eigenvalues and eigenvectors of a Hermitian or real symmetric matrix, lazily.
 
     `a` is read once. If the problem fits a task, LAPACK solves it. Otherwise block Jacobi works on tiles in
-    scratch, or block Lanczos for a few pairs at either end, which are then found without the rest.
+    scratch, or block Lanczos for a few pairs at either end, which are then found without the rest. For
+    those, a sparse matrix stays sparse, and is read again in each pass unless a task can hold it.
 
     Parameters
     ----------
@@ -95,9 +100,18 @@ def _whole(stage: WholeEigh, chunks: Chunks, machine: Machine) -> Any:
     return (w, stage_result(stage, MatrixView("eigh-v"), chunks, machine)) if stage.vectors else w
 
 
+def _sparse(whole: WholeEigh, machine: Machine) -> Any:
+    stage, n, k = SparseEigh(whole.a, whole.dtype, whole.subset), whole.a.operand.shape[0], len(whole.subset)
+    w = stage_result(stage, VectorView("eigh-w"), ((k,),), machine, real_dtype(stage.dtype))
+    return (w, stage_result(stage, MatrixView("eigh-v"), ((n,), (k,)), machine)) if whole.vectors else w
+
+
 def _tiled(stage: WholeEigh, machine: Machine) -> Any:
     """The same problem as `stage`, on tiles."""
     n, subset = stage.a.operand.shape[0], stage.subset
+    if is_narrow(subset, n) and is_sparse(stage.a.operand, with_terms=False):
+        with suppress(BudgetError):
+            return _sparse(stage, machine)
     results = TiledResults("eigh", TiledEigh(subset.start, subset.stop), [stage.a], stage.dtype, machine)
     w = results.vector("w", (len(subset),))
     return (w, results.matrix("v", (n, len(subset)))) if stage.vectors else w

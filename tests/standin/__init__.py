@@ -33,6 +33,7 @@ MODULES = {
     "cupy.cuda.runtime": {"memGetInfo": device.memGetInfo},
     "cupyx": {"errstate": libraries.errstate},
     "cupyx.scipy": {},
+    "cupyx.scipy.sparse": {"csr_matrix": libraries.csr_matrix},
     "cupyx.scipy.linalg": {"solve_triangular": libraries.solve_triangular, "lu_factor": libraries.lu_factor},
 }
 

@@ -1,10 +1,11 @@
-"""The stand-in's cuBLAS and cuSOLVER, with the copies that CuPy makes on the way to them."""
+"""The stand-in's cuBLAS, cuSOLVER and cuSPARSE, with the copies that CuPy makes on the way to them."""
 
 import threading
 from contextlib import contextmanager
 
 import numpy as np
 import scipy.linalg
+import scipy.sparse
 
 from tests.standin import device
 from tests.standin.arrays import made, ndarray, read, written
@@ -95,3 +96,31 @@ def qr(a, mode="reduced"):
     device.gpu.count(qr=1)
     q, r = scipy.linalg.qr(read(a)[::-1], mode="economic", check_finite=False)
     return {"r": lambda: made(r), "reduced": lambda: (made(np.asfortranarray(q[::-1])), made(r))}[mode]()
+
+
+class csr_matrix:
+    """Only from three arrays on the device, in the form that cuSPARSE takes as it is."""
+
+    def __init__(self, arg1, shape=None):
+        data, indices, indptr = self._arrays = arg1
+        self._values = scipy.sparse.csr_array(tuple(map(read, arg1)), shape)
+        if data.dtype.char not in "fdFD" or not indices.dtype == indptr.dtype == np.int32:
+            raise TypeError("cuSPARSE takes its four dtypes, and 32-bit indices")
+        assert self._values.has_canonical_format, "CuPy would sum the duplicates in place"
+
+    @property
+    def T(self):
+        turned = object.__new__(csr_matrix)
+        turned._arrays, turned._values = self._arrays, self._values.T
+        return turned
+
+    def toarray(self, order=None):
+        return made(self._values.toarray(order))
+
+    def __matmul__(self, other):
+        _matrices(other)
+        if other.dtype != self._values.dtype:
+            raise TypeError("CuPy would cast a copy")
+        _copy = None if other.flags.f_contiguous else device.Allocation(other.nbytes)
+        device.gpu.count(spmm=1)
+        return made(np.asfortranarray(self._values @ read(other)))

@@ -26,7 +26,7 @@ def add_singular_values(dag: TileDag, r: TileMatrix) -> TileMatrix:
     return w
 
 
-def _add_signs(dag: TileDag, a: TileMatrix, singular_values: str | None) -> None:
+def add_signs(dag: TileDag, a: TileMatrix, singular_values: str | None) -> None:
     """Write the vector `SIGNS` for the columns of `a`."""
     for j in a.cols:
         reads: list[Read] = [*a.column(j), *filter(None, [singular_values])]
@@ -58,7 +58,7 @@ class TiledSvd(Method):
         result = u if wanted == "u" else v.adjoint
         if not self.signs:
             return result
-        _add_signs(dag, v, "s")
+        add_signs(dag, v, "s")
         return Signed(result)
 
 
@@ -73,8 +73,8 @@ class TiledEigh(Method):
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> Signed | str:
         [a], subset, machine = inputs, range(self.first, self.stop), dag.graph.machine
         n, has_spare = a.shape[0], len(a.rows) <= _MOST_SPARE_BLOCKS
-        width = lanczos.block_width(min(self.stop, n - self.first))
-        if 8 * width > n or lanczos.lanczos_bytes(n, width, dag.dtype.itemsize) > machine.memory:
+        nbytes = lanczos.lanczos_bytes(n, lanczos.width_for(subset, n), dag.dtype.itemsize)
+        if not lanczos.is_narrow(subset, n) or nbytes > machine.memory:
             values, vectors = "w", self._by_jacobi(dag, a, wanted)
         else:
             values = lanczos.VALUES
@@ -88,7 +88,7 @@ class TiledEigh(Method):
                 vectors = either(dag, "vectors", lanczos.FOUND, vectors, spare)
         if wanted == "w":
             return values
-        _add_signs(dag, vectors, None)
+        add_signs(dag, vectors, None)
         return Signed(vectors)
 
     def _by_jacobi(self, dag: TileDag, a: TileMatrix, wanted: str) -> TileMatrix:

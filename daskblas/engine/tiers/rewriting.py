@@ -76,13 +76,14 @@ def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> lis
     return list(map(with_repeats_marked, kept_sparse(substituted(operands, if_lighter))))
 
 
-def is_sparse(operand: Operand) -> bool:
+def is_sparse(operand: Operand, with_terms: bool = True) -> bool:
     """Whether tasks can read it as a sparse matrix plus rank-one terms, once it is expanded."""
 
     def may_be(x: Operand) -> bool:
         return has_sparse(x) or any(map(may_be, filter(None, map(expansion_of, x.blocks))))
 
-    return len(operand.shape) == 2 and may_be(operand) and sparse_form(*expanded([operand])) is not None
+    form = sparse_form(*expanded([operand])) if len(operand.shape) == 2 and may_be(operand) else None
+    return form is not None and (with_terms or not form.rank)
 
 
 def _in_one_block(source: Source, machine: Machine | None) -> Source | None:

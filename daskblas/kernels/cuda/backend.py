@@ -20,7 +20,7 @@ from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import HOST, Array, Backend, Buffer
 from daskblas.kernels.cpu.lapack import by_columns
 from daskblas.kernels.cpu.qr import gather, space_for
-from daskblas.kernels.cuda import stencil
+from daskblas.kernels.cuda import sparse, stencil
 from daskblas.kernels.householder import BlockQr, Matrix
 
 _HERMITIAN_STRIPS = 8
@@ -199,6 +199,8 @@ class Cuda(Backend):
         return packed[: len(a)], swaps
 
     sweep = or_on_host(stencil.sweep)
+    csrmm = or_on_host(sparse.csrmm)
+    csrgram = or_on_host(sparse.csrgram)
 
     @or_on_host
     def geqrf(self, pieces: Sequence[Matrix], space: Buffer, with_q: bool) -> BlockQr | None:
