@@ -12,13 +12,11 @@ A long computation may also pass partial results through `kept`, so that a kille
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 from dask.task_spec import DataNode, Task, TaskRef
 from numpy.typing import NDArray
 
@@ -40,7 +38,7 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.fingerprint import literal_values
 from daskblas.operands.results import ResultLayer, any_on_device, layered, result_layers
 from daskblas.operands.source import Inputs, Source, digest
-from daskblas.operands.sources.blocks import Blocks, checked_block
+from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.reduced import Reduced
 from daskblas.storage.partials import NOTE_BYTES, discard_partials, load_partial, pieces_for, save_partial
 from daskblas.storage.scratch import Saved, Scratch, digest_of
@@ -230,12 +228,8 @@ class Graph:
             return
         name = f"stage-{token_of(source.token, self.salt)}"
         for index in indices:
-            shape, block = source.block_shape(index), (source.token, *index)
-            nbytes = math.prod(shape) * source.dtype.itemsize
-            tag, values = (
-                Tag(EAGER, 2 * nbytes),
-                Task(None, _cast, block, shape, source.dtype, TaskRef(block)),
-            )
+            block, nbytes = (source.token, *index), source.bytes_of(index)
+            tag, values = Tag(EAGER, 2 * nbytes), Task(None, source.storable, index, TaskRef(block))
             if self._partials is None:
                 tag = _costing(tag, Cost(bytes_written=nbytes, requests=2))
                 task = Task(None, _save, self.scratch, values)
@@ -314,10 +308,6 @@ def _costing(tag: Tag, cost: Cost) -> Tag:
 
 def _by_key(keys: tuple[Any, ...], *values: Any) -> Inputs:
     return dict(zip(keys, values, strict=True))
-
-
-def _cast(key: Any, shape: Shape, dtype: np.dtype[Any], block: Any) -> NDArray[Any]:
-    return checked_block(block, key, dtype, shape).astype(dtype, copy=False)
 
 
 def _save(scratch: Scratch, block: NDArray[Any]) -> Saved:

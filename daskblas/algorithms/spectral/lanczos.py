@@ -174,6 +174,8 @@ def ritz_step(job: LanczosJob, basis: np.ndarray, image: np.ndarray, limits: Any
         error = float(np.linalg.norm(rotations.double(residuals[:, : job.count]), 2))
         error /= float(np.finfo(basis.dtype).eps) * norm or 1
     current_meter().add(flops=flops(basis.dtype, job.terms))
+    unit = float(np.finfo(basis.dtype).eps)
+    report_residual_of_task(error * unit, _LOOSEST * unit)  # relative to the matrix's norm
     return Ritz(
         values, basis, image, residuals, (norm, error), error <= _TOLERANCE or before <= error <= _LOOSEST
     )

@@ -1,7 +1,7 @@
 """The eigenpairs at one end of a sparse Hermitian matrix's spectrum. No dense tile of the matrix is made.
 
-The iteration is that of `lanczos`. If the entries fit a task, all of it is one step. Products are then so cheap
-that a Chebyshev polynomial of the matrix is applied to the residuals, which close eigenvalues need.
+The iteration is that of `lanczos`. If the entries fit a task, all of it is one step. Products are then so
+cheap that a Chebyshev polynomial of the matrix is applied to the residuals, which close eigenvalues need.
 Otherwise each pass is a step for each part of the stored rows.
 """
 

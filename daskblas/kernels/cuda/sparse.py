@@ -1,4 +1,4 @@
-"""Products of a CSR matrix of the host on a GPU, by `cupyx.scipy.sparse`. See `cpu.sparse` for the arguments."""
+"""Products of a CSR matrix on a GPU, by `cupyx.scipy.sparse`. The arguments are `cpu.sparse`'s."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def csrmm(gpu: Cuda, out: NDArray[Any], a: Csr, dense: NDArray[Any], transpose: 
 
 
 def csrgram(gpu: Cuda, out: NDArray[Any], a: Csr, b: Csr | None = None, hermitian: bool = False) -> Any:
-    """Strips of `b` are made dense there: cuSPARSE's product of two sparse matrices has no bound on its memory."""
+    """Strips of `b` are made dense there: the memory of a product of two sparse matrices has no bound."""
     b = a if b is None else b
     # NaN and infinity in `a` would meet the zeros of those strips.
     if not (_suits(out, a, b) and np.isfinite(a.data.sum())):
