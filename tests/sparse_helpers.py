@@ -39,12 +39,12 @@ def attributes_of(matrix):
     return {"encoding-type": f"{matrix.format}_matrix", "shape": list(map(int, matrix.shape))}
 
 
-def write_zarr(path, matrix, chunk=64, storage_options=None, zarr_format=3, **arrays):
+def write_zarr(path, matrix, chunk=64, storage_options=None, zarr_format=3, compressors="auto", **arrays):
     """As AnnData lays it out. `arrays` replace those of the matrix."""
     options = {"storage_options": storage_options, "zarr_format": zarr_format}
     group = zarr.create_group(str(path), attributes=attributes_of(matrix), overwrite=True, **options)
     for name in ARRAYS:
-        group.create_array(name, data=np.asarray(arrays.get(name, getattr(matrix, name))), chunks=(chunk,))
+        group.create_array(name, data=np.asarray(arrays.get(name, getattr(matrix, name))), chunks=(chunk,), compressors=compressors)
     return path
 
 
