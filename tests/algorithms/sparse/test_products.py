@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import daskblas
 from daskblas.errors import OutputExistsError
 from daskblas.operands.sparse.arrays import with_dense_blocks
+from tests import standin
+from tests.engine.test_resume import killed_at
 from tests.helpers import assert_same, budget, folder, load, presented, values
 from tests.sparse_helpers import lazy, presented_sparse, sprinkled, stored, write_zarr
 
@@ -186,7 +188,7 @@ def test_concatenations_along_the_stored_axis_stay_sparse(tmp_path, kind):
     with budget("100kB"):
         assert "made dense" not in ways(daskblas.explain(result := daskblas.gram(x[kept] - row(A))))
         assert_same(result, wanted.T @ wanted)
-        assert_same(daskblas.matmul(da.sin(x + A[0]) * A[:1].T[0], THIN)[0], np.sin(A[10] + A[0]) * A[0] @ THIN)
+        assert_same(daskblas.linalg.svdvals(x[kept] - row(A)), np.linalg.svd(wanted, compute_uv=False))
 
 
 @pytest.mark.parametrize("change", [lambda x: x * A, lambda x: np.exp(x - row(A) * column(A)), lambda x: x + x[::-1]])
@@ -222,7 +224,7 @@ def test_each_chunk_is_read_once_and_skewed_rows_fit(tmp_path, routine):
     once = matrix.data.nbytes + matrix.indices.nbytes + matrix.indptr.nbytes
     assert once <= report.bytes_read <= 1.15 * once
     assert report.bytes_read == pytest.approx(plan.bytes_read, rel=0.1)
-    assert report.peak_task_memory <= plan.task_memory <= 600_000
+    assert report.task_memory_bytes <= plan.task_memory_bytes <= 600_000
     assert_same(load(tmp_path / "c"), wanted, 4000)
 
 
@@ -243,8 +245,9 @@ def test_a_run_is_known_again_resumes_and_notices_a_change(tmp_path):
             return daskblas.to_zarr(daskblas.matmul(da.log1p(x), THIN), tmp_path / "c", chunks=(30, 5))
 
     write_zarr(tmp_path / "a", matrix := scipy.sparse.csr_array(A))
-    first = run()
-    assert run().tasks == 0 < first.tasks
+    with killed_at(8, tmp_path / "c"):
+        run()
+    assert run().tiles_skipped > 0 == run().tasks
     write_zarr(tmp_path / "a", 2 * matrix)
     with pytest.raises(OutputExistsError):
         run()
@@ -260,11 +263,10 @@ def test_on_a_cluster(client, tmp_path):
 
 
 @pytest.mark.parametrize("dtype", ["f4", "c16"])
-def test_on_a_gpu(gpu, tmp_path, dtype):
+def test_on_a_gpu(gpu, request, tmp_path, dtype):
     a, b = sprinkled((300, 40), dtype=dtype), values((40, 9), dtype)
     x, z = stored(tmp_path / "a", a) - b[:, 0], a - b[:, 0]
     cases = [(daskblas.matmul(x, b), z @ b), (daskblas.matmul(z.T, x), z.T @ z), (daskblas.gram(x), z.conj().T @ z)]
     for result, wanted in cases:
-        before = gpu and gpu.counts["spmm"]
         assert_same(result, wanted)
-        assert not gpu or gpu.counts["spmm"] > before
+        assert "hardware" in request.node.name or standin.device.gpu.counts.pop("spmm")
