@@ -44,7 +44,12 @@ def write_zarr(path, matrix, chunk=64, storage_options=None, zarr_format=3, comp
     options = {"storage_options": storage_options, "zarr_format": zarr_format}
     group = zarr.create_group(str(path), attributes=attributes_of(matrix), overwrite=True, **options)
     for name in ARRAYS:
-        group.create_array(name, data=np.asarray(arrays.get(name, getattr(matrix, name))), chunks=(chunk,), compressors=compressors)
+        group.create_array(
+            name,
+            data=np.asarray(arrays.get(name, getattr(matrix, name))),
+            chunks=(chunk,),
+            compressors=compressors,
+        )
     return path
 
 

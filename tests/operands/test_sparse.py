@@ -31,7 +31,9 @@ V = values((25,), "f4")
 def test_what_anndata_writes(tmp_path, name):
     anndata = pytest.importorskip("anndata")
     cells = anndata.AnnData(scipy.sparse.csr_matrix(A), layers={"by genes": CSR.tocsc(), "dense": A})
-    cells.write_zarr(path := tmp_path / name) if "zarr" in name else cells.write_h5ad(path, compression="gzip")
+    cells.write_zarr(path := tmp_path / name) if "zarr" in name else cells.write_h5ad(
+        path, compression="gzip"
+    )
     for component in (None, "X", "layers/by genes", "/layers/dense"):
         x = daskblas.open_matrix(path, component)
         assert_same(x, A)
@@ -44,7 +46,9 @@ def test_what_anndata_writes(tmp_path, name):
     with zarr.storage.LocalStore(path) if "zarr" in name else h5py.File(path) as opened:
         group = zarr.open_group(opened, mode="r") if "zarr" in name else opened
         x = da.log1p(anndata.experimental.read_elem_lazy(group["X"], chunks=(16, 25)))
-        assert_same(daskblas.matmul(x[:, [3, 1, 20]] - V[:3], V[:3]), (np.log1p(A)[:, [3, 1, 20]] - V[:3]) @ V[:3])
+        assert_same(
+            daskblas.matmul(x[:, [3, 1, 20]] - V[:3], V[:3]), (np.log1p(A)[:, [3, 1, 20]] - V[:3]) @ V[:3]
+        )
 
 
 def test_dasks_own_operations_work_and_the_array_can_be_pickled(tmp_path):
@@ -66,7 +70,10 @@ def test_a_matrix_without_entries(tmp_path, shape, write):
 @pytest.mark.parametrize("index", ["i4", "i8", ">u8", "i2"])
 def test_unsorted_and_duplicate_indices_and_explicit_zeros_give_scipys_result(tmp_path, kind, index):
     matrix = untidy(CSR.asformat(kind))
-    before, arrays = matrix.indices.copy(), {x: getattr(matrix, x).astype(index) for x in ("indices", "indptr")}
+    before, arrays = (
+        matrix.indices.copy(),
+        {x: getattr(matrix, x).astype(index) for x in ("indices", "indptr")},
+    )
     for x in (daskblas.open_matrix(write_hdf5(tmp_path / "a", matrix, **arrays)), da.from_array(matrix, 20)):
         assert_same(daskblas.matmul(da.log1p(x), V), np.log1p(A) @ V)
     assert_same(daskblas.gram(matrix), A.T @ A)
@@ -89,7 +96,10 @@ BAD_LAYOUTS = {
     "fewer indices": ({"indices": CSR.indices[:-1]}, "vectors of one length"),
     "fractions": ({"indices": CSR.indices + 0.5}, "must be integers"),
 }
-BAD_INDICES = {str(x): ({"indices": changed(CSR.indices, 77, x)}, f"have {x} at position 77") for x in (25, -1, 2**32 + 3)}
+BAD_INDICES = {
+    str(x): ({"indices": changed(CSR.indices, 77, x)}, f"have {x} at position 77")
+    for x in (25, -1, 2**32 + 3)
+}
 
 
 def broken(arrays):
@@ -101,7 +111,10 @@ def broken(arrays):
 @pytest.mark.parametrize("case", [*BAD_LAYOUTS, *BAD_INDICES])
 def test_bad_indices_are_an_error_that_names_the_array(tmp_path, case):
     arrays, message = (BAD_LAYOUTS | BAD_INDICES)[case]
-    for path in (write_zarr(tmp_path / "a.zarr", CSR, **arrays), write_hdf5(tmp_path / "a.h5", CSR, **arrays)):
+    for path in (
+        write_zarr(tmp_path / "a.zarr", CSR, **arrays),
+        write_hdf5(tmp_path / "a.h5", CSR, **arrays),
+    ):
         with pytest.raises(StoreError, match=f"{re.escape(str(path))}.*{message}"):
             x = daskblas.open_matrix(path)
             assert case in BAD_INDICES  # the rest is found at once
@@ -191,11 +204,29 @@ def test_only_the_region_is_read_from_s3(s3, s3_folder, tmp_path, kind):
         run()
 
 
-REDUCTIONS = ["sum", "mean", "var", "std", "min", "max", "any", "all", "nansum", "nanmean", "nanvar", "nanmax"]
+REDUCTIONS = [
+    "sum",
+    "mean",
+    "var",
+    "std",
+    "min",
+    "max",
+    "any",
+    "all",
+    "nansum",
+    "nanmean",
+    "nanvar",
+    "nanmax",
+]
 
 
 @pytest.mark.filterwarnings("ignore")
-@given(st.data(), st.sampled_from(["f8", "c16", "i8"]), st.sampled_from(REDUCTIONS), st.sampled_from([0, 1, None]))
+@given(
+    st.data(),
+    st.sampled_from(["f8", "c16", "i8"]),
+    st.sampled_from(REDUCTIONS),
+    st.sampled_from([0, 1, None]),
+)
 def test_any_reduction_of_any_sparse_operand(data, dtype, name, axis):
     with folder() as path, budget("100kB"):
         x, a = data.draw(worked_on(path / "a", dtype))

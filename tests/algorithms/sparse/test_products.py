@@ -159,7 +159,11 @@ def test_alpha_beta_and_c(tmp_path, swapped):
 def test_a_mean_a_million_times_the_spread_does_not_cancel(tmp_path, kind, dtype):
     a = A.astype(dtype)
     a[:, [3, 17]] = 1e6 + values((300, 2))
-    x, mean, std = stored(tmp_path, a, kind=kind), a.mean(0, float).astype(dtype), a.std(0, float).astype(dtype)
+    x, mean, std = (
+        stored(tmp_path, a, kind=kind),
+        a.mean(0, float).astype(dtype),
+        a.std(0, float).astype(dtype),
+    )
     z, wanted, thin = (x - mean) / std, (a - mean) / std, THIN.astype(dtype)
     assert_same(daskblas.gram(z), wanted.T @ wanted)
     assert_same(daskblas.matmul(z, thin), wanted @ thin)
@@ -167,7 +171,9 @@ def test_a_mean_a_million_times_the_spread_does_not_cancel(tmp_path, kind, dtype
 
 
 def test_a_gram_matrix_of_single_precision_keeps_its_digits():
-    a = scipy.sparse.csr_array((np.full(2**18, 1.1, "f4"), np.zeros(2**18, int), range(2**18 + 1)), (2**18, 50))
+    a = scipy.sparse.csr_array(
+        (np.full(2**18, 1.1, "f4"), np.zeros(2**18, int), range(2**18 + 1)), (2**18, 50)
+    )
     assert daskblas.gram(a).compute()[0, 0] == pytest.approx(2**18 * 1.21, rel=1e-6)
 
 
@@ -191,7 +197,9 @@ def test_concatenations_along_the_stored_axis_stay_sparse(tmp_path, kind):
         assert_same(daskblas.linalg.svdvals(x[kept] - row(A)), np.linalg.svd(wanted, compute_uv=False))
 
 
-@pytest.mark.parametrize("change", [lambda x: x * A, lambda x: np.exp(x - row(A) * column(A)), lambda x: x + x[::-1]])
+@pytest.mark.parametrize(
+    "change", [lambda x: x * A, lambda x: np.exp(x - row(A) * column(A)), lambda x: x + x[::-1]]
+)
 def test_what_is_not_sparse_is_made_dense_in_the_task_and_explain_says_so(tmp_path, change):
     result = daskblas.matmul(change(stored(tmp_path, A)), THIN)
     assert "made dense tile by tile" in ways(daskblas.explain(result))
@@ -256,7 +264,9 @@ def test_a_run_is_known_again_resumes_and_notices_a_change(tmp_path):
 
 def test_on_a_cluster(client, tmp_path):
     persisted = lazy(A, (64, 40)).persist()
-    for i, x in enumerate([stored(tmp_path / "a", A), scipy.sparse.csc_array(A), persisted, lazy(A, (64, 20))]):
+    for i, x in enumerate(
+        [stored(tmp_path / "a", A), scipy.sparse.csc_array(A), persisted, lazy(A, (64, 20))]
+    ):
         with dask.config.set({"daskblas.memory": "150kB"}):
             daskblas.to_zarr(daskblas.gram(x[:, some(40)]), tmp_path / str(i))
         assert_same(load(tmp_path / str(i)), A[:, some(40)].T @ A[:, some(40)])
@@ -266,7 +276,11 @@ def test_on_a_cluster(client, tmp_path):
 def test_on_a_gpu(gpu, request, tmp_path, dtype):
     a, b = sprinkled((300, 40), dtype=dtype), values((40, 9), dtype)
     x, z = stored(tmp_path / "a", a) - b[:, 0], a - b[:, 0]
-    cases = [(daskblas.matmul(x, b), z @ b), (daskblas.matmul(z.T, x), z.T @ z), (daskblas.gram(x), z.conj().T @ z)]
+    cases = [
+        (daskblas.matmul(x, b), z @ b),
+        (daskblas.matmul(z.T, x), z.T @ z),
+        (daskblas.gram(x), z.conj().T @ z),
+    ]
     for result, wanted in cases:
         assert_same(result, wanted)
         assert "hardware" in request.node.name or standin.device.gpu.counts.pop("spmm")

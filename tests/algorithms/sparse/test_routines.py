@@ -137,7 +137,9 @@ def test_jacobi_takes_the_steps_that_it_takes_on_the_dense_matrix(tmp_path, kind
     steps = [], []
     for matrix, seen in zip((x - row if shift else x, a - row), steps, strict=True):
         with budget("100kB"):
-            assert linalg.jacobi_solve(matrix, b, rtol=1e-9, block_size=block_size, callback=seen.append)[1] == 0
+            assert (
+                linalg.jacobi_solve(matrix, b, rtol=1e-9, block_size=block_size, callback=seen.append)[1] == 0
+            )
     assert_same(*map(np.array, steps))
 
 
@@ -147,7 +149,9 @@ def test_svd_compressed_of_a_centred_matrix_stays_sparse(tmp_path):
     x = stored(tmp_path, a, 500)
     results = linalg.svd_compressed(x - x.mean(0), 4, n_power_iter=2, seed=0)
     assert "kept sparse" in (why := ways(daskblas.explain(results[0]))) and "made dense" not in why
-    for got, wanted in zip(dask.compute(*results), linalg.svd_compressed(a - a.mean(0), 4, n_power_iter=2, seed=0), strict=True):
+    for got, wanted in zip(
+        dask.compute(*results), linalg.svd_compressed(a - a.mean(0), 4, n_power_iter=2, seed=0), strict=True
+    ):
         np.testing.assert_allclose(got, wanted, atol=1e-9)
 
 
