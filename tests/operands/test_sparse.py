@@ -180,7 +180,7 @@ def test_an_output_may_not_replace_the_matrix(tmp_path):
 @pytest.mark.parametrize("kind", ["zarr", "contiguous", "gzip", "dense"])
 def test_only_the_region_is_read_from_s3(s3, s3_folder, tmp_path, kind):
     a = sprinkled((4000, 100), 0.5)
-    url, options, matrix = f"{s3_folder}/a b.h5ad", s3.storage_options, scipy.sparse.csr_array(a)
+    url, options, matrix = f"{s3_folder}/a b.h5ad", s3.options, scipy.sparse.csr_array(a)
 
     def upload(scale):
         if kind == "zarr":

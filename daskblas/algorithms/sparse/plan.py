@@ -104,7 +104,8 @@ def plan_sparse(problem: SparseProblem, target: Target, machine: Machine) -> Spa
             ]
 
     b = problem.b if isinstance(problem.b, Layout) else problem.b.layout
-    return cheapest(groups(), lambda plan: plan.seconds, machine, target, problem.a.layout, b)
+    layouts = [problem.a.layout, b][problem.symmetric :]
+    return cheapest(groups(), lambda plan: plan.seconds, machine, target, *layouts)
 
 
 def _tilings(problem: SparseProblem, target: Target, machine: Machine) -> Iterator[tuple[g.Grid, bool]]:
@@ -146,7 +147,7 @@ def _plan(
         holding = (1 + prefetch) * b.band_bytes(pieces, lanes) + 32 * problem.depth * (not problem.sums_bands)
     band = max(band_bytes, a.bytes_of(problem.longest_row, 1) + row_bytes)
     band = min(band, a.bytes_of(int(a.offsets[-1]), a.shape[0]) + row_bytes * a.shape[0])
-    streaming = (1 + prefetch) * band + a.reading_bytes(lanes) + min(WORKSPACE, band)
+    streaming = (1 + prefetch) * band + a.reading_bytes(band, lanes) + min(WORKSPACE, band)
     tile = height * width * item
     memory = holding + streaming + target.tile_copies * tile + target.buffer_bytes
     memory += height * width * problem.summed_in.itemsize * (problem.summed_in != problem.dtype)

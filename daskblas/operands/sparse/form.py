@@ -155,13 +155,13 @@ class SparseForm:
 
     def band_bytes(self, edges: Edges, lanes: int = 1) -> int:
         """The most memory for reading these bands, one at a time."""
-        sizes = self.bytes_of(np.diff(self.offsets[list(edges)]), np.diff(edges))
-        return int(sizes.max(initial=0)) + self.reading_bytes(lanes)
+        nbytes = int(self.bytes_of(np.diff(self.offsets[list(edges)]), np.diff(edges)).max(initial=0))
+        return nbytes + self.reading_bytes(nbytes, lanes)
 
-    def reading_bytes(self, lanes: int = 1) -> int:
-        """The part of `band_bytes` that is the same for bands of any size."""
+    def reading_bytes(self, nbytes: int, lanes: int = 1) -> int:
+        """What `band_bytes` counts beside a band of `nbytes`."""
         source, buffers = self.source, max(f.buffer_bytes for f in self.layout.footprints)
-        slab = min(SLAB, int(self.offsets[-1])) * self.layout.temporary_item_bytes
+        slab = min(SLAB, nbytes // self._entry_bytes) * self.layout.temporary_item_bytes
         reader = source.reader_bytes + 2 * source.piece_entries * source.entry_bytes
         return reader + lanes * buffers + slab + self.shape[1] * self._line_bytes[1]
 

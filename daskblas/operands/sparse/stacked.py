@@ -62,7 +62,7 @@ class Stacked(Sparse):
 
     @property
     def reader_bytes(self) -> int:
-        return max(x.reading_bytes() for x in self._forms)
+        return max(x.reading_bytes(x.bytes_of(self.piece_entries, 0)) for x in self._forms)
 
     def pieces_of(self, rows: Numbers) -> Numbers:
         return self.piece_edges.searchsorted(rows, "right")

@@ -89,7 +89,8 @@ def test_any_sparse_operand_times_anything(data, dtype, memory):
             result, wanted = (
                 (daskblas.matmul(y, x), b @ a) if kind == "left" else (daskblas.matmul(x, y), a @ b)
             )
-        assert "made dense" not in ways(plan := daskblas.explain(result)) and "sparse" in plan.algorithm
+        plan = daskblas.explain(result)
+        assert "made dense" not in ways(plan) and "sparse" in plan.algorithm
         if data.draw(st.booleans()):
             daskblas.to_zarr(result, path / "c", chunks=(4,) * result.ndim)
             result = load(path / "c")
@@ -192,7 +193,8 @@ def test_concatenations_along_the_stored_axis_stay_sparse(tmp_path, kind):
     kept = np.arange(590) % 7 > 0
     wanted = np.concatenate([A[10:], np.log1p(A)])[kept] - row(A)
     with budget("100kB"):
-        assert "made dense" not in ways(daskblas.explain(result := daskblas.gram(x[kept] - row(A))))
+        result = daskblas.gram(x[kept] - row(A))
+        assert "made dense" not in ways(daskblas.explain(result))
         assert_same(result, wanted.T @ wanted)
         assert_same(daskblas.linalg.svdvals(x[kept] - row(A)), np.linalg.svd(wanted, compute_uv=False))
 
