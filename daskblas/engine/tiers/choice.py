@@ -20,6 +20,7 @@ from daskblas.errors import BudgetError
 from daskblas.operands.expression import Operand, substituted
 from daskblas.operands.fingerprint import recipe_behind
 from daskblas.operands.layouts import layout_of
+from daskblas.operands.literals import without_repeats
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.gathered import is_shuffled
@@ -82,7 +83,7 @@ class Chooser(Generic[P]):
     _refusals: list[BudgetError] = field(default_factory=list)
 
     def choose(self, operands: Sequence[Operand]) -> Choice[P]:
-        deep = expanded(operands, self.machine)
+        deep = without_repeats(expanded(operands, self.machine))
         choices = list(filter(None, [self._spanned(deep), self._placed(deep)]))
         best = min(choices, key=lambda x: x.moved_bytes) if len(choices) > 1 else next(iter(choices), None)
         if deep != list(operands) and not has_sparse(*deep):  # Dask would make all of a sparse matrix dense
