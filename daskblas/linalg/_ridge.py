@@ -42,7 +42,8 @@ def ridge(
     Parameters
     ----------
     a : array_like, shape (m, n)
-        A sample in each row, in any chunks. Its rank need not be full.
+        A sample in each row, in any chunks. Its rank need not be full. If it is sparse, each task makes its
+        own rows dense.
     b : array_like, shape (m,) or (m, k)
         One target, or one in each column.
     alphas : float or sequence of p floats

@@ -6,6 +6,8 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.linalg import LinAlgWarning
@@ -74,9 +76,9 @@ def test_any_shape_chunking_and_option(data, m, n, dtype, is_weighted, intercept
     with folder() as path, budget(data.draw(st.sampled_from(["200kB", "10MB"]))):
         x, y = data.draw(presented(a, path / "a")), data.draw(presented(b, path / "b"))
         weights = data.draw(presented(w, path / "w")) if is_weighted else None
-        lazy = linalg.ridge(x, y, alphas, weights=weights, intercept=intercept)
-        [fit] = dask.compute(lazy)
-    assert [(x.shape, x.dtype) for x in lazy] == [(np.shape(x), x.dtype) for x in fit]
+        results = linalg.ridge(x, y, alphas, weights=weights, intercept=intercept)
+        [fit] = dask.compute(results)
+    assert [(x.shape, x.dtype) for x in results] == [(np.shape(x), x.dtype) for x in fit]
     assert [x.dtype for x in fit] == [a.dtype, a.dtype, a.real.dtype]
     assert_close(fit, by_formulas(a, b, alphas, w, intercept), max(1e-8, 2 * np.finfo(dtype).eps))
 
@@ -259,3 +261,28 @@ def test_bad_values_are_named_when_a_result_is_computed(shape):
     b[1] = np.inf
     with pytest.raises(LinAlgError, match="b has infinity at row 1"):
         linalg.ridge(values(shape), b, 1).gcv.compute()
+
+
+@pytest.mark.parametrize("shape", [(120, 12), (12, 120)])
+@pytest.mark.parametrize("form", ["scipy", "chunks", "csr group", "csc group"])
+def test_a_sparse_matrix(shape, form, tmp_path):
+    a, b = values(shape) * (values(shape, seed=2) > 1), values(shape[0], seed=1)
+    x = scipy.sparse.csr_array(a).asformat("csc" if form == "csc group" else "csr")
+    if form == "chunks":
+        x = da.from_array(a, 40).map_blocks(scipy.sparse.csr_array, meta=x[:0, :0])
+    elif form != "scipy":
+        group = zarr.create_group(
+            tmp_path, attributes={"encoding-type": f"{x.format}_matrix", "shape": shape}
+        )
+        for name in ("data", "indices", "indptr"):
+            group.create_array(name, data=getattr(x, name), chunks=(64,))
+        x = daskblas.open_matrix(tmp_path)
+    fit = linalg.ridge(x, b, ALPHAS, weights=b * b, intercept=True)
+    assert_close(dask.compute(*fit), by_formulas(a, b, ALPHAS, b * b, True))
+
+
+def test_columns_that_are_standardised_lazily(tmp_path):
+    a, b = values((200, 6)) * np.geomspace(1e-5, 1e5, 6), values(200, seed=1)
+    x = store(tmp_path, a, (50, 6))
+    fit = linalg.ridge(x / x.std(0), b, ALPHAS, intercept=True)
+    assert_close(dask.compute(*fit), by_formulas(a / a.std(0), b, ALPHAS, intercept=True))
