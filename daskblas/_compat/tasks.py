@@ -25,3 +25,10 @@ def followed_by(key: Any, task: Any, function: Callable[[Any], Any]) -> Task:
     """The task `function(task)`, which Dask still queues as one that loads data if `task` is one."""
     hint = {"_data_producer": True} if getattr(task, "data_producer", False) else {}
     return Task(key, function, task, **hint)
+
+
+def is_blockwise_reshape(task: Any) -> bool:
+    """Whether it is a task of `dask.array.reshape_blockwise`, which reshapes one block in C order."""
+    function = getattr(task, "func", None)
+    name = getattr(function, "__module__", None), getattr(function, "__name__", None)
+    return name == ("dask.array.reshape", "_reshape_blockwise")

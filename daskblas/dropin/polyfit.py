@@ -40,9 +40,10 @@ def along_axis(
         fit_with_gaps,
         series.shape[1:],
         {"a": a.operand().broadcast_to((1, m, n)), "b": series.transpose((1, 0))},
-        {"a": np.dtype(float), "b": np.dtype(float)},
+        {"a": np.dtype(float), "b": series.dtype},
         {"fit": func1d, "rcond": rcond and float(rcond)},
         (((n + 1,), np.dtype(dtype)),),
         4 * m * n,
+        workspace=8 * (m + 4 * n * n),
     )
     return stack_results(call, b.chunks[1:], machine)[0].T.rechunk((-1, b.chunks[1]))

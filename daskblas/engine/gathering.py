@@ -46,6 +46,8 @@ def add_gathered(
     lanes = lanes if held + lanes * target.buffer_bytes <= machine.memory else 1
     if (memory := held + lanes * target.buffer_bytes) > machine.memory:
         raise too_small(memory, machine, target)
+    # A small task leaves room for the spare buffers, which the next part is read into.
+    tile_tag = Tag(EAGER, memory, Cost(), recycles=4 * memory <= machine.memory)
     name, added = f"{name}-{token_of(output, dtype.str, tiles, sink.token)[:8]}", {}
     for number, whole in enumerate(g.boxes(tiles)):
         if (box := sink.still_needed(whole)) is None:
@@ -58,11 +60,14 @@ def add_gathered(
             if len(overlaps) == 1:
                 pieces.append(Task(None, _cut, *args))
             else:  # a task of its own, so that the other results' parts need not wait for this tile
-                key, tag = (f"cut-{name}", number, i), Tag(EAGER, min(2 * part_bytes, memory))
+                key, tag = (
+                    (f"cut-{name}", number, i),
+                    Tag(EAGER, min(2 * part_bytes, memory), recycles=tile_tag.recycles),
+                )
                 pieces.append(graph.add(key, tag, _cut, *args))
         tile = Tile((name, number), box, write_lanes=lanes, may_be_chunk=True, total_cost=cost)
         places = tuple(place for _, _, place in overlaps)
-        sink.add(graph, tile, Tag(EAGER, memory, Cost()), _join, g.shape_of(box), places, *pieces)
+        sink.add(graph, tile, tile_tag, _join, g.shape_of(box), places, *pieces)
 
 
 def _snapped(edges: g.Edges, allowed: g.Edges) -> g.Edges:

@@ -19,13 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.task_spec import Task, TaskRef
 
-from daskblas.algorithms.lstsq.columns_plan import SLAB_COLUMNS, ColumnsPlan, plan_columns
-from daskblas.algorithms.tsqr.least_squares import cutoff, of_rank, shortest_fit, squares
+from daskblas.algorithms.lstsq.columns_plan import ColumnsPlan, plan_columns
+from daskblas.algorithms.tsqr.least_squares import cutoff, of_rank, shortest_fit
 from daskblas.algorithms.tsqr.tasks import flops
 from daskblas.cluster.tags import EAGER, Tag, in_turn
 from daskblas.core import grid as g
 from daskblas.core.cost import KernelCall, seconds
-from daskblas.core.layout import SLAB, bytes_once
+from daskblas.core.layout import bytes_once
 from daskblas.core.machine import LONGEST_TASK_SECONDS
 from daskblas.core.meter import holding, phase
 from daskblas.core.summary import Cost
@@ -37,6 +37,7 @@ from daskblas.engine.tiers.choice import Reads
 from daskblas.errors import LinAlgError
 from daskblas.kernels.backend import HOST
 from daskblas.kernels.householder import Matrix
+from daskblas.kernels.projections import coefficients, residual_squares, squares
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import empty_for, read, read_whole
@@ -185,6 +186,7 @@ def _reduced(band: _Band, inputs: Inputs) -> Matrix:
     state = _State(np.empty((0, n), band.dtype), np.empty((0, width), band.dtype), np.zeros(width))
     with (
         holding(sum(x.nbytes for x in buffers) + held_bytes(inputs)),
+        np.errstate(invalid="ignore", over="ignore"),
         prefetched(panels(), len(buffers) - 1) as arriving,
     ):
         for a, b in arriving:
@@ -197,33 +199,23 @@ def _reduced(band: _Band, inputs: Inputs) -> Matrix:
 
 
 def _taken_in(state: _State, a: Matrix, b: Matrix) -> _State:
-    """`state` with these further rows. A slab of columns at a time, which stays in the cache."""
+    """`state` with these further rows."""
     q, r = np.linalg.qr(np.vstack([state.r, a]))
-    top, adjoint, width = len(state.r), q.conj().T, b.shape[1]
-    c, residuals = np.empty((len(r), width), q.dtype), state.residuals.copy()
-    step = min(width, max(SLAB_COLUMNS, SLAB // len(q)))
-    space = np.empty(len(q) * step, q.dtype)
-    with np.errstate(invalid="ignore", over="ignore"):
-        for start in range(0, width, step):
-            columns = slice(start, min(start + step, width))
-            slab = space[: len(q) * (columns.stop - start)].reshape(len(q), -1)
-            slab[:top], slab[top:] = state.c[:, columns], b[:, columns]
-            c[:, columns] = part = adjoint @ slab
-            HOST.gemm(slab, q, part.T, -1)
-            residuals[columns] += squares(slab)
-    # NaN stays in its column. Only one that has come from finite numbers is an error.
-    suspects = ~np.isfinite(c).all(0) & np.isfinite(state.c).all(0) & np.isfinite(b[0])
-    for start in range(0, len(places := np.flatnonzero(suspects)), step):
-        if np.isfinite(b[:, places[start : start + step]]).all(0).any() and np.isfinite(r).all():
+    upper, lower = np.split(q, [len(state.r)])
+    c = upper.conj().T @ state.c + coefficients(lower, b)
+    # NaN stays in its column, and is an error only if it has come from finite numbers.
+    suspects = np.flatnonzero(~np.isfinite(c).all(0) & np.isfinite(state.c).all(0) & np.isfinite(b[0]))
+    for columns in np.array_split(suspects, 16) if len(suspects) and np.isfinite(r).all() else ():
+        if np.isfinite(b[:, columns]).all(0).any():
             raise LinAlgError(f"the norm of a column of b is too large for {c.dtype}: scale the input down")
-    return _State(r, c, residuals)
+    return _State(r, c, state.residuals + squares(state.c - upper @ c) + residual_squares(lower, c, b))
 
 
 def _joined(n: int, first: Matrix, second: Matrix | None = None) -> Matrix:
     if second is None:
         return first
     upper, lower = _State.of(first, n), _State.of(second, n)
-    with phase("kernel"):
+    with phase("kernel"), np.errstate(invalid="ignore", over="ignore"):
         both = upper._replace(residuals=upper.residuals + lower.residuals)
         return _taken_in(both, lower.r, lower.c).packed()
 

@@ -12,13 +12,12 @@ import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.cost import seconds
-from daskblas.core.layout import SLAB, Layout, Target, cheapest
+from daskblas.core.layout import Layout, Target, cheapest
 from daskblas.core.limits import with_graph
 from daskblas.core.machine import Machine
 from daskblas.kernels.cpu.blas import flops_per_term
+from daskblas.kernels.projections import slab_shape
 
-SLAB_COLUMNS = 128
-"""The least that the kernel takes at a time."""
 _HOUSEHOLDER_SHARE = 0.2  # of the rate of GEMM
 _LARGEST_USEFUL_PANEL = 64 * 2**20
 _LONGEST_USEFUL_TASK = 10  # seconds; a longer one saves no overhead, and loses more when it is killed
@@ -61,7 +60,7 @@ def plan_columns(a: Layout, b: Layout, b_item: int, dtype: np.dtype[Any], machin
         for panels, strips in itertools.product(all_panels, all_strips):
             rows, width = g.largest((panels, strips))
             count, part = len(panels) - 1, (n + 1) * (min(m, n) + width) * item
-            slab = min((rows + n) * width, max((rows + n) * SLAB_COLUMNS, SLAB))
+            slab = math.prod(slab_shape((rows, width), n)) + rows * width // 14
             factors = 8 * (rows + min(m, n)) * n + 12 * min(m, n) ** 2
             reading = max(a.reading_bytes(rows * n, lanes), b.reading_bytes(rows * width, lanes))
             # Results wait for the tasks that write them, while the next are made.

@@ -7,7 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from daskblas.algorithms.tsqr.from_r import Outputs
+from daskblas.kernels.backend import HOST
 from daskblas.kernels.householder import Matrix
+from daskblas.kernels.projections import coefficients, residual_squares
 
 _LEAST_DETERMINANT = 1e-2  # of a matrix whose eigenvalues are at most 1, and so a bound on the smallest
 
@@ -23,23 +25,17 @@ def fit_with_gaps(a: Matrix, b: Matrix, fit: Callable[..., Matrix], rcond: float
     s = np.linalg.svdvals(r) if m > n and np.isfinite(r).all() else np.zeros(1)
     least = max(rcond or 0, m * np.finfo(float).eps) / _LEAST_DETERMINANT
     if s[-1] > least * s[0]:
-        c = (q.T @ b.T).T
-        squares = _squared_residuals(b, c, q)
-        if len(places := np.flatnonzero(~np.isfinite(squares))):
-            c[places], squares[places] = _with_gaps(b[places], q)
-        results[:, :n], results[:, n] = np.linalg.solve(r, c.T).T, squares
+        c = coefficients(q, b.T).T
+        results[:, n] = residual_squares(q, c.T, b.T)
+        places = np.flatnonzero(~np.isfinite(results[:, n]))
+        step = len(b) // 8 + 1  # so that all temporaries together are no larger than the series
+        for some in (places[start : start + step] for start in range(0, len(places), step)):
+            c[some], results[some, n] = _with_gaps(b[some].astype(float, copy=False), q)
+        results[:, :n] = np.linalg.solve(r, c.T).T
     left = np.flatnonzero(~np.isfinite(results[:, n]))
-    for i in left[~np.isnan(b[left]).all(1)]:
+    for i in left[~np.isnan(b).all(1)[left]] if len(left) else ():
         results[i] = fit(b[i], a, rcond=rcond)
     return (results,)
-
-
-def _squared_residuals(b: Matrix, c: Matrix, q: Matrix, gaps: Matrix | None = None) -> Matrix:
-    rest = np.matmul(c, q.T, out=np.empty_like(b))
-    rest -= b
-    if gaps is not None:
-        rest[gaps] = 0
-    return np.einsum("ij,ij->i", rest, rest)
 
 
 def _with_gaps(b: Matrix, q: Matrix) -> tuple[Matrix, Matrix]:
@@ -47,11 +43,14 @@ def _with_gaps(b: Matrix, q: Matrix) -> tuple[Matrix, Matrix]:
     (m, n), gaps = q.shape, np.isnan(b)
     c, squares = np.full((len(b), n), np.nan), np.full(len(b), np.nan)
     places = np.flatnonzero(m - gaps.sum(1) > n)
+    if not len(places):
+        return c, squares
     b, gaps = b[places], gaps[places]
     b[gaps], weights = 0, (~gaps).astype(float)
     gram = np.stack([weights @ (q * column[:, None]) for column in q.T], 1)
     is_safe = np.linalg.det(gram) > _LEAST_DETERMINANT
     gram[~is_safe] = np.eye(n)
     found = np.where(is_safe[:, None], np.linalg.solve(gram, (b @ q)[..., None])[..., 0], np.nan)
-    c[places], squares[places] = found, _squared_residuals(b, found, q, gaps)
+    HOST.gemm(b, found, q, -1)
+    c[places], squares[places] = found, np.einsum("ij,ij,ij->i", b, b, weights)
     return c, squares

@@ -46,6 +46,8 @@ class StackCall:
     """Their shapes for one matrix, and their dtypes."""
     flops: int
     """For one matrix."""
+    workspace: int | None = None
+    """`work_bytes`, for a kernel that needs less than the usual."""
 
     def describe(self, name_of: Namer) -> list[Any]:
         operands = [[name, x.describe(name_of)] for name, x in self.operands.items()]
@@ -56,7 +58,7 @@ class StackCall:
     def work_bytes(self) -> int:
         """What the kernel takes for each matrix."""
         shapes = [x.shape[len(self.stack) :] for x in self.operands.values()] + [x for x, _ in self.results]
-        return (
+        return self.workspace or (
             _WORK_COPIES * sum(map(math.prod, shapes)) * np.result_type(float, *self.dtypes.values()).itemsize
         )
 

@@ -11,6 +11,7 @@ from scipy.sparse.csgraph import connected_components
 
 from daskblas.algorithms.tsqr.from_r import FromR, Outputs, singular_values, thin_svd
 from daskblas.kernels.householder import Matrix
+from daskblas.kernels.projections import squares
 
 _EPS = float(np.finfo(float).eps)
 _MOST_NAMED = 12
@@ -145,11 +146,6 @@ def _lengths(a: Matrix) -> Matrix:
     """Of the columns; 1 for a zero one."""
     lengths = np.hypot.reduce(np.abs(a), axis=0)
     return np.where(lengths, lengths, 1)
-
-
-def squares(x: Matrix) -> Matrix:
-    """Their sum, for each column."""
-    return sum(np.einsum("ij,ij->j", y, y) for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x]))
 
 
 def _shorten(y: Matrix, a: Matrix, scale: Matrix, dropped: Matrix, noise: float, gap: float) -> bool:

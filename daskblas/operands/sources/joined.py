@@ -16,7 +16,7 @@ from daskblas.core import units as u
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.layout import Footprint
 from daskblas.core.units import Units
-from daskblas.operands.expression import Operand, with_item
+from daskblas.operands.expression import Expression, Operand, SourceView, with_item
 from daskblas.operands.reading import memory_order, read
 from daskblas.operands.source import Inputs, Namer, digest
 from daskblas.operands.sources.derived import Derived, by_pieces, reading_bytes
@@ -105,9 +105,32 @@ class Joined(Derived):
                 shifted = slice(place.start + cuts[axis].start, place.start + cuts[axis].stop)
                 yield part, piece, with_item(cuts, axis, shifted)
 
+    def part_under(self, leaf: SourceView, shape: Shape) -> Operand | None:
+        """A view of it, in an operand of this shape, as a view of one part; None if it meets several."""
+        met = list(g.axis_overlaps(self._edges, leaf.source_box(g.whole(shape))[self.axis]))
+        if len(met) != 1:
+            return None
+        number, pick = met[0][0], leaf.picks[self.axis]
+        picks = with_item(leaf.picks, self.axis, pick._replace(start=pick.start - self._edges[number]))
+        return self.operands[number].view(picks, shape)
+
     def below(self, box: Box) -> Iterable[tuple[Operand, Box]]:
         return ((part, piece) for part, piece, _ in self._pieces(self._with_pieces, box))
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
         pieces = self._pieces(self.attached(inputs) or self._with_pieces, box)
         self.each(lambda x: read(x[0], x[1], out[x[2]], inputs), pieces, lanes)
+
+
+def without_unused_parts(operand: Operand) -> Operand:
+    """A slice within one part of a concatenation, as a slice of that part, so no other is computed."""
+
+    def narrowed(leaf: SourceView) -> Expression:
+        source = leaf.source
+        if isinstance(source, Joined) and any(x.lazy for part in source.operands for x in part.blocks):
+            part = source.part_under(leaf, operand.shape)
+            return leaf if part is None else without_unused_parts(part).root
+        return leaf
+
+    has_join = operand.size and any(isinstance(leaf.source, Joined) for leaf in operand.leaves)
+    return operand.with_leaves(narrowed) if has_join else operand

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from daskblas._compat.tasks import is_blockwise_reshape
 from daskblas.core import grid as g
 from daskblas.core.grid import Box, Grid, Shape
 from daskblas.core.layout import Footprint
@@ -103,6 +104,8 @@ class Replayed(Derived):
 
         def fill(overlap: g.Overlap) -> None:
             (index, inside, place), values = overlap, {}
+            if self._read_in_place(by_block[index], out[g.as_view(place)], inputs):
+                return
             with holding(self.piece_bytes):
                 for key, number, block in by_block[index].reads:
                     operand, part = self.operands[number], g.part(self.grids[number], block)
@@ -115,6 +118,18 @@ class Replayed(Derived):
                 out[g.as_view(place)] = checked_block(values[key], key, self.dtype, shape)[g.as_view(inside)]
 
         self.each(fill, g.overlaps(self.blocks, box), lanes)
+
+    def _read_in_place(self, block: BlockTasks, out: NDArray[Any], inputs: Inputs) -> bool:
+        """If the block is only another one reshaped, and `out` can be seen in that shape, read it there."""
+        if len(block.reads) != 1 or len(block.tasks) != 1 or not is_blockwise_reshape(block.tasks[0][1]):
+            return False
+        [(_, number, index)] = block.reads
+        part = g.part(self.grids[number], index)
+        if out.size != g.size_of(part) or out.strides[-1:] != (out.itemsize,):
+            return False
+        if is_view := np.may_share_memory(view := out.reshape(g.shape_of(part)), out):
+            read(self.operands[number], part, view, inputs)
+        return is_view
 
 
 def _without_empty(grid: Grid) -> Grid:
