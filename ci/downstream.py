@@ -19,6 +19,15 @@ from typing import NamedTuple
 
 PACKAGES = Path(sysconfig.get_path("purelib"))
 LIBRARIES = ("xarray", "xeofs", "sgkit", "dask-ml")
+DOCUMENTED = {
+    "sgkit/tests/test_grm.py::test_invert_relationship_matrix__subset_rechunk": (
+        "it asserts that inv refuses chunks that are not square"
+    ),
+    "sgkit/tests/test_association.py::test_gwas_linear_regression__validate_statistics": (
+        "it needs the last bit of a float32 QR, which Dask makes in double precision"
+    ),
+}
+"""Tests of a checkout that fail because of a difference which docs/dask.md lists. They are counted apart."""
 
 
 class Suite(NamedTuple):
@@ -63,14 +72,17 @@ def suites_of(library: str, work: Path, checkout: Path | None) -> list[Suite]:
         ]
         files = "pca", "svd", "incremental_pca", "spectral_clustering"
         paths = [*(f"tests/test_{x}.py" for x in files), "tests/linear_model/test_glm.py", "tests/metrics"]
-    return found + ([Suite(library, checkout, paths)] if checkout else [])
+    # The installed package is imported first, since that of a checkout has not been built.
+    return found + (
+        [Suite(library, checkout, paths, "", ("-p", library.replace("-", "_")))] if checkout else []
+    )
 
 
 def run(suite: Suite, work: Path, keywords: str, *options: str) -> dict[str, dict]:
     """The results by test. pytest's output is shown only if the tests could not be run."""
     results = work / "results.json"
     results.unlink(missing_ok=True)
-    command = [sys.executable, "-m", "pytest", "-p", "downstream_plugin", "-p", "no:cacheprovider"]
+    command = [sys.executable, "-P", "-m", "pytest", "-p", "downstream_plugin", "-p", "no:cacheprovider"]
     command += ["-c", os.devnull, "--rootdir", suite.root, "--timeout", "300", "--tb", "short", "-q"]
     command += ["-k", " and ".join(f"({x})" for x in (suite.keywords, keywords) if x), f"--results={results}"]
     done = subprocess.run(
@@ -94,14 +106,15 @@ def compare(suite: Suite, work: Path, keywords: str) -> Counter:
     counts, reasons = Counter(), Counter()
     for test in tests:
         passes, passed = (x[test]["outcome"] == "passed" for x in (ours, plain))
-        if passed and not passes:
+        if passed and not passes and test in DOCUMENTED:
+            print(f"DIFFERS {test}: {DOCUMENTED[test]}")
+        elif passed and not passes:
+            counts["broken"] += 1
             print(f"BROKEN {test}\n{ours[test]['report']}\n")
         elif not (ours[test]["taken"] or ours[test]["left"]):
             continue
         reasons.update(ours[test]["left"])
-        counts.update(
-            tests=1, plain=passed, ours=passes, broken=passed and not passes, taken=ours[test]["taken"]
-        )
+        counts.update(tests=1, plain=passed, ours=passes, taken=ours[test]["taken"])
     counts["left"] = reasons.total()
     print(
         line(suite.name, counts), *(f"    {n} x {x}" for x, n in reasons.most_common(5)), sep="\n", flush=True

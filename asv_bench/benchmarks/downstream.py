@@ -31,26 +31,26 @@ def _save(dataset: xr.Dataset, path: str) -> None:
     dataset.to_zarr(path, encoding={name: {"compressors": None} for name in dataset}, consolidated=False)
 
 
-def write_temperatures(path: str, shrink: int = SHRINK) -> None:
-    """Six years of days on a grid of half a degree, in float32: some standing waves, noise, and land."""
-    days, rows, columns = (max(n // shrink, 24) for n in (2190, 360, 720))
+def write_temperatures(path: str, shrink: int = SHRINK, dtype: str = "f8", land: bool = True) -> None:
+    """Days on a grid of half a degree, in chunks of 31 MB: some standing waves, noise, and NaN on land."""
+    per_chunk = 120 // np.dtype(dtype).itemsize
+    days, rows, columns = (max(n // shrink, 24) for n in (68 * per_chunk, 360, 720))
     lat, lon = np.linspace(-89.75, 89.75, rows), np.linspace(0.25, 359.75, columns)
-    waves = np.arange(1, _MODES + 1)[:, None, None]
-    patterns = np.cos(waves * np.radians(lon)) * np.cos(waves * np.radians(lat)[:, None]) / waves
-    is_land = np.sin(3 * np.radians(lon)) * np.cos(2 * np.radians(lat)[:, None]) > 0.3
-    patterns = np.where(is_land, np.nan, 4 * patterns).astype("f4")
+    waves, north, east = np.arange(1, _MODES + 1)[:, None, None], np.radians(lat)[:, None], np.radians(lon)
+    patterns = 4 * np.cos(waves * east) * np.cos(waves * north) / waves
+    patterns = np.where(land & (np.sin(3 * east) * np.cos(2 * north) > 0.3), np.nan, patterns).astype(dtype)
     rng = da.random.default_rng(0)
-    amplitudes = rng.standard_normal((days, _MODES), chunks=(30, -1), dtype="f4")
-    noise = rng.random((days, rows, columns), chunks=(30, -1, -1), dtype="f4")
-    field = 288 + da.tensordot(amplitudes, patterns, 1) + noise
+    amplitudes = rng.standard_normal((days, _MODES), chunks=(per_chunk, -1), dtype=dtype)
+    noise = rng.random((days, rows, columns), chunks=(per_chunk, -1, -1), dtype=dtype)
+    field = (288 + da.tensordot(amplitudes, patterns, 1) + noise).astype(dtype)
     coords = {"time": np.arange(days), "lat": lat, "lon": lon}
     _save(xr.Dataset({"sst": (tuple(coords), field)}, coords), path)
 
 
-def eofs(path: str) -> Any:
+def eofs(path: str, **options: Any) -> Any:
     from xeofs.single import EOF
 
-    model = EOF(n_modes=_MODES, use_coslat=True, random_state=0)
+    model = EOF(n_modes=_MODES, use_coslat=True, random_state=0, **options)
     return model.fit(xr.open_zarr(path, consolidated=False).sst, "time").singular_values().values
 
 
@@ -94,12 +94,22 @@ def _import_xarray() -> None:
 
 
 class Xeofs(Workload):
-    """`xeofs.single.EOF(10, use_coslat=True).fit` of 2.3 GB."""
+    """`xeofs.single.EOF(10, use_coslat=True).fit` of 2.1 GB in float64, with land."""
 
     params = (_FIGURES,)
 
     def setup_cache(self) -> dict[str, Sample]:
         return _compare("xeofs", write_temperatures, eofs)
+
+
+class XeofsUnchecked(Workload):
+    """The same in float32 and without land, with `check_nans=False`, which spares xeofs's large mask."""
+
+    params = (_FIGURES,)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        write = partial(write_temperatures, dtype="f4", land=False)
+        return _compare("xeofs", write, partial(eofs, check_nans=False))
 
 
 class Sgkit(Workload):
