@@ -14,6 +14,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse
 from distributed import Client, KilledWorker, wait
 from hypothesis import given
 from hypothesis import strategies as st
@@ -106,6 +107,27 @@ def test_each_call_of_a_script_is_a_run_with_its_shapes(client, tmp_path):
         with pytest.raises(urllib.error.HTTPError, match="404") as caught:
             fetch(client, path)
         assert b"no such run" in caught.value.read()
+
+
+SPARSE = da.from_array(scipy.sparse.csr_matrix(A * (A > 1)), (48, 96), asarray=False)
+OTHERS = {
+    "pca": lambda: daskblas.linalg.pca(A, 2).components.compute(),
+    "ridge": lambda: daskblas.linalg.ridge(A, A[0], [1.0])[0].compute(),
+    "einsum": lambda: daskblas.einsum("ij,jk,kl", A, A, A).compute(),
+    "sparse product": lambda: daskblas.matmul(SPARSE, A).compute(),
+    "sparse jacobi_solve": lambda: daskblas.linalg.jacobi_solve(
+        scipy.sparse.csr_matrix(DOMINANT), A[0], rtol=0.1
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_a_routine_shows_with_no_code_of_its_own(client, name):
+    first = latest_number(client)
+    OTHERS[name]()
+    [run] = runs_after(client, first)
+    assert run["status"] == "finished" and "96 × 96 float64" in run["shapes"][0]["operands"]
+    assert run["flops"] > 0 < run["planned"]["flops"]
 
 
 @pytest.mark.parametrize("route", ["compute", "to_zarr"])
