@@ -31,9 +31,8 @@ V = values((25,), "f4")
 def test_what_anndata_writes(tmp_path, name):
     anndata = pytest.importorskip("anndata")
     cells = anndata.AnnData(scipy.sparse.csr_matrix(A), layers={"by genes": CSR.tocsc(), "dense": A})
-    cells.write_zarr(path := tmp_path / name) if "zarr" in name else cells.write_h5ad(
-        path, compression="gzip"
-    )
+    path = tmp_path / name
+    cells.write_zarr(path) if "zarr" in name else cells.write_h5ad(path, compression="gzip")
     for component in (None, "X", "layers/by genes", "/layers/dense"):
         x = daskblas.open_matrix(path, component)
         assert_same(x, A)
@@ -173,7 +172,7 @@ def test_an_hdf5_file_that_changes(tmp_path):
 
 def test_an_output_may_not_replace_the_matrix(tmp_path):
     with pytest.raises(daskblas.errors.OverlapError):
-        daskblas.to_zarr(daskblas.gram(stored(tmp_path / "a", A)), tmp_path / "a", overwrite=True)
+        daskblas.to_zarr(daskblas.gram(stored(tmp_path / "a", A)), tmp_path / "a/data", overwrite=True)
     assert_same(daskblas.open_matrix(tmp_path / "a"), A)
 
 

@@ -121,7 +121,7 @@ class _Cursor:
             source.read((range(done, last),), out[done - start : last - start], self._inputs, self._lanes)
         if (done := max(done, last)) < stop:
             self._span = range(last, min(last + side, source.shape[0]))
-            self._chunk = np.empty(len(self._span), source.dtype)
+            self._chunk = recycled((len(self._span),), source.dtype)
             source.read((self._span,), self._chunk, self._inputs, 1)
             self._copy_kept(out, start, done)
         return out

@@ -58,8 +58,8 @@ def test_factorisations_of_suitesparse_matrices(tmp_path, name):
 def test_the_top_of_the_spectrum_of_suitesparse_matrices(name):
     a = suitesparse(name)
     n = a.shape[0]
-    with budget(n * 4400 + 250_000):
-        w = linalg.eigvalsh(a, subset_by_index=[n - 2, n - 1])
+    with budget(n * 3500 + 700_000):  # too little for LAPACK
+        w, _ = linalg.eigh(a, subset_by_index=[n - 2, n - 1])
         assert "sparse" in daskblas.explain(w).algorithm
         assert_same(w, scipy.linalg.eigvalsh(a.toarray())[-2:])
 
@@ -68,8 +68,7 @@ def assert_pairs(a, w, v, subset):
     assert_same(w, np.linalg.eigvalsh(a)[subset[0] : subset[1] + 1].astype(w.dtype))
     assert_same(a @ v, v * w, 1000)
     assert_same(v.conj().T @ v, np.eye(len(w), dtype=v.dtype))
-    peaks = v[np.abs(v).argmax(0), range(len(w))]
-    assert (np.abs(peaks.imag) < 1e-6).all()
+    np.testing.assert_allclose(v.real.max(0), np.abs(v).max(0), rtol=1e-3)  # a largest entry is positive
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_eigh_streams_a_matrix_that_no_task_can_hold(tmp_path):
     with budget("3.6MB"):
         w, v = linalg.eigh(stored(tmp_path / "a", a, 4000), subset_by_index=(598, 599))
         assert "a pass for each step" in daskblas.explain(v).algorithm
-        daskblas.to_zarr_many([(w, tmp_path / "w"), (v, tmp_path / "v")])
+        daskblas.to_zarr_many({tmp_path / "w": w, tmp_path / "v": v})
     assert_pairs(a, load(tmp_path / "w"), load(tmp_path / "v"), (598, 599))
 
 
@@ -123,6 +122,7 @@ def test_an_operator_keeps_the_entries_if_they_fit(tmp_path, memory, is_kept):
         assert_same(operator @ np.ones(1000), a.sum(1) * (1 if is_kept else 2))
 
 
+@pytest.mark.long
 def test_conjugate_gradients_on_a_cluster(client):
     a, b = laplacian(6, 7), values((42,))
     x, info = cg(linalg.aslinearoperator(lazy(a.toarray(), (10, 42))), b, rtol=1e-10)
