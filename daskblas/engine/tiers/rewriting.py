@@ -23,6 +23,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import read_whole
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
+from daskblas.operands.sources.joined import without_unused_parts
 from daskblas.operands.sources.reduced import Reduced, with_repeats_marked, working_bytes
 from daskblas.operands.sparse.form import sparse_form
 from daskblas.operands.sparse.reductions import bands_to_reduce, form_to_reduce
@@ -59,7 +60,8 @@ def expanded(operands: Sequence[Operand], machine: Machine | None = None) -> lis
 
     def fully(source: Source) -> Operand | None:
         found = expansion_of(source) if isinstance(source, Blocks) else None
-        return found and substituted([found], fully)[0]
+        found = found and substituted([found], fully)[0]
+        return without_unused_parts(found) if found and machine else found
 
     if not any(source.lazy for x in operands for source in x.blocks):
         return list(operands)
