@@ -71,8 +71,8 @@ class Determinant:
             graph.algorithms.append(f"slogdet: the diagonal, in tiles of {max(map(len, spans))}")
             graph.lower_bounds[token] = 0
         key = f"slogdet-sum-{token_of(token, self.squared, self.logarithm, sink.token)}", 0
-        total = _total, self.squared, self.logarithm, self.dtype, *parts
-        sink.add(graph, Tile(key, ()), Tag(EAGER, sink.target.buffer_bytes, Cost()), *total)
+        total = self.squared, self.logarithm, self.dtype, *parts
+        sink.add(graph, Tile(key, ()), Tag(EAGER, sink.target.buffer_bytes, Cost()), _total, *total)
 
 
 def _planned(graph: Graph, factor: InputMatrix, item_bytes: int) -> tuple[InputMatrix, TilePlan]:

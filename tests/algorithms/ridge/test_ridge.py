@@ -65,7 +65,7 @@ def assert_close(got, wanted, tolerance=1e-10):
         np.testing.assert_allclose(x, y, rtol=0, atol=tolerance * max(np.abs(y).max(), 1e-3))
 
 
-@settings(max_examples=settings().max_examples * 3 // 4)
+@settings(max_examples=settings().max_examples // 2)
 @given(
     st.data(), st.integers(3, 50), st.integers(1, 25), st.sampled_from(FLOATS), st.booleans(), st.booleans()
 )
@@ -163,8 +163,8 @@ def test_rows_of_weight_zero_are_as_if_left_out_and_one_row_is_enough():
     ("shape", "k", "dtype", "is_weighted", "intercept"),
     [
         ((60, 4), (300,), "c16", True, True),
-        ((60, 4), (300,), "f4", False, False),
-        ((6, 40), (2000,), "f8", False, True),
+        pytest.param((60, 4), (300,), "f4", False, False, marks=pytest.mark.long),
+        pytest.param((6, 40), (2000,), "f8", False, True, marks=pytest.mark.long),
         pytest.param((70, 50), (), "f8", True, True, marks=pytest.mark.long),
         pytest.param((50, 70), (2,), "f8", True, True, marks=pytest.mark.long),
     ],

@@ -107,11 +107,13 @@ def test_a_b_that_dask_computes_is_streamed(tmp_path):
     assert len(calls) == 100
 
 
-def test_a_b_in_chunks_of_whole_rows_is_not_read_for_every_band(tmp_path):
+@pytest.mark.long
+def test_a_b_in_chunks_of_whole_rows_goes_tile_by_tile(tmp_path):
     a, b = definite(64), values((64, 2000))
     y = store(tmp_path / "b", b, (1, 2000), compressors="auto")
     with budget("200kB"):
         x = linalg.solve(a, y, assume_a="pos")
+        assert "bands of" not in daskblas.explain(x).algorithm
         assert_solves(a, x.compute(), b)
 
 
