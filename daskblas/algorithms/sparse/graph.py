@@ -132,7 +132,7 @@ class _Builder:
                 return replace(tag, priority=EAGER, cost=Cost(bytes_received=count * nbytes))
 
             if self.problem.sums_bands:
-                last, task = sum_in_tree(graph, key, refs, 2, joining)
+                last, task = sum_in_tree(graph, key, job.kernel, refs, 2, joining)
             else:
                 last, task = joining(1), Task(None, one_below_the_other, *refs)
         if self.problem.addend is not None:

@@ -25,6 +25,7 @@ from daskblas.operands.sparse.form import SparseForm, cut_by
 _BAND_BYTES = 2**26  # by the count of `SparseForm`, which is two to five times what a finished band takes
 _PANEL_BYTES = 2**25
 _PAIR_TERMS = 75  # multiply-adds of BLAS that take as long as one of two sparse factors
+_SHORTEST_TASK = 4  # times what it takes to start one; less work is not worth a task and a sum
 _TILINGS = 6  # along each side
 
 
@@ -226,8 +227,7 @@ def _segments(
     a, b, rows = problem.a, problem.b, range(problem.a.shape[0])
     # For each tile if the rows lie along k, and otherwise for each column of tiles.
     sharing = count if problem.sums_bands else g.count(tiles[1:])
-    # Splitting is not worth a task and a sum, for work that takes no longer than those.
-    useful = max(1, int(work / sharing / (4 * machine.task_seconds)))
+    useful = max(1, int(work / sharing / (_SHORTEST_TASK * machine.task_seconds)))
     chains = min(
         useful, g.ceil_div(machine.slots, sharing) * (1 + 2 * (triangular and not problem.sums_bands))
     )

@@ -1,5 +1,7 @@
 """Products with a sparse factor, against NumPy on the dense matrix."""
 
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -70,6 +72,13 @@ def worked_on(draw, path, dtype):
     for step in [*map(STEPS.get, names), SHIFTS[shift]]:
         x, a = step(x), step(a)
     return x, a
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _tasks_for_little_work():
+    """Small matrices are then shared out as large ones are."""
+    with mock.patch("daskblas.algorithms.sparse.plan._SHORTEST_TASK", 1e-9):
+        yield
 
 
 @given(st.data(), st.sampled_from(["f8", "c16", "i8"]), st.sampled_from(["60kB", "1GB"]))
