@@ -84,8 +84,8 @@ def run_on_box(
             first = np.argwhere(np.broadcast_to(mask, g.shape_of(part)))[0]
             doubts[text] = tuple(span[own[i]] for span, own, i in zip(box, part, first, strict=True))
 
-    def fill(part: g.Box) -> None:
-        """Where it fails, halves are tried, down to the matrix that is at fault."""
+    def fill(part: g.Box) -> bool:
+        """Whether it has succeeded. It raises only for a single matrix, which can be named."""
         given = {
             name: x[g.within(box_of(part, x.shape), g.whole(x.shape))].astype(call.dtypes[name], copy=False)
             for name, x in arrays.items()
@@ -96,17 +96,17 @@ def run_on_box(
             if g.size_of(part) == 1:
                 place = tuple(span[own[0]] for span, own in zip(box, part, strict=True))
                 raise LinAlgError(_about(place, str(error))) from None
-        else:
-            for out, values in zip(results, found, strict=True):
-                out[g.within(part, g.whole(shape))] = values
-            return
-        for half in g.boxes(g.refine(g.outline(part), g.size_of(part) - 1)):
-            fill(half)
+            return False
+        for out, values in zip(results, found, strict=True):
+            out[g.within(part, g.whole(shape))] = values
+        return True
 
     nbytes = sum(x.nbytes for x in (*arrays.values(), *results)) + held_bytes(inputs) + slab * call.work_bytes
     with holding(nbytes), HOST.working(g.size_of(box) * call.flops), np.errstate(all="ignore"):
-        for part in g.boxes(g.regular_grid(shape, g.halve(shape, slab))):
-            fill(part)
+        waiting = list(g.boxes(g.regular_grid(shape, g.halve(shape, slab))))[::-1]
+        while waiting:
+            if not fill(part := waiting.pop()):
+                waiting += list(g.boxes(g.refine(g.outline(part), g.size_of(part) - 1)))[::-1]
     for text, place in doubts.items():
         warn_user(_about(place, text), LinAlgWarning)
     return results

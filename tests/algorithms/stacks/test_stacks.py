@@ -1,5 +1,8 @@
 """Stacks of matrices, against NumPy, SciPy and daskblas's own results for single matrices."""
 
+import gc
+import tracemalloc
+
 import dask
 import dask.array as da
 import numpy as np
@@ -149,6 +152,20 @@ def test_a_rerun_does_only_what_is_missing(tmp_path, chunks):
         with pytest.raises(OutputExistsError):
             daskblas.to_zarr(linalg.inv(x, assume_a="pos"), tmp_path / "x")
     assert_same(load(tmp_path / "x"), np.linalg.inv(a))
+
+
+def test_a_task_frees_its_box_without_the_garbage_collector(tmp_path):
+    x = store(tmp_path / "a", definite((20_000, 4, 4)), (1000, 4, 4))
+    with budget("1MB", workers=1), dask.config.set(scheduler="sync"):
+        log = linalg.slogdet(x).logabsdet
+        gc.disable()
+        tracemalloc.start()
+        try:
+            log.compute()
+            assert tracemalloc.get_traced_memory()[1] < 0.6 * x.nbytes
+        finally:
+            tracemalloc.stop()
+            gc.enable()
 
 
 def test_large_matrices_go_one_by_one(tmp_path):
