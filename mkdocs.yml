@@ -16,7 +16,8 @@ extra_css: [site.css]
 nav:
   - Home: index.md
   - Start: [quickstart.md, jobs.md, dask.md]
-  - Routines: [linalg.md, solvers.md, stencils.md]
+  - Routines: [products.md, linalg.md, solvers.md, stencils.md]
+  - Jobs: [pca.md, models.md, xarray.md]
   - Running: [operands.md, storage.md, clusters.md, gpu.md, dashboard.md]
   - Reference: [api.md, reference.md, formats.md]
   - Speed: [performance.md, bench.md, scaling.md]

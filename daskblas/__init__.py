@@ -1,6 +1,7 @@
-"""Dense linear algebra for `dask.array` on matrices larger than memory.
+"""Linear algebra for `dask.array` on matrices larger than memory.
 
-The names below and those in `daskblas.linalg` and `daskblas.errors` are public. Other modules are private.
+The names below and those in `daskblas.linalg`, `daskblas.xarray` and `daskblas.errors` are public. Other
+modules are private.
 """
 
 from daskblas import dashboard as _dashboard  # noqa: F401  (adds itself to what a cluster is given)
