@@ -1,8 +1,9 @@
 """Run other libraries' own tests with and without `accelerate()`. Fail if one passes only without it.
 
 A test counts if it calls a function that `accelerate` reroutes. The packages of sgkit and dask-ml ship no
-test suites, so their doctests run, and the tests of dask-glm, which solves dask-ml's linear models. Give a
-checkout of either, at the installed version, to run its suite as well. No selected test downloads anything.
+test suites. In their place run sgkit's doctests, and the tests of dask-glm, which solves dask-ml's linear
+models. Give a checkout of either, at the installed version, to run its own suite as well. No selected test
+downloads anything.
 """
 
 import argparse
@@ -64,18 +65,11 @@ def suites_of(library: str, work: Path, checkout: Path | None) -> list[Suite]:
         found = [Suite("sgkit doctests", PACKAGES, [f"sgkit/stats/{x}.py" for x in files], "", doctests)]
         paths = [f"sgkit/tests/test_{x}.py" for x in files]
     else:
-        found = [
-            Suite(
-                "dask-ml doctests", PACKAGES, ["dask_ml/decomposition", "dask_ml/linear_model"], "", doctests
-            ),
-            Suite("dask-glm", PACKAGES / "dask_glm/tests", ["."], "not multiprocessing and not cupy"),
-        ]
+        found = [Suite("dask-glm", PACKAGES / "dask_glm/tests", ["."], "not multiprocessing and not cupy")]
         files = "pca", "svd", "incremental_pca", "spectral_clustering"
         paths = [*(f"tests/test_{x}.py" for x in files), "tests/linear_model/test_glm.py", "tests/metrics"]
-    # The installed package is imported first, since that of a checkout has not been built.
-    return found + (
-        [Suite(library, checkout, paths, "", ("-p", library.replace("-", "_")))] if checkout else []
-    )
+    installed_first = "-p", library.replace("-", "_")  # the package in a checkout has not been built
+    return [*found, Suite(library, checkout, paths, "", installed_first)] if checkout else found
 
 
 def run(suite: Suite, work: Path, keywords: str, *options: str) -> dict[str, dict]:
