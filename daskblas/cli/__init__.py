@@ -14,6 +14,7 @@ import dask
 import daskblas
 from daskblas.cli import bench, clean, demo, poisson, routines
 from daskblas.cli import models as _models  # noqa: F401  (adds its routines)
+from daskblas.cli import pca as _pca  # noqa: F401  (adds its routine)
 from daskblas.cli.messages import in_flags
 from daskblas.storage.remote import redact
 

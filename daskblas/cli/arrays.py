@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from daskblas.cli.command import Option
 from daskblas.engine.datasets import Labelled
 from daskblas.errors import ShapeError, UsageError
 from daskblas.operands.arguments import stored_as_dask
-from daskblas.operands.reshaping import reshaped
+from daskblas.operands.reshaping import Fold, folded, unfolded
 from daskblas.storage.labels import Labels, gaps_in, packing_in
 from daskblas.storage.locate import locate
 from daskblas.storage.metadata import is_group, read_array, read_node
@@ -35,8 +34,12 @@ ROWS = Option(
     type=lambda text: text.split(","),
 )
 
-Axes = Sequence[tuple[str | None, int]]
-"""The name and the length of each of the axes that make up one axis of a matrix."""
+
+class Axes(NamedTuple):
+    """The axes that make up one axis of a matrix."""
+
+    names: Sequence[str | None]
+    fold: Fold
 
 
 def open_inputs(urls: dict[str, str], variables: list[str]) -> dict[str, Labelled]:
@@ -81,8 +84,8 @@ class Matrix(NamedTuple):
     columns: Axes | None = None
 
 
-def matrix(args: Namespace, name: str) -> Matrix:
-    """The input `name` of a command that has `ROWS`."""
+def matrix(args: Namespace, name: str, any_order: tuple[bool, bool] = (False, False)) -> Matrix:
+    """The input `name` of a command that has `ROWS`. `any_order` is as for `folded`."""
     x, dims = getattr(args, name), args.labels[name].dims
     if args.rows is None:
         return Matrix(x)
@@ -91,9 +94,8 @@ def matrix(args: Namespace, name: str) -> Matrix:
     if len(set(rows)) < len(rows):
         raise UsageError("--rows names an axis twice")
     columns = [i for i in range(x.ndim) if i not in rows]
-    shape = [math.prod(x.shape[i] for i in part) for part in (rows, columns)]
-    axes = ([(names[i], x.shape[i]) for i in part] for part in (rows, columns))
-    return Matrix(reshaped(x.transpose([*rows, *columns]), shape), *axes)
+    values, down, across = folded(x.transpose([*rows, *columns]), len(rows), any_order)
+    return Matrix(values, Axes([names[i] for i in rows], down), Axes([names[i] for i in columns], across))
 
 
 def _axis(text: str, names: list[Any], what: str) -> int:
@@ -106,22 +108,25 @@ def _axis(text: str, names: list[Any], what: str) -> int:
 
 
 def check_same_rows(a: Matrix, b: Matrix) -> None:
-    for (one, m), (other, n) in zip(a.rows or (), b.rows or (), strict=True):
+    if a.rows is None or b.rows is None:
+        return
+    for one, m, other, n in zip(
+        a.rows.names, a.rows.fold.shape, b.rows.names, b.rows.fold.shape, strict=True
+    ):
         if m != n or (one and other and one != other):
             raise ShapeError(
                 f"--rows pairs {one or 'an axis'} ({m} long) of A with {other or 'one'} ({n}) of B"
             )
 
 
-def unfolded(x: da.Array, *axes: Axes | str | None) -> da.Array | Labelled:
+def with_axes(x: da.Array, *axes: Axes | str | None) -> da.Array | Labelled:
     """A result with the axes that its inputs had. A new axis is given by its name."""
-    if any(part is None for part in axes):
-        return x
-    pairs = [
-        pair
-        for part, length in zip(axes, x.shape, strict=True)
-        for pair in ([(part, length)] if isinstance(part, str) else part or ())
+    parts = [
+        Axes([part], Fold((length,))) if isinstance(part, str) else part
+        for part, length in zip(axes, x.shape, strict=False)
+        if part is not None
     ]
-    dims = tuple(name for name, _ in pairs)
-    x = reshaped(x, [length for _, length in pairs])
+    if len(parts) < len(axes):
+        return x
+    x, dims = unfolded(x, [part.fold for part in parts]), tuple(name for part in parts for name in part.names)
     return x if None in dims or len(set(dims)) < len(dims) else Labelled(x, Labels(dims))

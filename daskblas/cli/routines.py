@@ -13,7 +13,7 @@ from distributed import Client
 
 import daskblas
 from daskblas import linalg
-from daskblas.cli.arrays import ROWS, VARIABLE, check_same_rows, matrix, open_inputs, unfolded
+from daskblas.cli.arrays import ROWS, VARIABLE, check_same_rows, matrix, open_inputs, with_axes
 from daskblas.cli.command import COMMON, Command, Option, show, switch
 from daskblas.engine.datasets import Labelled
 from daskblas.errors import OverlapError, UsageError
@@ -40,7 +40,10 @@ def routine(*arguments: Option) -> Callable[[Build], None]:
     The function returns a lazy array for each `OutputArgument`, in their order. One that was not given on the
     command line is not computed, and may be None.
     """
-    flags = (*arguments, *ROUTINE)
+    # A routine that opens its matrix itself has its own way to name one in a group.
+    flags = [
+        x for x in (*arguments, *ROUTINE) if x is not VARIABLE or isinstance(arguments[0], InputArgument)
+    ]
     return lambda build: ROUTINES.append(
         Command(build.__name__, build.__doc__, flags, partial(_run, build, arguments))
     )
@@ -51,7 +54,9 @@ def prepared(arguments: Sequence[Option], args: Namespace) -> Iterator[None]:
     """Within the block, `args` has its inputs as dask arrays and their `labels`, and the client is there."""
     values = vars(args)
     urls = {x.name: values[x.name] for x in arguments if isinstance(x, InputArgument)}
-    opened = open_inputs({name: url for name, url in urls.items() if isinstance(url, str)}, args.variable)
+    opened = open_inputs(
+        {name: url for name, url in urls.items() if isinstance(url, str)}, values.get("variable", [])
+    )
     values |= {name: x.values for name, x in opened.items()}
     args.labels = {name: x.labels for name, x in opened.items()}
     with Client(args.scheduler) if args.scheduler else nullcontext():  # results are planned for its workers
@@ -102,11 +107,11 @@ def matmul(args: Namespace) -> Outputs:
 )
 def qr(args: Namespace) -> Outputs:
     """Factor a zarr array as Q R. Run it again to resume."""
-    a, rows, columns = matrix(args, "a")
+    a, rows, columns = matrix(args, "a", any_order=(True, False))
     if args.q is None:
-        return [None, unfolded(linalg.qr(a, mode="r"), "mode", columns)]
+        return [None, with_axes(linalg.qr(a, mode="r"), "mode", columns)]
     q, r = linalg.qr(a)
-    return [unfolded(q, rows, "mode"), unfolded(r, "mode", columns)]
+    return [with_axes(q, rows, "mode"), with_axes(r, "mode", columns)]
 
 
 @routine(
@@ -121,13 +126,13 @@ def qr(args: Namespace) -> Outputs:
 )
 def svd(args: Namespace) -> Outputs:
     """Find the thin or the leading part of the SVD of a zarr array. Run it again to resume."""
-    a, rows, columns = matrix(args, "a")
+    a, rows, columns = matrix(args, "a", any_order=(args.k is None, args.k is None))
     if args.center:
         a = a - (a.mean(-2, keepdims=True) if a.ndim > 2 else a.mean(0))
     if args.k is None and args.u is None and args.vh is None:
-        return [None, unfolded(linalg.svdvals(a), rows and "mode"), None]
+        return [None, with_axes(linalg.svdvals(a), rows and "mode"), None]
     u, s, vh = linalg.svd(a) if args.k is None else linalg.svd_compressed(a, args.k, seed=args.seed)
-    return [unfolded(u, rows, "mode"), unfolded(s, rows and "mode"), unfolded(vh, "mode", columns)]
+    return [with_axes(u, rows, "mode"), with_axes(s, rows and "mode"), with_axes(vh, "mode", columns)]
 
 
 @routine(
@@ -146,10 +151,10 @@ def lstsq(args: Namespace) -> Outputs:
     check_same_rows(a, b)
     x, residuals, rank, s = linalg.lstsq(a.values, b.values, rcond=args.rcond)
     return [
-        unfolded(x, a.columns, b.columns),
-        unfolded(residuals, b.columns),
+        with_axes(x, a.columns, b.columns),
+        with_axes(residuals, b.columns),
         rank,
-        unfolded(s, a.rows and "mode"),
+        with_axes(s, a.rows and "mode"),
     ]
 
 

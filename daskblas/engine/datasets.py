@@ -51,7 +51,7 @@ def with_labels(value: Any) -> tuple[Any, Labels | None]:
         return value.values, value.labels
     if not is_xarray(value, "DataArray"):
         return value, None
-    attributes = {}
+    attributes: dict[str, Any] = {}
     for key, x in _without_record(value.attrs).items():
         try:
             attributes |= json.loads(json.dumps({key: x}, default=_as_json))
@@ -131,7 +131,9 @@ def encoded(dataset: Any, options: Mapping[str, Any], zarr_format: int, machine:
     except UsageError:
         raise
     except (ValueError, TypeError, NotImplementedError, OverflowError) as error:
-        reason = "; ".join([str(error), *(note.splitlines()[0] for note in getattr(error, "__notes__", ()))])
+        reason = "; ".join(
+            [str(error), *(note.partition(" with value")[0] for note in getattr(error, "__notes__", ()))]
+        )
         raise UsageError(f"xarray cannot encode the Dataset for zarr: {reason}") from None
     return result
 
@@ -181,7 +183,8 @@ def _options(dataset: Any, name: str, layout: Mapping[str, Any], given: Mapping[
         # A dimension that is not named is one chunk, in as many shards as it has chunks.
         whole = [max(n, 1) for n in variable.shape]
         usual = options["chunks"] if key == "shards" and isinstance(options.get("chunks"), tuple) else whole
-        options[key] = tuple(sides.get(dim, n) for dim, n in zip(variable.dims, usual, strict=True))
+        asked = [sides.get(dim, n) for dim, n in zip(variable.dims, usual, strict=True)]
+        options[key] = tuple(n if side == -1 else side for side, n in zip(asked, whole, strict=True))
     is_reshaped = any(key in given for key in _SHAPES)
     options = {key: x for key, x in layout.items() if not (is_reshaped and key in _SHAPES)} | options
     return {key: x for key, x in options.items() if variable.ndim or key not in _SHAPES}

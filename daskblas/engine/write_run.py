@@ -136,9 +136,8 @@ class WriteRun:
             groups = [x for x in self._groups if not x.is_done or unfinished.keys() & x.members]
             if not unfinished:
                 self._remove_earlier_scratch()
-            for done in (
-                x for x in [*self._outputs, *self._groups] if x not in unfinished and x not in groups
-            ):
+            places: list[GroupOutput | Output] = [*self._outputs, *self._groups]
+            for done in (x for x in places if x not in unfinished and x not in groups):
                 done.confirm()
             try:
                 counts = self._write(work, unfinished, groups, inputs) if unfinished or groups else Totals()

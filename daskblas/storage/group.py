@@ -18,7 +18,7 @@ import zarr
 from zarr.buffer import default_buffer_prototype
 from zarr.storage import MemoryStore, StorePath
 
-from daskblas.errors import OutputExistsError, StoreError
+from daskblas.errors import AccessError, OutputExistsError, StoreError
 from daskblas.storage import claim
 from daskblas.storage.consolidated import (
     GROUP_FILES,
@@ -247,7 +247,10 @@ class GroupOutput:
         if absent := [name for name in self.variables if name not in nodes]:
             raise StoreError(f"{', '.join(absent)} of {self.folder} went missing: run the call again")
         save_group(self.folder, self._group, nodes)
-        self.folder.delete([*(name for name in names if name.endswith(PARTIAL_SUFFIX)), MARKER])
+        try:
+            self.folder.delete([*(name for name in names if name.endswith(PARTIAL_SUFFIX)), MARKER])
+        except AccessError:  # writing needs no right to delete
+            self.folder.put(MARKER, b"null")
         self._parents.enlist(self._group, nodes)
 
     def confirm(self) -> None:

@@ -13,7 +13,7 @@ from daskblas.errors import AccessError, OutputExistsError, StoreError
 from daskblas.storage import claim
 from daskblas.storage.consolidated import Nodes, consolidated_in, new_group, save_group, with_attributes
 from daskblas.storage.encoding import Document
-from daskblas.storage.folder import Folder
+from daskblas.storage.folder import PROBE, Folder
 from daskblas.storage.labels import Labels
 from daskblas.storage.locate import component_parts
 from daskblas.storage.metadata import is_group, read_node
@@ -31,6 +31,13 @@ class _Parent:
     @cached_property
     def listed(self) -> Nodes | None:
         return self.node and consolidated_in(self.folder, self.node)
+
+    def apply(self, change: Callable[[Nodes], Nodes]) -> None:
+        """Change the consolidated metadata as it is stored now."""
+        group = read_node(self.folder)
+        if group and (nodes := consolidated_in(self.folder, group)) is not None:
+            self.listed = change(nodes)
+            save_group(self.folder, with_attributes(self.folder, group), self.listed)
 
 
 class Parents:
@@ -84,14 +91,14 @@ class Parents:
 
     def _change(self, parent: _Parent, change: Callable[[Nodes], Nodes]) -> None:
         """Runs that write other arrays of the group change the same object, so they take turns."""
+        try:
+            parent.folder.delete([PROBE])
+        except AccessError:  # a claim would stay for good, and keep the next run out
+            return parent.apply(change)
         for attempts_left in reversed(range(_ATTEMPTS)):
             try:
                 with claim.claimed(parent.folder, uuid.uuid4().hex, lambda _: None):
-                    group = read_node(parent.folder)
-                    if group and (nodes := consolidated_in(parent.folder, group)) is not None:
-                        parent.listed = change(nodes)
-                        save_group(parent.folder, with_attributes(parent.folder, group), parent.listed)
-                    return
+                    return parent.apply(change)
             except OutputExistsError:
                 if not attempts_left:
                     raise

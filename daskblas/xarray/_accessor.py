@@ -136,7 +136,7 @@ class Accessor:
         >>> eofs.vh.dims, round(float(eofs.s[0]), 6)
         (('mode', 'lat', 'lon'), 6.0)
         """
-        a, rows, columns = matrix_of(self._array, dim)
+        a, rows, columns = matrix_of(self._array, dim, any_order=(k is None, k is None))
         u, s, vh = linalg.svd(a) if k is None else linalg.svd_compressed(a, k, seed=seed)
         modes = Axis.new(new_dim, len(s), self._array)
         return dataset_of(u=labelled(u, rows, modes), s=labelled(s, modes), vh=labelled(vh, modes, columns))
@@ -172,7 +172,7 @@ class Accessor:
         >>> factors.q.dims, factors.r.values.round(6)
         (('time', 'mode'), array([[5.]]))
         """
-        a, rows, columns = matrix_of(self._array, dim)
+        a, rows, columns = matrix_of(self._array, dim, any_order=(True, False))
         q, r = linalg.qr(a)
         modes = Axis.new(new_dim, len(r), self._array)
         return dataset_of(q=labelled(q, rows, modes), r=labelled(r, modes, columns))

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -14,7 +13,7 @@ import xarray as xr
 from daskblas.cluster.machine import current_machine
 from daskblas.errors import ShapeError, UsageError
 from daskblas.operands.arguments import argument
-from daskblas.operands.reshaping import reshaped
+from daskblas.operands.reshaping import Fold, folded, unfolded
 
 Dims = Hashable | Iterable[Hashable]
 """The name of a dimension, or several."""
@@ -22,28 +21,25 @@ Dims = Hashable | Iterable[Hashable]
 
 @dataclass(frozen=True)
 class Axis:
-    """The dimensions that make up one axis of a matrix, the last varying fastest, and their coordinates."""
+    """The dimensions that make up one axis of a matrix, and their coordinates."""
 
     sizes: Mapping[Hashable, int]
     coords: xr.Coordinates
+    fold: Fold
 
     @classmethod
     def of(cls, array: xr.DataArray, dims: Sequence[Hashable]) -> Axis:
         """It keeps the coordinates that lie along `dims` alone, and the scalar ones."""
         across = [name for name, x in array.coords.items() if not set(x.dims) <= set(dims)]
         coords = array.coords.to_dataset().drop_vars(across).coords
-        return cls({dim: array.sizes[dim] for dim in dims}, coords)
+        return cls(sizes := {dim: array.sizes[dim] for dim in dims}, coords, Fold(tuple(sizes.values())))
 
     @classmethod
     def new(cls, dim: Hashable, length: int, *beside: xr.DataArray) -> Axis:
         """A dimension numbered from 0, whose name the arrays `beside` it must not have."""
         if any(dim in x.dims or dim in x.coords for x in beside):
             raise UsageError(f"{dim!r} is a dimension or coordinate already: pass another name as new_dim")
-        return cls({dim: length}, xr.Coordinates({dim: np.arange(length)}))
-
-    @property
-    def length(self) -> int:
-        return math.prod(self.sizes.values())
+        return cls({dim: length}, xr.Coordinates({dim: np.arange(length)}), Fold((length,)))
 
 
 def dims_in(dim: Dims, available: Sequence[Hashable], what: str = "the array") -> list[Hashable]:
@@ -81,18 +77,26 @@ def values_of(array: xr.DataArray, dims: Sequence[Hashable], name: str = "the ar
     return values[tuple(slice(None) if dim in array.dims else None for dim in dims)]
 
 
-def matrix_of(array: xr.DataArray, dim: Dims, name: str = "the array") -> tuple[da.Array, Axis, Axis]:
-    """The matrix whose rows run over `dim` and whose columns over all other dimensions, and those axes."""
+def matrix_of(
+    array: xr.DataArray, dim: Dims, name: str = "the array", any_order: tuple[bool, bool] = (False, False)
+) -> tuple[da.Array, Axis, Axis]:
+    """The matrix whose rows run over `dim` and whose columns over all other dimensions, and those axes.
+
+    The last dimension of each varies fastest, unless the rows or the columns may have `any_order`.
+    """
     dims = dims_in(dim, array.dims, name)
     rows, columns = Axis.of(array, dims), Axis.of(array, [x for x in array.dims if x not in dims])
     values = values_of(array, [*rows.sizes, *columns.sizes], name)
-    return reshaped(values, [rows.length, columns.length]), rows, columns
+    # Any chunks that daskblas has chosen follow the budget, on which a rerun must not depend.
+    any_order = any_order if array.chunks is not None else (False, False)
+    matrix, down, across = folded(values, len(dims), any_order)
+    return matrix, replace(rows, fold=down), replace(columns, fold=across)
 
 
 def labelled(values: da.Array, *axes: Axis) -> xr.DataArray:
     """`values`, with each of its axes unfolded into the dimensions of one of `axes`."""
-    sizes = {dim: size for axis in axes for dim, size in axis.sizes.items()}
-    variable = xr.Variable(tuple(sizes), reshaped(values, list(sizes.values())))
+    dims = [dim for axis in axes for dim in axis.sizes]
+    variable = xr.Variable(dims, unfolded(values, [axis.fold for axis in axes]))
     return xr.DataArray(variable, joined(axis.coords for axis in axes))
 
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import daskblas
 import daskblas.xarray
 from daskblas.errors import DtypeError, LinAlgError, ShapeError, UsageError
+from tests.engine.test_resume import killed_at
 from tests.helpers import assert_same, budget, no_computing, values
 from tests.xarray.test_datasets import opened
 
@@ -99,6 +100,29 @@ def test_leading_modes_are_written_in_one_run_that_is_known_again(tmp_path):
         found = opened(tmp_path / str(k))
         np.testing.assert_allclose(found.s, wanted[:k], rtol=1e-6)
         np.testing.assert_allclose(xr.dot(field, found.vh), found.u * found.s, atol=1e-2 if k else 1e-11)
+
+
+@pytest.mark.parametrize("routine", ["svd", "qr"])
+def test_the_long_factor_of_a_field_in_tiles_takes_two_passes(tmp_path, routine):
+    """A task holds a few chunks, but not a band of them across all longitudes."""
+    field = xr.DataArray(values((20, 60, 400)), dims=("time", "lat", "lon"))
+    encoding = {"a": {"chunks": (10, 30, 25), "compressors": None}}
+    field.to_dataset(name="a").to_zarr(tmp_path / "in", encoding=encoding, zarr_format=2)
+    with budget("1500kB"):
+        factors = getattr(xr.open_zarr(tmp_path / "in").a.daskblas, routine)(["lat", "lon"])
+        report = daskblas.to_zarr(factors, tmp_path / "out")
+    assert report.bytes_read < 2.1 * field.nbytes
+    found = opened(tmp_path / "out").data_vars.values()
+    assert_same(xr.dot(*found, dim="mode").transpose(*field.dims), field, terms=10_000)
+
+
+def test_killed_factors_resume(tmp_path):
+    field, out = xr.DataArray(values((6, 8, 40)), dims=("time", "lat", "lon")), tmp_path / "out"
+    with budget("30kB"):
+        with killed_at(12, out / "vh"):
+            daskblas.to_zarr(field.chunk(lat=4, lon=5).daskblas.svd("time"), out)
+        assert daskblas.to_zarr(field.chunk(lat=4, lon=5).daskblas.svd("time"), out).tiles_skipped
+    assert_same(xr.dot(*opened(out).data_vars.values(), dim="mode").transpose(*field.dims), field, terms=1000)
 
 
 def test_a_stored_field_is_read_in_the_tasks(tmp_path):

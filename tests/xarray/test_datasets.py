@@ -299,6 +299,18 @@ def test_no_input_is_replaced(tmp_path):
     xr.testing.assert_identical(opened(tmp_path), simple())
 
 
+def test_writing_needs_no_right_to_delete(tmp_path, monkeypatch):
+    def refuse(self, keys):
+        for key in keys:
+            raise daskblas.errors.AccessError(f"cannot delete {key}")
+
+    monkeypatch.setattr(type(locate(tmp_path)), "delete", refuse)
+    for name in ("one", "two", "one"):
+        report = daskblas.to_zarr(simple(), tmp_path, name)
+        xr.testing.assert_identical(opened(tmp_path, group=name), simple())
+    assert report.tasks == 0
+
+
 def test_two_runs_do_not_share_a_group(tmp_path, monkeypatch):
     monkeypatch.setattr("daskblas.storage.claim.SECONDS_FOR_A_TIE", 0.0)
     rival = GroupOutput(locate(tmp_path), None, {})
@@ -345,7 +357,7 @@ def test_options_outrank_the_encoding(tmp_path):
     dataset.t.encoding = {"compressors": [GzipCodec()]}
     cases = {
         "own": ({}, (3, 2), None, (6,)),
-        "named": ({"chunks": {"x": 3}, "shards": {"x": 6}}, (12, 3), (12, 6), (3,)),
+        "named": ({"chunks": {"x": 3, "t": -1}, "shards": {"x": 6}}, (12, 3), (12, 6), (3,)),
         "tuple": ({"chunks": (4, 2), "attributes": {"title": "given"}}, (4, 2), None, (2,)),
     }
     for name, (options, chunks, shards, of_b) in cases.items():
