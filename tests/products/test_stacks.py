@@ -42,3 +42,30 @@ def test_stacks_in_little_memory(tmp_path, a_shape, b_shape):
         report = daskblas.to_zarr(daskblas.matmul(x, y), tmp_path / "out")
     assert report.tasks > 1
     assert_same(load(tmp_path / "out"), np.matmul(a, b))
+
+
+@pytest.mark.parametrize("kind", ["hermitian", "stack", "sum"])
+def test_a_transposed_product_is_written_by_its_own_tasks(tmp_path, kind):
+    a = values((60, 50), "c16")
+    x = store(tmp_path / "a", a, (10, 10))
+    result, wanted = {
+        "hermitian": lambda: (daskblas.gram(x).T, (a.conj().T @ a).T),
+        "stack": lambda: (
+            daskblas.matmul(x.reshape(6, 1, 10, 50), x.T).transpose(3, 1, 0, 2),
+            (a.reshape(6, 1, 10, 50) @ a.T).transpose(3, 1, 0, 2),
+        ),
+        "sum": lambda: (daskblas.gemm(x, x[:50], x, beta=2).T, (a @ a[:50] + 2 * a).T),
+    }[kind]()
+    with budget("60kB"):
+        report = daskblas.to_zarr(result, tmp_path / "out")
+    assert "copy" not in report.algorithm
+    assert_same(load(tmp_path / "out"), wanted)
+
+
+def test_other_views_of_a_product_are_right_and_share_it(tmp_path):
+    a = values((30, 30))
+    product = daskblas.matmul(store(tmp_path / "a", a, (10, 10)), a)
+    for i, view in enumerate([lambda x: x.T[::-1], lambda x: x.T[:20], lambda x: x[0], lambda x: x.T]):
+        daskblas.to_zarr(view(product), tmp_path / str(i))
+        assert_same(load(tmp_path / str(i)), view(a @ a))
+    assert daskblas.explain(product.T, product + 1).flops == daskblas.explain(product).flops
