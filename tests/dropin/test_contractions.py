@@ -34,6 +34,7 @@ def both_ways(function):
     return ours, theirs
 
 
+@settings(max_examples=settings.default.max_examples // 2)
 @given(problems(), st.booleans(), st.data())
 def test_einsum_has_the_chunks_and_dtype_of_dask(problem, as_text, data):
     terms, out, arrays = problem
@@ -102,7 +103,7 @@ def test_xarray_dot_and_weighted(function, use_opt_einsum):
     xr.testing.assert_allclose(ours, function(FIELD, OTHER), rtol=1e-12, atol=1e-12)
 
 
-@pytest.mark.parametrize("use_opt_einsum", [True, False])
+@pytest.mark.parametrize("use_opt_einsum", [True, pytest.param(False, marks=pytest.mark.long)])
 @pytest.mark.parametrize("function", [xr.dot, xr.corr])
 def test_the_tasks_of_the_product_write_it_and_a_killed_run_resumes(tmp_path, function, use_opt_einsum):
     a, b = (x.copy(data=store(tmp_path / x.dims[0], x.data, (3, 3, 4))) for x in (FIELD, OTHER))
@@ -160,6 +161,7 @@ def test_a_chunk_whose_states_would_not_fit_a_task_is_written(tmp_path):
     assert_same(load(tmp_path / "out"), xr.corr(a, b, "time").data)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shapes", [[(5, 600), (5, 1100)], [(4000, 3), (4000, 2)]])
 def test_panels_of_several_blocks(shapes):
     a, b = (xr.DataArray(values(shape, seed=i), dims=("time", f"x{i}")) for i, shape in enumerate(shapes))

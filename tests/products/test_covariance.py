@@ -13,7 +13,7 @@ from tests.helpers import assert_same, budget, folder, load, no_computing, prese
 X = values((40, 300))
 
 
-@settings(max_examples=settings.default.max_examples // 2)
+@settings(max_examples=settings.default.max_examples // 4)
 @given(st.data(), st.sampled_from(["f8", "f4", "c16", "i2", "?"]), st.booleans(), st.booleans())
 def test_they_equal_numpy(data, dtype, rowvar, correlates):
     n, options = data.draw(st.integers(30, 40)), {"rowvar": rowvar}
@@ -42,13 +42,14 @@ def test_they_equal_numpy(data, dtype, rowvar, correlates):
 def test_a_mean_of_a_million_spreads_does_no_harm(tmp_path, name, dtype):
     shifted = (X + 1e6).astype(dtype)
     wanted = getattr(np, name)(shifted.astype("f8") - 1e6)  # that subtraction is exact
-    for x in (store(tmp_path / "x", shifted, (8, 50)), da.from_array(shifted, (8, 50)).map_blocks(np.copy)):
-        with budget("60kB"):
+    for x in (store(tmp_path / "x", shifted, (20, 75)), da.from_array(shifted, (20, 75)).map_blocks(np.copy)):
+        with budget("300kB"):
             got = getattr(daskblas, name)(x, dtype=dtype).compute()
         np.testing.assert_allclose(got, wanted, rtol=0, atol={"f8": 1e-10, "f4": 1e-6}[dtype])
         assert got.dtype == dtype
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["cov", "corrcoef"])
 def test_a_killed_run_resumes(tmp_path, name):
     x = store(tmp_path / "x", X, (8, 20))

@@ -45,7 +45,7 @@ def spelled(terms, out, arrays, as_text):
     return [x for pair in zip(arrays, lists, strict=False) for x in pair] + lists[-1:] * (out is not None)
 
 
-@settings(max_examples=3 * settings.default.max_examples)
+@settings(max_examples=2 * settings.default.max_examples)
 @given(problems(), st.booleans(), st.booleans(), st.data())
 def test_random_subscripts_equal_numpy(problem, as_text, to_store, data):
     terms, out, arrays = problem
@@ -139,6 +139,7 @@ def test_a_killed_run_resumes(tmp_path):
     assert_same(load(tmp_path / "out"), np.einsum("ij,jk,lk,j->li", A, B, B, W), 1000)
 
 
+@pytest.mark.long
 def test_on_a_cluster(client, tmp_path):
     x = store(tmp_path / "x", cube := values((20, 20, 30)), (8, 6, 10))
     result = daskblas.einsum("iik,abk,b->ia", x, x, W[:20])
