@@ -147,7 +147,7 @@ def _evaluate(operand: Operand, buffers: dict[SourceView, NDArray[Any]], out: ND
         if isinstance(node, Apply)
     ]
     direct = len(nodes) - 1 if operand.dtype == out.dtype else None
-    for _, slab in g.pieces(g.regular_grid(out.shape, slab_shape(operand, out.shape)), g.whole(out.shape)):
+    for slab in _slabs(operand, buffers, out.shape):
         target = out[as_view(slab)]
         for i, buffer, axes in leaves:
             values[i] = buffer[as_view(x if axis in axes else slice(None) for axis, x in enumerate(slab))]
@@ -162,6 +162,16 @@ def _evaluate(operand: Operand, buffers: dict[SourceView, NDArray[Any]], out: ND
         if values[-1] is not target:
             target[...] = values[-1]
         last_shape = target.shape
+
+
+def _slabs(
+    operand: Operand, buffers: dict[SourceView, NDArray[Any]], shape: Shape
+) -> list[tuple[slice, ...]]:
+    """Those that use the same part of a large broadcast array are adjacent, so that it stays in cache."""
+    slabs = [slab for _, slab in g.pieces(g.regular_grid(shape, slab_shape(operand, shape)), g.whole(shape))]
+    shared = [leaf for leaf, buffer in buffers.items() if SLAB < buffer.size < math.prod(shape)]
+    axes = max(shared, key=lambda leaf: buffers[leaf].nbytes).axes if shared else []
+    return sorted(slabs, key=lambda slab: [slab[axis].start for axis in axes]) if axes else slabs
 
 
 def slab_shape(operand: Operand, shape: Shape) -> Shape:

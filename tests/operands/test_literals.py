@@ -4,6 +4,10 @@ import pytest
 import xarray as xr
 
 import daskblas
+from daskblas.engine.tiers.rewriting import expanded
+from daskblas.operands.expression import Apply
+from daskblas.operands.literals import without_repeats
+from daskblas.operands.tracing.surface import trace
 from tests.helpers import assert_same, budget, store, values
 
 SHAPE = 1100, 1000
@@ -47,3 +51,13 @@ def test_a_matrix_of_repeated_booleans_is_an_operand_by_itself():
         a = np.broadcast_to(mask, SHAPE).copy()
         assert_same(daskblas.matmul(a, V), a @ V, terms=1000)
         assert_same(daskblas.linalg.svdvals(a[:, :990])[0], np.sqrt(a[:, :990].sum()), terms=1e4)
+
+
+@pytest.mark.parametrize(("last", "steps"), [(1, 1), (2, 2)])
+def test_weights_that_are_all_one_cost_no_step(tmp_path, last, steps):
+    weights = np.append(np.ones(SHAPE[1] - 1), last)
+    x = (store(tmp_path / "a", A, (300, 1000)) * np.ones(SHAPE[1]) * weights).reshape(550, 2000)
+    [operand] = without_repeats(expanded([trace(x)]))
+    [inner] = operand.main.source.operands
+    assert sum(isinstance(node, Apply) for node in inner.nodes) == steps  # the first makes it float64
+    assert_same(daskblas.matmul(x, np.ones(2000)), (A * weights).reshape(550, 2000).sum(1), terms=2000)

@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -31,6 +31,7 @@ Index = slice | NDArray[np.intp]
 _SHORTEST_RUN = 1024  # elements; shorter runs are quicker to copy by a list of indices
 _SEGMENT = 2**14  # indices
 _INDEX_BYTES = 64  # that sorting one index into its piece takes
+_MOST_REMEMBERED = 2**19  # indices
 
 
 class PackedIndices:
@@ -107,6 +108,10 @@ class AxisGroup:
         if self.is_plain:
             cuts = [place for _, _, place in g.axis_overlaps(pieces[0], box[0])]
             return [_Transfer((box[0][cut],), slice(None), cut, cut.stop - cut.start) for cut in cuts]
+        is_small = g.size_of(box) <= _MOST_REMEMBERED
+        return _recent_transfers(self, box, pieces) if is_small else self._transfers(box, pieces)
+
+    def _transfers(self, box: Box, pieces: Grid) -> list[_Transfer]:
         spans = np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box))
         flat = np.ravel_multi_index(spans, self.outer).ravel()
         coordinates = np.unravel_index(flat if self.indices is None else self.indices.at(flat), self.inner)
@@ -119,6 +124,10 @@ class AxisGroup:
             taken = np.ravel_multi_index([x - x.min() for x in inside], g.shape_of(bounds))
             found.append(_Transfer(bounds, _as_slice(taken), _as_slice(place), len(place)))
         return found
+
+
+_recent_transfers = lru_cache(maxsize=2)(AxisGroup._transfers)
+"""The panels of a task differ along one axis, and would sort the same indices of the others again."""
 
 
 def _as_slice(indices: NDArray[np.intp]) -> Index:
