@@ -70,7 +70,8 @@ class Multiplier:
         machine = machine_for([self._original], machine)
 
         def reads(plan: MatvecPlan) -> list[Reads]:
-            return [Reads(plan.chunks, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS, None, self._is_sparse)]
+            cuts = plan.tiles if self._is_sparse else plan.chunks  # a task keeps its place between bands
+            return [Reads(cuts, 1 if plan.kept_item_bytes else _USUAL_PRODUCTS, None, self._is_sparse)]
 
         def plan_for(a: Operand) -> MatvecPlan:
             if self._is_sparse:
@@ -148,7 +149,7 @@ class Multiplier:
         job: TileJob | SparseTileJob
         if self._is_sparse and (form := sparse_form(a)) is not None:
             job = SparseTileJob(form, chunks[form.transposed], plan.reading.lanes, bool(computed))
-            cost, entries = form.cost(job.rows), form.nnz(job.rows)
+            cost, entries = form.cost(job.edges), form.nnz(job.rows)
         else:
             job = TileJob(a, chunks, plan.reading, computed)
             cost, entries = self._layout.cost(job.panels), g.size_of(box)

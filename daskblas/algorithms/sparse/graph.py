@@ -78,7 +78,9 @@ def _reads(problem: SparseProblem, plan: SparsePlan) -> list[Reads]:
     """How the plan reads the streamed factor, and the other."""
     rows, depth = (0, plan.tiles[0][-1]), (0, problem.depth)
     cuts = (rows, plan.segments) if problem.sums_bands else (plan.segments, depth)
-    first = Reads(cuts, plan.passes[0], is_sparse=True)
+    a, step = problem.a, -1 if problem.sums_bands else 1
+    bands = a.cut(range(a.shape[0]), plan.band_bytes, plan.row_bytes) if a.is_shuffled else plan.segments
+    first = Reads((bands, (0, a.shape[1]))[::step], plan.passes[0], cuts, is_sparse=True)
     if isinstance(problem.b, Layout):
         return [first, Reads((*plan.tiles[1:], plan.pieces), plan.passes[1], (*plan.tiles[1:], cuts[1]))]
     cols = (0, plan.tiles[1][-1]) if problem.b.transposed else plan.tiles[1]
@@ -192,15 +194,17 @@ class _Builder:
         per_term, own = self.job.kernel.flops_per_term, range(part.pieces[0], part.pieces[-1])
         entries = _entries(a, rows, part.depth)
         if a.transposed:
-            cost = Cost() if part.diagonal else a.cost(part.depth)
+            cost = Cost() if part.diagonal else a.cost(part.bands)
         else:
             firsts = (max(rows.start, j) if part.diagonal else rows.start for j in part.pieces[:-1])
-            cost = sum((a.cost(range(first, rows.stop)) for first in firsts), Cost())
+            cost = sum(
+                (a.cost(*g.clip((part.bands,), (range(first, rows.stop),))) for first in firsts), Cost()
+            )
         if isinstance(b, Layout):
             flops = per_term * round(entries) * math.prod(map(len, cols))
             return cost + b.cost((*g.outline(tuple(cols)), part.pieces)) + Cost(flops)
         pairs = pairs_of(entries, _entries(b, cols[0] if b.transposed else own, part.depth), len(part.depth))
-        return cost + b.cost(own) + Cost(per_term * pairs // (1 + (part.diagonal and a.transposed)))
+        return cost + b.cost(part.pieces) + Cost(per_term * pairs // (1 + (part.diagonal and a.transposed)))
 
 
 def _entries(form: SparseForm, outer: range, depth: range) -> float:

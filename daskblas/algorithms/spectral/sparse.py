@@ -8,7 +8,7 @@ Otherwise each pass is a step for each part of the stored rows.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -32,6 +32,7 @@ from daskblas.engine.tiles.results import SIGNS
 from daskblas.engine.tiles.store import SCALE, StepContext, TileStore
 from daskblas.errors import LinAlgError
 from daskblas.kernels import rotations
+from daskblas.kernels.cpu.sparse import aligned_zeros
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.triangles import flops, frobenius
 from daskblas.operands.expression import Operand
@@ -43,6 +44,7 @@ from daskblas.storage.scratch import digest_of
 
 _BAND_BYTES = 2**25
 _ENTRY_BYTES = 40  # while the triangle of a band is taken
+_HELD_COPIES = 6  # of the stored entries, while a matrix is made whole from what may be just a triangle
 _HIGHEST_DEGREE = 100
 _USUAL_PASSES = 50
 _TILE_BYTES = 2**24  # of the result
@@ -91,7 +93,7 @@ class _Part:
     @property
     def access(self) -> Access:
         return Access(
-            (), self.form.cost(self.rows), [(self.form.operand, (self.rows, range(self.form.shape[1])))]
+            (), self.form.cost(self.bands), [(self.form.operand, (self.rows, range(self.form.shape[1])))]
         )
 
     def read(self, ctx: StepContext) -> Iterator[_Rows]:
@@ -135,7 +137,7 @@ class SparseEigh:
             parts, nbytes = a.split(rows, count or 1), min(_BAND_BYTES, machine.memory // share)
             bands = tuple(sorted({edge for span in g.spans(parts) for edge in a.cut(span, nbytes)}))
             reading = a.band_bytes(bands) + _ENTRY_BYTES * int(np.diff(a.offsets[list(bands)]).max())
-            held = 0 if count else a.nnz(rows) * (item + 4) + n * (item + 4)
+            held = 0 if count else _HELD_COPIES * (a.nnz(rows) + n) * (item + 4)
             return _Plan(parts, bands, not count, side, vectors + reading + held + a.held_bytes(parts))
 
         groups = (
@@ -229,63 +231,73 @@ def _multiply(ctx: StepContext, job: lanczos.LanczosJob, part: _Part, block: Til
         ctx.write(out, _times(part.read(ctx), job.sign * ctx.number(SCALE), ctx.read(block)))
 
 
+def _whole(bands: list[_Rows], factor: float) -> Csr:
+    """factor·A, with both triangles."""
+    strict = scipy.sparse.vstack([x.strict for x in bands], format="csr")
+    whole = strict + strict.conj().T + scipy.sparse.diags_array(np.concatenate([x.diagonal for x in bands]))
+    whole.data *= factor
+    return whole
+
+
 def _iterate(ctx: StepContext, job: lanczos.LanczosJob, part: _Part) -> None:
-    bands, factor = list(part.read(ctx)), job.sign * ctx.number(SCALE)
-    times, lowest = partial(_times, bands, factor), _lower_bound(bands, factor)
+    a = _whole(list(part.read(ctx)), job.sign * ctx.number(SCALE))
+    diagonal = a.diagonal().real
+    lowest = float((diagonal + np.abs(diagonal) - abs(a).sum(1)).min())  # Gershgorin's bound
     block, limits = lanczos.first_block(job, ctx.dtype), (0.0, math.inf)
     basis = image = block[:, :0]
-    with holding(sum(nbytes_of(x.strict) for x in bands) + 12 * block.nbytes):
+    with holding(2 * nbytes_of(a) + 12 * block.nbytes):
         for _ in range(lanczos.MOST_PASSES):
-            ritz = lanczos.ritz_step(job, np.hstack([basis, block]), np.hstack([image, times(block)]), limits)
+            _add_product(product := np.zeros(block.shape, block.dtype), a, block)
+            ritz = lanczos.ritz_step(job, np.hstack([basis, block]), np.hstack([image, product]), limits)
             if ritz.is_found:
                 return lanczos.write_results(ctx, job, ritz)
             basis, image, limits = ritz.basis, ritz.image, ritz.limits
-            directions = _filtered(times, ritz, lowest)
+            directions = _filtered(a, ritz, lowest)
             with phase("kernel"):
                 block = rotations.extension(basis, directions)
     raise lanczos.not_converged(job)
 
 
-def _lower_bound(bands: list[_Rows], factor: float) -> float:
-    """Gershgorin's, for the eigenvalues of factor·A."""
-    radii = np.zeros(bands[0].strict.shape[1])
-    for rows, strict, _ in bands:
-        sizes = abs(strict).astype(float) * abs(factor)
-        radii += sizes.sum(0)
-        radii[rows] += sizes.sum(1)
-    return float((np.concatenate([x.diagonal.real for x in bands]).astype(float) * factor - radii).min())
+def _add_product(total: Block, a: Csr, x: Block) -> None:
+    backend = current_backend()
+    with backend.working(flops(x.dtype, a.nnz * x.shape[1])):
+        backend.csrmm(total, a, x)
 
 
-def _filtered(times: Callable[[Block], Block], ritz: lanczos.Ritz, lowest: float) -> Block:
-    """Tₖ(Â)·X − X·Tₖ(Θ̂), where Â has the unwanted eigenvalues within ±1.
+def _filtered(a: Csr, ritz: lanczos.Ritz, lowest: float) -> Block:
+    """Wₖ = Tₖ(Â)·X − X·Tₖ(Θ̂), where Â has the unwanted eigenvalues within ±1.
 
-    It is found from the residuals, so that it does not cancel. The degree k rises until the directions have
+    It is found from the residuals R, so that it does not cancel. The degree k rises until the directions have
     grown so much that the weaker ones would drown. Pairs that have converged are projected out.
     """
-    residuals, dtype = ritz.residuals, ritz.residuals.real.dtype
-    values, eps = ritz.values[: residuals.shape[1]], float(np.finfo(dtype).eps)
+    residuals, dtype, (n, width) = ritz.residuals, ritz.residuals.dtype, ritz.residuals.shape
+    values, eps = ritz.values[:width], float(np.finfo(dtype).eps)
     centre, radius = float(values[-1] + lowest) / 2, float(values[-1] - lowest) / 2
     lengths = np.linalg.norm(residuals, axis=0)
     is_open = lengths > eps**0.75 * ritz.limits[0]
-    done = int(is_open.argmax())
     if radius <= eps * ritz.limits[0] or not is_open.any():
         return residuals
-    found, theta = ritz.basis[:, :done], ((values[done:] - centre) / radius).astype(dtype)
-    r = residuals[:, done:] / np.where(lengths[done:] > 0, lengths[done:], 1)
-    (before, now), (t_before, t_now) = (np.zeros_like(r), r), (np.ones_like(theta), theta)
+    done = int(is_open.argmax())
+    found, count = np.ascontiguousarray(ritz.basis[:, :done]), width - done
+    # Blocks as wide as the kernel wants them, which it would otherwise copy in every step.
+    row = count * dtype.itemsize
+    padded = (g.ceil_div(row, 256) * 256 if row > 128 else 128 if row > 64 else 64) // dtype.itemsize
+    r, before, now, spare = (aligned_zeros(n, padded, dtype) for _ in range(4))
+    r[:, :count] = now[:, :count] = residuals[:, done:] / np.where(lengths[done:] > 0, lengths[done:], 1)
+    theta = np.zeros(r.shape[1], lengths.dtype)
+    theta[:count] = (values[done:] - centre) / radius
+    doubled, t_before, t_now = a - centre * scipy.sparse.eye_array(n, dtype=dtype), np.ones_like(theta), theta
+    doubled.data *= 2 / radius
     for degree in range(1, _HIGHEST_DEGREE):
-        following = times(now)
-        with phase("kernel"):
-            following -= centre * now
-            following *= 2 / radius
-            following += 2 * t_now * r
-            following -= before
-            if done:
-                following -= found @ (found.conj().T @ following)
-            if not np.linalg.norm(following) <= degree**2 * eps**-0.4:
-                break
-        before, now, t_before, t_now = now, following, t_now, 2 * theta * t_now - t_before
-    return np.hstack([residuals[:, :done], now])
+        # Wₖ₊₁ = 2·Â·Wₖ + 2·R·Tₖ(Θ̂) − Wₖ₋₁
+        np.subtract(np.multiply(r, 2 * t_now, out=spare), before, out=before)
+        _add_product(before, doubled, now)
+        if done:
+            before -= np.matmul(found, found.conj().T @ before, out=spare)
+        if not np.linalg.norm(before) <= degree**2 * eps**-0.4:
+            break
+        before, now, t_before, t_now = now, before, t_now, 2 * theta * t_now - t_before
+    return np.hstack([residuals[:, :done], now[:, :count]])
 
 
 def _name_results(ctx: StepContext) -> None:

@@ -17,9 +17,10 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Source
 from daskblas.operands.sources.blocks import Blocks
 from daskblas.operands.sources.gathered import is_shuffled
+from daskblas.operands.sparse.blocks import SparseBlocks
 from daskblas.operands.sparse.compressed import Compressed
 from daskblas.operands.sparse.form import sparse_form
-from daskblas.operands.sparse.source import Sparse, has_shuffled_rows
+from daskblas.operands.sparse.source import Sparse, has_shuffled_rows, has_sparse
 
 _MOST_NAMED = 4
 _WASTEFUL = 1.5  # times over that chunks are read in one pass
@@ -107,13 +108,20 @@ def advice_on(names: Sequence[str], choice: Choice[Any]) -> Iterator[str]:
     """What the user could change to save a pass."""
     depths = levels(choice.form.passes)
     for name, operand, reads in zip(names, choice.operands, choice.reads, strict=True):
-        if (depth := max((n for x, n in depths.items() if x in operand.blocks), default=0)) > 1:
+        depth = max((n for x, n in depths.items() if x in operand.blocks), default=0)
+        # Sums of rows and then means of columns, as for counts, cannot share a pass.
+        if depth > 1 and not (has_sparse(operand) and len({x.axes for x in choice.form.passes.values()}) > 1):
             yield (
                 f"{name} takes {depth} passes for reductions that wait for each other: take them from the "
                 "same array, such as x.std(0) for (x - x.mean(0)).std(0), and they share one"
             )
         for source in (x for x in operand.blocks if x.staged_as and x.lazy and x.graph is not None):
-            if not (choice.form.refusal or recipe_behind(source)):
+            if isinstance(source, SparseBlocks):
+                yield (
+                    f"{name} goes through scratch because Dask computes {source.label}: if that reads a "
+                    "stored matrix, open_matrix would save the pass that stores it again"
+                )
+            elif not (choice.form.refusal or recipe_behind(source)):
                 yield (
                     f"{name} goes through scratch because {source.label} is not known to be pure: "
                     "dask.array's own operations or from_function would save the pass that stores it"

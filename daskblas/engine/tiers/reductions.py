@@ -130,6 +130,12 @@ def _working_bytes(scan: _Scan) -> int:
     return working_bytes(scan.operand, reductions, scan.pieces)
 
 
+def _cost_of(scan: _Scan) -> Cost:
+    if (form := form_to_reduce(scan.operand, [reduction for _, reduction in scan.reductions])) is not None:
+        return form.cost(scan.pieces[form.transposed])
+    return scan.layout.cost(scan.pieces)
+
+
 def _block_of(name: str, reduction: Reduction, index: g.Shape) -> tuple[Any, ...]:
     """The key of the block that a piece goes into."""
     return name, *(0 if axis in reduction.axes else i for axis, i in enumerate(index))
@@ -183,7 +189,7 @@ def _batches(scans: list[_Scan], runs: list[list[_ScanPiece]], room: int) -> Ite
 
     The batches decide how sums are rounded, so their size depends on the budget only where it has to.
     """
-    costs = np.array([x.layout.cost(x.pieces) for x in scans], float)
+    costs = np.array(list(map(_cost_of, scans)), float)
     held = [x.layout.held_bytes(x.pieces) for x in scans]
     most_held = sum(x.layout.held_bytes(g.outline(g.whole(x.operand.shape))) for x in scans)
     least = max(_TASK_BYTES, max(x.operand.size * x.operand.dtype.itemsize for x in scans) // _MOST_TASKS)

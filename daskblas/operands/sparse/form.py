@@ -25,7 +25,7 @@ from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import values_of
 from daskblas.operands.source import Inputs
 from daskblas.operands.sparse.csr import Csr, Numbers, held_dtype, nbytes_of, with_data
-from daskblas.operands.sparse.source import Sparse, is_matrix, without_slices
+from daskblas.operands.sparse.source import Sparse, has_shuffled_rows, is_matrix, without_slices
 from daskblas.operands.sparse.terms import Term, evaluated, split
 
 _SAMPLED_ROWS = 32
@@ -105,10 +105,15 @@ class SparseForm:
     def layout(self) -> Layout:
         return layout_of(self.operand, self.source.label)
 
-    def cost(self, rows: range) -> Cost:
-        """Of reading these rows once, in bands."""
-        cuts = g.outline((rows, range(self.shape[1])))
-        made = self.layout.temporary_item_bytes * self.nnz(rows)
+    @cached_property
+    def is_shuffled(self) -> bool:
+        return has_shuffled_rows(Operand.of(self.source))
+
+    def cost(self, rows: range | Edges) -> Cost:
+        """Of reading these rows once, or these bands. The cuts matter only if the rows are shuffled."""
+        edges = (rows.start, rows.stop) if isinstance(rows, range) else rows
+        cuts = edges if self.is_shuffled else (edges[0], edges[-1]), (0, self.shape[1])
+        made = self.layout.temporary_item_bytes * self.nnz(range(edges[0], edges[-1]))
         return sum((f.cost(cuts) for f in self.layout.footprints), Cost(bytes_evaluated=made))
 
     def held_bytes(self, rows: range | Edges) -> int:

@@ -186,9 +186,13 @@ class Sparse(Derived):
             yield places, matrix
 
     def read(self, box: Box, out: NDArray[Any], inputs: Inputs, lanes: int) -> None:
-        out[...] = 0
         for places, matrix in self._pieces(self.reader(inputs, lanes), box) if out.size else ():
-            out[np.repeat(places, np.diff(matrix.indptr)), matrix.indices] = matrix.data
+            rows = out[places[0] : places[-1] + 1]
+            if rows.flags.c_contiguous and rows.dtype == matrix.dtype and (np.diff(places) == 1).all():
+                matrix.toarray(out=rows)
+            else:
+                out[places] = 0
+                out[np.repeat(places, np.diff(matrix.indptr)), matrix.indices] = matrix.data
 
 
 def is_matrix(leaf: SourceView) -> bool:
