@@ -85,7 +85,7 @@ def _daskblas(path: str, scale: bool) -> Sample:
         daskblas.to_zarr_many({f"fit/{name}": getattr(fit, name) for name in names})
 
     shutil.rmtree("fit", ignore_errors=True)
-    return on_cluster(work) | {"passes": float(zarr.load("fit/passes"))}
+    return on_cluster(work) | {"passes": float(zarr.open_array("fit/passes")[()])}
 
 
 def _error(variances: Any) -> float:
