@@ -20,11 +20,11 @@ from ._harness import SHRINK, Sample, Workload, interleaved, on_cluster, timed
 K, FACTORS = (50, 60) if SHRINK == 1 else (5, 6)
 WORKERS = [f"daskblas.{name}" for name in ("seconds", "peak_bytes", "spilled_bytes", "restarts", "passes")]
 _ROWS_AT_ONCE, _TABLE, _CHUNK = 10_000, 2**18, 2**20
-_FACTORS_IN_A_ROW, _BACKGROUND = 3, 0.6
+_FACTORS_IN_A_ROW, _BACKGROUND = 3, 0.3
 
 
 class Counts(NamedTuple):
-    """Each row draws its counts from a background and three factors, of which some are much rarer."""
+    """Each row draws its counts from a background and three factors, of which some are rarer."""
 
     rows: int
     columns: int
@@ -40,15 +40,15 @@ class Counts(NamedTuple):
         return str(path)
 
 
-S1, S2 = Counts(500_000, 4000, 303), Counts(200_000, 30_000, 616)
+S1, S2 = Counts(500_000, 4000, 318), Counts(200_000, 30_000, 620)
 
 
 def _write(path: Path, m: int, n: int, draws: float) -> None:
     rng = np.random.default_rng(0)
     background = rng.lognormal(0, 0.7, n)
-    rates = [background, *(background * rng.lognormal(0, 1.2, (FACTORS, n)))]
+    rates = [background, *(background * rng.lognormal(0, 1.5, (FACTORS, n)))]
     tables = np.array([rng.choice(n, _TABLE, p=x / x.sum()) for x in rates], np.int32)
-    shares = np.geomspace(1, 0.1, FACTORS)
+    shares = np.geomspace(1, 0.3, FACTORS)
     attributes = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0", "shape": [m, n]}
     group = zarr.create_group(path, overwrite=True, attributes=attributes)
     create = partial(group.create_array, chunks=(max(_CHUNK // SHRINK**2, 2**12),), compressors=None)

@@ -5,7 +5,7 @@ Any unitary rotation is stable, so these need only be unitary to the last digits
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -109,10 +109,14 @@ def ritz_restart(basis: Matrix, image: Matrix, width: int) -> tuple[Matrix, Matr
     return w[::-1], (straight @ vectors).astype(basis.dtype)
 
 
-def extension(basis: Matrix, directions: Matrix) -> Matrix:
+def _q_of(x: Matrix) -> Matrix:
+    return np.linalg.qr(x)[0]
+
+
+def extension(basis: Matrix, directions: Matrix, q_of: Callable[[Matrix], Matrix] = _q_of) -> Matrix:
     """Orthonormal columns that are orthogonal to `basis`, and with it span `directions`."""
     for _ in range(2):
-        block = np.linalg.qr(directions - basis @ (basis.conj().T @ directions))[0]
+        block = q_of(directions - basis @ (basis.conj().T @ directions))
         if np.linalg.norm(overlap := basis.conj().T @ block) < np.finfo(basis.dtype).eps ** 0.5 / 8:
             return block - basis @ overlap
         directions = block

@@ -79,6 +79,15 @@ class Bands(ABC):
     def entries(self, rows: range) -> int:
         return len(rows) * self.shape[1]
 
+    @property
+    def is_held(self) -> bool:
+        """Whether it is made of Dask's blocks, which a task holds all at once."""
+        return any(f.held for f in self.operand.footprints)
+
+    def affinity(self, number: int, count: int) -> float | None:
+        """Dask would send all tasks to the worker that has their one small dependency."""
+        return None if self.is_held else (number + 0.5) / count
+
     def reads(self, tasks: g.Edges, times: int) -> Reads:
         across = 0, self.shape[1]
         cuts = (

@@ -87,10 +87,10 @@ class _PcaGraph:
     def _key(self, label: str, *numbers: int) -> Any:
         return f"pca-{label}-{self._token}", *(numbers or (0,))
 
-    def _job(self, rows: range) -> Task:
+    def _job(self, rows: range, anchor: TaskRef | None = None) -> Task:
         bands = self._plan.bands
         inputs = self._graph.inputs([(bands.operand, bands.box(rows))])
-        return Task(None, passes.Job, self._problem, bands, rows, inputs, self._weights)
+        return Task(None, passes.Job, self._problem, anchor or bands, rows, inputs, self._weights)
 
     def add_passes(self) -> TaskRef:
         graph, plan, problem, checkpoints = self._graph, self._plan, self._problem, None
@@ -104,7 +104,13 @@ class _PcaGraph:
         start = (checkpoints.latest, rests_on) if checkpoints else (State,)
         state = graph.add(self._key("start"), Tag(EAGER, plan.step_memory(plan.passes[0].method)), *start)
         spans = g.spans(plan.tasks)
-        jobs, threads = list(map(self._job, spans)), graph.machine.blas_threads(len(spans))
+        places = [plan.bands.affinity(i, len(spans)) for i in range(len(spans))]
+        # All passes over the same rows depend on one task, so that they move to another worker together.
+        anchors = (
+            graph.add(self._key("rows", i), Tag(EAGER, 0, Cost(), affinity=place), replace, plan.bands)
+            for i, place in enumerate(places)
+        )
+        jobs, threads = list(map(self._job, spans, anchors)), graph.machine.blas_threads(len(spans))
         methods = [x.method for x in plan.passes]
         costs = {x: [cost_of(problem, plan.bands, rows, x) for rows in spans] for x in set(methods)}
         for number, (method, is_expected) in enumerate(plan.passes):
@@ -114,6 +120,7 @@ class _PcaGraph:
             sums, memory = [], plan.sweep_memory(method)
             for i, (job, cost) in enumerate(zip(jobs, costs[method], strict=True)):
                 tag = Tag(in_turn(i, len(jobs)), memory, cost if is_expected else Cost(), threads)
+                tag = replace(tag, affinity=places[i])
                 sums.append(graph.add(self._key(method, number, i), tag, passes.sweep, method, request, job))
             tag = Tag(EAGER, plan.step_memory(method), Cost(), graph.machine.blas_threads(1))
             while len(sums) > plan.joined:
@@ -173,11 +180,12 @@ class _PcaGraph:
         memory = plan.sweep_memory("product") - plan.reading_bytes + plan.bands.memory(rows) + own
         cost = cost_of(problem, plan.bands, rows, "product")
         tag = Tag(in_turn(number, count), memory, cost, machine.blas_threads(count))
+        tag = replace(tag, affinity=plan.bands.affinity(number, count))
         task = Task(None, table.unsigned_features, state, self._job(rows))
         if problem.features * row_bytes > machine.holdable_bytes // 2:
             return tag, task
         held = self._graph.add(self._key("loadings", number), tag, task.func, *task.args)
-        return replace(tag, priority=EAGER, memory=own, cost=None), held
+        return replace(tag, priority=EAGER, memory=own, cost=None, affinity=None), held
 
 
 def checked_weights(weights: Matrix) -> Matrix:

@@ -168,12 +168,12 @@ def _in_tasks(plan: PcaPlan, machine: Machine) -> PcaPlan:
     """With a task for each slot, or more if those would take too long or hold too many of Dask's blocks."""
     if plan.task_memory > machine.memory:
         return plan
-    bands, is_held = plan.bands, any(f.held for f in plan.bands.operand.footprints)
+    bands = plan.bands
     whole = seconds_of(plan.problem, bands, range(bands.shape[0]), plan.passes[-1].method, machine)
     count = machine.slots * math.ceil(whole / machine.slots / LONGEST_TASK_SECONDS)
     while True:
         tasks, before = bands.split(count), plan.reading_bytes or math.inf
         plan = replace(plan, tasks=tasks, reading_bytes=max(map(bands.memory, g.spans(tasks))))
-        if plan.task_memory <= machine.memory or not is_held or plan.reading_bytes > 0.9 * before:
+        if plan.task_memory <= machine.memory or not bands.is_held or plan.reading_bytes > 0.9 * before:
             return plan
         count *= 2

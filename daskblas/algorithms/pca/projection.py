@@ -103,6 +103,7 @@ class Projection:
                     graph.machine.blas_threads(len(spans)),
                 )
                 tag = Tag(in_turn(i, len(spans)), plan.task_memory, cost, threads, device="cpu")
+                tag = replace(tag, affinity=bands.affinity(i, len(spans)))
                 inputs = graph.inputs([(bands.operand, bands.box(box[0])), (model, g.whole(model.shape))])
                 sink.add(graph, Tile((name, i), box), tag, _scores, problem, bands, box, model, inputs)
 

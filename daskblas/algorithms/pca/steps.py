@@ -16,6 +16,7 @@ from daskblas.cluster.notices import warn_user
 from daskblas.core.meter import holding, phase
 from daskblas.errors import LinAlgError, ShapeError
 from daskblas.kernels import rotations
+from daskblas.kernels.cpu import qr
 from daskblas.kernels.householder import Matrix
 
 _EPS = float(np.finfo(float).eps)
@@ -101,10 +102,18 @@ def _from_r(now: Round, state: State, r: Matrix) -> State:
     return _found(now, state, s[:k] ** 2, vh[:k].conj().T.copy(), errors, _ZERO**2)
 
 
+def _q_of(x: Matrix) -> Matrix:
+    """By the kernel of TSQR, which on a tall block is several times quicker than NumPy's."""
+    block = qr.factor_block([x], np.empty(qr.space_for(*x.shape, x.dtype), x.dtype))
+    assert block is not None
+    block.times(np.eye(x.shape[1], dtype=x.dtype), q := np.empty(x.shape, x.dtype))
+    return q
+
+
 def _start(now: Round, state: State, _: Matrix) -> State:
     problem = now.problem
     random = np.random.default_rng(0).standard_normal((problem.side, problem.width), np.float32)
-    block = np.linalg.qr(random.astype(problem.dtype, copy=False))[0]
+    block = _q_of(random.astype(problem.dtype, copy=False))
     if not state.totals[0]:
         return _found(now, state, np.zeros(problem.k), block[:, : problem.k], np.zeros(problem.k), 0)
     return replace(state, block=block)
@@ -132,9 +141,9 @@ def _improve(now: Round, state: State, product: Matrix) -> State:
     if state.accuracy <= problem.tolerance:
         return state
     if ((lengths > rounding) & (errors > problem.tolerance * values[:k])).any():
-        return replace(state, block=rotations.extension(basis, residuals), basis=basis, image=image)
+        return replace(state, block=rotations.extension(basis, residuals, _q_of), basis=basis, image=image)
     can_go_on = now.may_double and not is_double
-    block = np.linalg.qr(rotations.double(basis[:, :width]))[0] if can_go_on else _NONE
+    block = _q_of(rotations.double(basis[:, :width])) if can_go_on else _NONE
     return replace(state, block=block, basis=_NONE, image=_NONE)
 
 
