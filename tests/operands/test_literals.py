@@ -56,8 +56,8 @@ def test_a_matrix_of_repeated_booleans_is_an_operand_by_itself():
 @pytest.mark.parametrize(("last", "steps"), [(1, 1), (2, 2)])
 def test_weights_that_are_all_one_cost_no_step(tmp_path, last, steps):
     weights = np.append(np.ones(SHAPE[1] - 1), last)
-    x = (store(tmp_path / "a", A, (300, 1000)) * np.ones(SHAPE[1]) * weights).reshape(550, 2000)
+    x = (store(tmp_path / "a", A, (300, 1000)) * np.ones(SHAPE[1]) * weights).reshape(110, 10, 1000)
     [operand] = without_repeats(expanded([trace(x)]))
     [inner] = operand.main.source.operands
     assert sum(isinstance(node, Apply) for node in inner.nodes) == steps  # the first makes it float64
-    assert_same(daskblas.matmul(x, np.ones(2000)), (A * weights).reshape(550, 2000).sum(1), terms=2000)
+    assert_same(daskblas.matmul(x, V), (A * weights).reshape(110, 10, 1000) @ V, terms=1000)
