@@ -13,11 +13,13 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types, uint64
+from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from daskblas.kernels.cpu.jit import compiled
 
 _ONE = uint64(1)
+_AHEAD = 3  # rows
 
 
 class _Vector(types.Type):
@@ -69,6 +71,30 @@ def _add_multiple(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
     return vector(total, vector.dtype, vector), generate
 
 
+@intrinsic
+def _prefetch(typing: Any, array: Any, place: Any) -> Any:
+    """Ask for the four cache lines from array[place] on. An address beyond the array does no harm."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        data, word = context.make_array(array)(context, builder, args[0]).data, ir.IntType(32)
+        start = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, word, word, word])
+        prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        for offset in range(0, 256, 64):
+            builder.call(prefetch, [builder.gep(start, [word(offset)]), word(0), word(2), word(1)])
+
+    return types.void(array, types.uint64), generate
+
+
+@compiled(forceinline=True)
+def _look_ahead(i: Any, starts: Any, indices: Any, data: Any, block: Any) -> None:
+    """The runs of a row are too short for the processor to foresee them."""
+    later = min(i + _AHEAD, len(starts) - 1)
+    _prefetch(indices, starts[later])
+    _prefetch(data, starts[later])
+    _prefetch(block, uint64(later * block.shape[1]))
+
+
 # The next two take each row from `starts` up to its first index of `limit` or more, and leave that place in
 # `starts`. So successive calls each use a part of the block that fits the cache, if the indices are sorted.
 
@@ -79,6 +105,7 @@ def gather(
 ) -> None:
     """out += A·x."""
     for i in range(len(starts)):
+        _look_ahead(i, starts, indices, data, out)
         p, stop, total = starts[i], stops[i], _load(out, i, lines)
         while p < stop and indices[p] < limit:
             total = _add_multiple(total, data[p], _load(x, indices[p], lines))
@@ -93,6 +120,7 @@ def scatter(
 ) -> None:
     """out += Aᵀ·x."""
     for i in range(len(starts)):
+        _look_ahead(i, starts, indices, data, x)
         p, stop, row = starts[i], stops[i], _load(x, i, lines)
         while p < stop and indices[p] < limit:
             j = indices[p]
