@@ -28,6 +28,8 @@ class StackProblem:
     """This and the rest are for one matrix."""
     work_bytes: int
     flops: int
+    is_blocked: bool
+    """Whether the kernel keeps its work in cache itself, and so is best given as much as possible."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +67,11 @@ def plan_stack(problem: StackProblem, machine: Machine) -> StackPlan:
     finer = [g.refine(stored, most >> i) for i in range(1, (most // least).bit_length())]
     tilings = list(dict.fromkeys([*g.groupings(stored, 12), *finer]))
 
+    slab_bytes = machine.memory // 8 if problem.is_blocked else min(_SLAB_BYTES, machine.memory // 8)
+
     def plan(tiles: g.Grid, lanes: int) -> StackPlan:
         matrices = math.prod(g.largest(tiles))
-        slab = max(1, min(matrices, min(_SLAB_BYTES, machine.memory // 8) // problem.work_bytes))
+        slab = max(1, min(matrices, slab_bytes // problem.work_bytes))
         # The results of the task before may still wait to be written.
         memory, reading = 2.0 * matrices * problem.result_bytes, 0
         for layout, item in zip(layouts, problem.item_bytes, strict=True):

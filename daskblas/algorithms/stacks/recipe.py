@@ -92,4 +92,5 @@ def _problem(call: StackCall, operands: Mapping[str, Operand]) -> StackProblem:
         sum(math.prod(shape) * dtype.itemsize for shape, dtype in call.results),
         call.work_bytes,
         call.flops,
+        call.workspace is not None,
     )

@@ -47,7 +47,7 @@ class StackCall:
     flops: int
     """For one matrix."""
     workspace: int | None = None
-    """`work_bytes`, for a kernel that needs less than the usual."""
+    """`work_bytes`, for a kernel that goes through its matrices in slabs of its own."""
 
     def describe(self, name_of: Namer) -> list[Any]:
         operands = [[name, x.describe(name_of)] for name, x in self.operands.items()]

@@ -123,7 +123,7 @@ def test_bad_arguments_are_refused_at_once():
     with no_computing():
         with pytest.raises(UsageError, match="side must be 'right' or 'left', not 'up'"):
             polar(x, "up")
-        for wrong in x[0], x[None], x[x[:, 0] > 0]:
+        for wrong in x[0], x[x[:, 0] > 0]:
             with pytest.raises(ShapeError, match=r"must be 2D|unknown chunk sizes"):
                 polar(wrong)
         with pytest.raises(DtypeError):

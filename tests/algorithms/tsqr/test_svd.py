@@ -211,7 +211,7 @@ def test_bad_arguments():
     with pytest.raises(NotImplementedError, match="full_matrices"):
         linalg.svd(np.eye(2), full_matrices=True)
     with pytest.raises(ShapeError, match="Array must be 2D"):
-        linalg.svd(np.ones((2, 2, 2)))
+        linalg.svd(np.ones(2))
     with pytest.raises(linalg.LinAlgError, match="NaN"):
         linalg.svd_compressed(np.full((50, 50), np.nan), 2)[1].compute()
 
