@@ -84,8 +84,7 @@ class Summary:
         return sum(self.calls.values()) - self.taken
 
     def _title(self) -> str:
-        total = self.taken + self.left
-        return f"daskblas took {self.taken} of {total} call{'s' * (total != 1)} and left {self.left} to Dask"
+        return f"Calls: {self.taken} taken by daskblas, {self.left} left to Dask"
 
     def _rows(self) -> Iterable[tuple[str, str, str, str]]:
         for (what, where, reason), count in self.calls.items():

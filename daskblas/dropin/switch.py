@@ -99,7 +99,7 @@ def accelerate(*, strict: bool = False) -> Acceleration:
     array([[4., 2.],
            [2., 5.]])
     >>> acceleration.summary()
-    daskblas took 2 of 2 calls and left 0 to Dask
+    Calls: 2 taken by daskblas, 0 left to Dask
       taken  np.linalg.cholesky(float64[2, 2]) at ...
       taken  da.matmul(float64[2, 2], float64[2, 2]) at ...
     """

@@ -29,7 +29,7 @@ def test_the_summary_lists_each_call_once_with_its_line_and_reason():
     summary = acceleration.summary()
     assert (summary.taken, summary.left) == (4, 1)
     assert str(summary).splitlines() == [
-        "daskblas took 4 of 5 calls and left 1 to Dask",
+        "Calls: 4 taken by daskblas, 1 left to Dask",
         f"  taken  da.dot(float64[4, 12], float64[12, 4]), 3 times at {__file__}:{line + 2}",
         f"  left   da.tensordot(float64[8, 8], float64[8, 8]) at {__file__}:{line + 3}",
         "         an argument has chunks of type numpy.MaskedArray, "
