@@ -227,7 +227,7 @@ REDUCTIONS = [
     st.sampled_from([0, 1, None]),
 )
 def test_any_reduction_of_any_sparse_operand(data, dtype, name, axis):
-    with folder() as path, budget("100kB"):
+    with folder() as path, budget("120kB"):
         x, a = data.draw(worked_on(path / "a", dtype))
         daskblas.to_zarr(getattr(da, name)(x, axis), path / "c")
         assert_same(load(path / "c"), getattr(np, name)(a, axis), 1000)

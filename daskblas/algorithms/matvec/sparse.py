@@ -37,18 +37,18 @@ def plan_sparse_matvec(a: SparseForm, working_bytes: int, machine: Machine) -> M
     def plan(count: int, share: int, kept: int) -> MatvecPlan:
         tiles, nbytes = a.split(rows, count), min(machine.memory // share, _BAND_BYTES)
         bands = tuple(sorted({edge for span in g.spans(tiles) for edge in a.cut(span, nbytes)}))
-        grids = [(edges, (0, a.shape[1]))[::step] for edges in (bands, tiles)]
+        chunks, cuts = ((edges, (0, a.shape[1]))[::step] for edges in (bands, tiles))
         reading = TileReading(1, lanes if share < 64 else 1, False, 0)
         casting = WIDEST_ITEM * int(np.diff(a.offsets[list(bands)]).max())
         fetching = a.held_bytes(tiles) + a.band_bytes(bands, reading.lanes) + casting
         if not kept:
-            return MatvecPlan(*grids, reading, 0, 0, fetching, machine.memory - fetching)
+            return MatvecPlan(chunks, cuts, reading, 0, 0, fetching, machine.memory - fetching)
         entries, heights = np.diff(a.offsets[list(tiles)]), np.diff(tiles)
         tile = int((entries * (kept + 4) + heights * (4 + a.rank * kept)).max())
         held = g.ceil_div(len(tiles) - 1, machine.slots) * tile
         fits = held <= KEPT_SHARE * machine.memory and held + fetching <= machine.memory
         spare = machine.memory - held - casting if fits else 0
-        return MatvecPlan(*grids, reading, kept, tile + fetching, tile + casting, spare)
+        return MatvecPlan(chunks, cuts, reading, kept, tile + fetching, tile + casting, spare)
 
     def groups() -> Iterator[list[MatvecPlan]]:
         least = min(machine.slots, g.ceil_div(a.nnz(rows) + len(rows), _WORTH_A_TASK))

@@ -159,7 +159,7 @@ class SparseEigh:
         with graph.on(graph.machine.steady_device):
             dag = TileDag(graph, "eigh", plan, store, identity, token, bytes_once(form.layout))
             parts = [
-                _Part(form, *g.clip((plan.bands,), (x,)), lower, self.a.name) for x in g.spans(plan.parts)
+                _Part(form, g.clip((plan.bands,), (x,))[0], lower, self.a.name) for x in g.spans(plan.parts)
             ]
             for part in parts:
                 dag.add("norm", _measure, part, reads=[part.access], writes=["norms"])
@@ -200,7 +200,7 @@ def _add_products(dag: TileDag, job: lanczos.LanczosJob, parts: list[_Part], blo
 
 def _measure(ctx: StepContext, part: _Part) -> None:
     """The digest ties the notes of all later steps to these very entries."""
-    norms, digests = [], []
+    norms, digests = list[float](), list[str]()
     for _, strict, diagonal in part.read(ctx):
         norms += [frobenius(x[None]) for x in (strict.data, diagonal) if x.size]
         digests += map(digest_of, (strict.data, strict.indices, strict.indptr, diagonal))

@@ -230,7 +230,9 @@ def _reduce(jobs: Sequence[Any], runs: Sequence[Sequence[tuple[int, g.Shape]]], 
             with phase("read"):
                 if form is not None and number not in readers:
                     readers[number] = form.reader(inputs)
-                values = readers[number](box[form.transposed]) if form else values_of(operand, box, given)
+                values: Any = (
+                    readers[number](box[form.transposed]) if form else values_of(operand, box, given)
+                )
             with holding(values.nbytes), phase("kernel"):
                 for name, reduction in reductions:
                     key = _block_of(name, reduction, index)

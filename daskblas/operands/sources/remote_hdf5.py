@@ -162,7 +162,7 @@ class RemoteHdf5(Source):
 
     def stamp(self, boxes: Sequence[Box]) -> str | None:
         now = RemoteFile.at(self.file.folder, self.file.key) if self.has_stamp else None
-        return now and self._digest(now.stamp)
+        return None if now is None else self._digest(now.stamp)
 
     def check_unchanged(self) -> None:
         self.file.check_unchanged()

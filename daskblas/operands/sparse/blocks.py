@@ -64,7 +64,7 @@ class SparseBlocks(Blocks):
 
     @cached_property
     def footprints(self) -> Sequence[Footprint]:
-        [dense] = Blocks.footprints.func(self)
+        [dense] = super().footprints
         return [replace(dense, item_bytes=self.block_bytes / max(1, math.prod(g.largest(self.grid))))]
 
     def lend(self, box: Box, inputs: Inputs) -> None:

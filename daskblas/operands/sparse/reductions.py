@@ -74,7 +74,7 @@ def _along(reduction: Reduction, band: Band, axis: int) -> State:
         return (_folded(ufunc, first, values, matrix, axis),)
     wide = np.result_type(values.dtype, dtype, float) if dtype.kind in "fc" else dtype
     count = np.full(lines, length)
-    missing = np.isnan(values) if reduction.skips_nan and values.dtype.kind in "fc" else np.False_
+    missing: Any = np.isnan(values) if reduction.skips_nan and values.dtype.kind in "fc" else np.False_
     if missing.any():
         count = count - _folded(np.add, np.zeros(lines, int), missing, matrix, axis)
         values = np.where(missing, 0, values)

@@ -6,7 +6,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Protocol, Self
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import scipy.sparse
@@ -47,7 +47,7 @@ class Sparse(Derived):
     rows: Selection
     cols: Selection
 
-    _SENT = ("token", "dtype", "is_local", "order", "piece_bytes")
+    _SENT: ClassVar[tuple[str, ...]] = ("token", "dtype", "is_local", "order", "piece_bytes")
     fetched_size = 0
 
     @abstractmethod

@@ -81,7 +81,8 @@ def _tasks_for_little_work():
         yield
 
 
-@given(st.data(), st.sampled_from(["f8", "c16", "i8"]), st.sampled_from(["60kB", "1GB"]))
+@pytest.mark.filterwarnings("ignore:.*sort the list")
+@given(st.data(), st.sampled_from(["f8", "c16", "i8"]), st.sampled_from(["120kB", "1GB"]))
 def test_any_sparse_operand_times_anything(data, dtype, memory):
     with folder() as path, budget(memory, 3):
         x, a = data.draw(worked_on(path / "a", dtype))

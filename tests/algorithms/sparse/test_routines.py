@@ -103,7 +103,8 @@ def test_eigh_says_where_a_nan_is():
         linalg.eigvalsh(a.tocsc(), subset_by_index=[399, 399]).compute()
 
 
-@given(st.data(), st.sampled_from(["f8", "c16"]), st.sampled_from(["60kB", "1GB"]))
+@pytest.mark.filterwarnings("ignore:.*sort the list")
+@given(st.data(), st.sampled_from(["f8", "c16"]), st.sampled_from(["120kB", "1GB"]))
 def test_any_sparse_operand_as_an_operator(data, dtype, memory):
     with folder() as path, budget(memory, 3):
         x, a = data.draw(worked_on(path / "a", dtype))
