@@ -168,14 +168,14 @@ def cholesky(args: Namespace) -> Outputs:
     return [linalg.cholesky(args.a, args.lower)]
 
 
-_KINDS = "general, or by its upper triangle: positive definite, symmetric or Hermitian"
+_KINDS = "general, or by its upper triangle: positive definite, symmetric, Hermitian, or a Cholesky factor"
 
 
 @routine(
     _A,
     _B,
     _X,
-    Option("--assume-a", None, _KINDS, choices=["gen", "pos", "sym", "her"], default="gen"),
+    Option("--assume-a", None, _KINDS, choices=["gen", "pos", "sym", "her", "cholesky"], default="gen"),
     switch("--lower", help="read the lower triangle instead"),
 )
 def solve(args: Namespace) -> Outputs:

@@ -69,7 +69,7 @@ def test_without_rows_an_array_is_a_stack_of_matrices(run):
     assert_same(load("s"), np.linalg.svdvals(CUBE - CUBE.mean(1, keepdims=True)))
 
 
-@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("zarr_format", [pytest.param(2, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize(
     "encoding",
     [
@@ -85,6 +85,12 @@ def test_a_variable_is_decoded_as_by_xarray(run, zarr_format, encoding):
     assert run("jacobi packed out --variable a --steps 0")[::2] == (0, [])
     assert_same(load("out"), xr.open_zarr("packed").a.values)
     assert dims_of("out") == ("y", "x")
+
+
+def test_solve_with_a_stored_factor(run):
+    store("a", GRID.T @ GRID, (4, 4)), store("b", GRID[0], (4,))
+    assert run("cholesky a factor")[0] == run("solve factor b x --assume-a cholesky")[0] == 0
+    assert_same(GRID.T @ GRID @ load("x"), GRID[0], terms=10_000)
 
 
 def test_eigh(run):

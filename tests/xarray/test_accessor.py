@@ -84,6 +84,7 @@ def test_eofs_of_a_masked_field_unstack():
     assert_same(eofs.area.reindex_like(field)[1:], field.area[1:])
 
 
+@pytest.mark.long
 def test_leading_modes_are_written_in_one_run_that_is_known_again(tmp_path):
     shape = (60, 8, 10)
     field = xr.DataArray(values(shape), {"lat": np.arange(8.0)}, ("time", "lat", "lon")) * 0.7 ** np.arange(
@@ -102,7 +103,7 @@ def test_leading_modes_are_written_in_one_run_that_is_known_again(tmp_path):
         np.testing.assert_allclose(xr.dot(field, found.vh), found.u * found.s, atol=1e-2 if k else 1e-11)
 
 
-@pytest.mark.parametrize("routine", ["svd", "qr"])
+@pytest.mark.parametrize("routine", ["svd", pytest.param("qr", marks=pytest.mark.long)])
 def test_the_long_factor_of_a_field_in_tiles_takes_two_passes(tmp_path, routine):
     """A task holds a few chunks, but not a band of them across all longitudes."""
     field = xr.DataArray(values((20, 60, 400)), dims=("time", "lat", "lon"))
@@ -219,6 +220,7 @@ def test_what_does_not_match_is_refused(call, error, message):
         call()
 
 
+@pytest.mark.long
 def test_the_examples_in_its_docstrings():
     failed, tried = doctest.testmod(daskblas.xarray._accessor)
     assert tried > 20 and not failed

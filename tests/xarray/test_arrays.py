@@ -20,7 +20,7 @@ from tests.xarray.test_datasets import opened, simple, steps_of_a_kill
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*format 3 specification")
 A = values((12, 6))
-both_formats = pytest.mark.parametrize("zarr_format", [3, 2])
+both_formats = pytest.mark.parametrize("zarr_format", [3, pytest.param(2, marks=pytest.mark.long)])
 
 
 @both_formats

@@ -73,7 +73,7 @@ def rich():
     return dataset
 
 
-@pytest.mark.parametrize("zarr_format", [3, 2])
+@pytest.mark.parametrize("zarr_format", [3, pytest.param(2, marks=pytest.mark.long)])
 def test_xarray_gives_a_dataset_back_whole(tmp_path, zarr_format):
     dataset = rich()
     daskblas.to_zarr(dataset, tmp_path, zarr_format=zarr_format)
@@ -103,6 +103,7 @@ def test_factors_are_one_run_as_explain_says(tmp_path):
     np.testing.assert_allclose(found.q.values @ found.r.values, values((2000, 8)), atol=1e-12)
 
 
+@pytest.mark.long
 def test_on_s3_from_a_cluster(s3, s3_folder, client):
     options = {"storage_options": s3.options}
     daskblas.to_zarr(simple().assign(c=("y", [1, 2])), s3_folder, "runs/1", **options)
@@ -142,7 +143,8 @@ def steps_of_a_kill(write, reset):
         yield step
 
 
-@pytest.mark.parametrize("zarr_format", [3, pytest.param(2, marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("zarr_format", [3, 2])
 def test_a_killed_run_never_opens_with_holes_and_resumes(tmp_path, zarr_format):
     out, tasks = tmp_path / "out", set()
 
@@ -374,7 +376,9 @@ def test_options_outrank_the_encoding(tmp_path):
     assert daskblas.to_zarr(dataset, tmp_path / "own").tasks == 0
 
 
-@pytest.mark.parametrize("source", ["v2", "v3", "netcdf"])
+@pytest.mark.parametrize(
+    "source", ["v2", *(pytest.param(x, marks=pytest.mark.long) for x in ("v3", "netcdf"))]
+)
 def test_the_encoding_of_another_format_does_not_get_in_the_way(tmp_path, source):
     path = tmp_path / "in"
     if source == "netcdf":
