@@ -136,7 +136,7 @@ def test_a_call_that_both_refuse_raises_daskblass_error_with_dasks():
 
 
 def test_an_error_inside_daskblas_costs_only_its_speed(monkeypatch):
-    monkeypatch.setattr(daskblas.products, "lazy_result", lambda *_: 1 / 0)
+    monkeypatch.setattr("daskblas.engine.recipes.machine_for", lambda *_: 1 / 0)
     with daskblas.accelerate(), pytest.warns(da.PerformanceWarning, match="ZeroDivisionError"):
         assert_same(X @ X, A @ A)
 
