@@ -54,7 +54,7 @@ def stacked(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _unpaired(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for name, value in arguments.items():
         is_pair = name in _PAIRS and isinstance(value, tuple | list) and len(value) == 2
         found |= dict(zip(_PAIRS[name], value, strict=True)) if is_pair else {name: value}

@@ -117,7 +117,7 @@ def lu_solve(lu: Matrix, piv: Matrix, b: Matrix, trans: Any) -> Outputs:
     if trans in (0, "N"):
         [y] = solve_triangular(lu, np.take_along_axis(b, order, -2), True, unit_diagonal=True)
         return solve_triangular(lu, y, False)
-    [y] = solve_triangular(lu, *solve_triangular(lu, b, False, trans), True, trans, unit_diagonal=True)
+    [y] = solve_triangular(lu, solve_triangular(lu, b, False, trans)[0], True, trans, unit_diagonal=True)
     return (np.take_along_axis(y, np.argsort(order, -2), -2),)
 
 
@@ -177,7 +177,9 @@ def slogdet(a: Matrix, assume_a: str | None, lower: bool) -> Outputs:
 def eigh(a: Matrix, lower: bool, eigvals_only: bool, subset_by_index: Any) -> Outputs:
     first, last = subset_by_index or (0, a.shape[-1] - 1)
     a, subset = _mirrored(a, lower), slice(first, last + 1)
-    lost = ~np.isfinite(a).all((-2, -1))[..., None]  # LAPACK gives these NaN, or zeros, or an error
+    lost = ~np.asarray(np.isfinite(a).all((-2, -1)))[
+        ..., None
+    ]  # LAPACK gives these NaN, or zeros, or an error
     a[lost[..., 0]] = 0
     if eigvals_only:
         return (np.where(lost, np.nan, np.linalg.eigvalsh(a)[..., subset]),)
@@ -188,7 +190,7 @@ def eigh(a: Matrix, lower: bool, eigvals_only: bool, subset_by_index: Any) -> Ou
 
 
 def qr(a: Matrix, mode: str) -> Outputs:
-    q, r = np.linalg.qr(a) if mode == "reduced" else (None, np.linalg.qr(a, "r"))
+    q, r = np.linalg.qr(a) if mode == "reduced" else (None, np.asarray(np.linalg.qr(a, "r")))
     phase, sizes, k = phases(_diagonal(r)), np.abs(_diagonal(r)), r.shape[-2]
     r = np.triu(r * phase.conj()[..., None])
     r[..., range(k), range(k)] = sizes
@@ -250,7 +252,7 @@ def lstsq(a: Matrix, b: Matrix, rcond: float | None, warn: Warn) -> Outputs:
     """All are solved as if their rank were full. Those where that is in doubt are done again, one by one."""
     _check_finite(a)
     (m, n), stack = a.shape[-2:], np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    lost = ~np.isfinite(b).all(-2, keepdims=True)
+    lost = ~np.asarray(np.isfinite(b).all(-2, keepdims=True))
     a, b = (np.broadcast_to(double(x), stack + x.shape[-2:]) for x in (a, np.where(lost, 0, b)))
     q, r = np.linalg.qr(a if m >= n else _adjoint(a))
     s, least = np.linalg.svdvals(r), cutoff(rcond, float, max(m, n), min(m, n))
@@ -274,17 +276,14 @@ def lstsq(a: Matrix, b: Matrix, rcond: float | None, warn: Warn) -> Outputs:
     return np.where(lost, np.nan, x), np.where(lost[..., 0, :], np.nan, residuals), rank, s
 
 
-KERNELS: dict[str, tuple[Kernel, float]] = {
-    kernel.__name__: (kernel, cubes)
-    for cubes, kernels in {
-        0: [solve_triangular, cho_solve, lu_solve],
-        1 / 6: [cholesky],
-        1 / 3: [lu, lu_factor, solve, slogdet],
-        1: [inv, inv_diagonal],
-        4 / 3: [qr, svdvals, matrix_rank],
-        7 / 3: [eigh, lstsq],
-        11: [svd, pinv, polar],
-    }.items()
-    for kernel in kernels
+_BY_CUBES: dict[float, list[Kernel]] = {
+    0: [solve_triangular, cho_solve, lu_solve],
+    1 / 6: [cholesky],
+    1 / 3: [lu, lu_factor, solve, slogdet],
+    1: [inv, inv_diagonal],
+    4 / 3: [qr, svdvals, matrix_rank],
+    7 / 3: [eigh, lstsq],
+    11: [svd, pinv, polar],
 }
+KERNELS = {kernel.__name__: (kernel, cubes) for cubes, kernels in _BY_CUBES.items() for kernel in kernels}
 """By routine: its kernel, and about how many times m·n·min(m, n) multiply-adds that takes, beside b's."""

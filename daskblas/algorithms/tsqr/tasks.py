@@ -154,14 +154,14 @@ def _clear_or_refuse(
     """Only the last part can pass NaN."""
     for part, piece in zip(parts, pieces, strict=True):
         if part.passes_nan and lost is not None:
-            columns = ~np.isfinite(piece).all(0)
+            columns = ~np.asarray(np.isfinite(piece).all(0))
             piece[:, columns] = 0
             lost[len(lost) - len(columns) :] |= columns
         part.check_finite(piece, first_row)
 
 
 def _lost_in(r: Matrix) -> Matrix:
-    return np.isnan(r[:1]).any(0)
+    return np.asarray(np.isnan(r[:1]).any(0))
 
 
 def _marked(r: Matrix, lost: Matrix) -> Matrix:
