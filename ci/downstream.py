@@ -68,7 +68,8 @@ def suites_of(library: str, work: Path, checkout: Path | None) -> list[Suite]:
         found = [Suite("dask-glm", PACKAGES / "dask_glm/tests", ["."], "not multiprocessing and not cupy")]
         files = "pca", "svd", "incremental_pca", "spectral_clustering"
         paths = [*(f"tests/test_{x}.py" for x in files), "tests/linear_model/test_glm.py", "tests/metrics"]
-    installed_first = "-p", library.replace("-", "_")  # the package in a checkout has not been built
+    # The package in a checkout is not built. Numba refuses the asserts that pytest rewrites in a plugin.
+    installed_first = "-p", library.replace("-", "_"), "--assert=plain"
     return [*found, Suite(library, checkout, paths, "", installed_first)] if checkout else found
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,7 @@ import dask.array as da
 import numpy as np
 
 from daskblas import linalg, products
+from daskblas.algorithms.tsqr.unsized import checks_shapes
 from daskblas.dropin import chunks, contractions, polyfit, xarray_moments
 from daskblas.dropin.conventions import BY_NUMPY_FUNCTION
 from daskblas.dropin.operands import arrays_in, check_supported, trusted
@@ -31,6 +33,8 @@ _FACTORISATIONS = (
     *("cholesky", "lu", "solve", "solve_triangular", "inv"),
 )
 _KEEP_INTEGERS = {"matmul", "dot", "tensordot", "vdot", "einsum", "multi_dot"}
+_ANY_UNKNOWN_SHAPE = {"qr", "tsqr", "svd", "norm"}
+"""Dask's give right values, in blocks of undeclared shapes, if an unknown axis is the shorter one."""
 _CHUNKS: dict[str, Callable[..., Any]] = {
     "qr": chunks.of_qr,
     "tsqr": chunks.of_tsqr,
@@ -64,9 +68,10 @@ class Route:
         function, dtype = self.name.rpartition(".")[2], np.dtype(float)
         if function in _KEEP_INTEGERS:
             dtype = np.result_type(bool, *(x.dtype for x in arrays_in(values)))
-        result = self.ours(
-            *(trusted(x, dtype) for x in args), **{k: trusted(x, dtype) for k, x in kwargs.items()}
-        )
+        context = copy_context()
+        context.run(checks_shapes.set, function not in _ANY_UNKNOWN_SHAPE)
+        keywords = {key: trusted(x, dtype) for key, x in kwargs.items()}
+        result = context.run(self.ours, *(trusted(x, dtype) for x in args), **keywords)
         return _CHUNKS[function](result, *args, **kwargs) if function in _CHUNKS else result
 
     def would_load_in_vain(self, values: Sequence[Any]) -> bool:

@@ -124,6 +124,20 @@ def test_unknown_sizes_are_left_to_dask_where_daskblas_needs_them():
     assert "compute_chunk_sizes" in str(acceleration.summary())
 
 
+@pytest.mark.parametrize("turned", [False, True])
+def test_an_unknown_axis_may_turn_out_to_be_the_shorter_one(turned):
+    keep = np.arange(12) % 5 == 0
+    x, a = Y[da.from_array(keep, 4)], TALL[keep]
+    with daskblas.accelerate(strict=True):
+        (u, s, vh), (q, r) = dask.compute(da.linalg.svd(x.T if turned else x), da.linalg.qr(x))
+        assert_same(da.linalg.norm(x, "nuc"), np.linalg.norm(a, "nuc"))
+    assert_same(s, np.linalg.svdvals(a))
+    assert_same(u * s @ vh, a.T if turned else a)
+    assert_same(q @ r, a)
+    with pytest.raises(ShapeError, match="shorter one"):
+        daskblas.linalg.svd(x)[1].compute()
+
+
 def test_a_call_that_both_refuse_raises_daskblass_error_with_dasks():
     with daskblas.accelerate(), no_computing():
         with pytest.raises(ShapeError, match=r"(?s)b has 12 rows but a has 8 columns.*Dask refuses it too"):

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any
@@ -34,6 +35,8 @@ from daskblas.operands.sources.blocks import Blocks, checked_block
 from daskblas.storage.scratch import Scratch
 
 _ADVICE = "call compute_chunk_sizes() first"
+checks_shapes: ContextVar[bool] = ContextVar("daskblas_checks_shapes", default=True)
+"""If not, and the unknown axis turns out to be the shorter one, blocks are smaller than declared."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,8 @@ class UnsizedQr:
         token = token_of(
             described, self.transposed, self.dtype.str, self.has_q, machine.memory, machine.device
         )
-        name = f"{label}-{token_of(token, index, transposed, dtype.str)}"
+        checked, mark = (_checked, ()) if checks_shapes.get() else (_unchecked, ("unchecked",))
+        name = f"{label}-{token_of(token, index, transposed, dtype.str, *mark)}"
 
         graph, tag = Graph(machine, Scratch(scratch_root()), salt=""), Tag(EAGER, machine.memory, Cost())
         graph.algorithms.append("tsqr: block by block, sizes unknown and not counted")
@@ -81,13 +85,13 @@ class UnsizedQr:
         shape, order = tuple(map(sum, chunks)), -1 if transposed else 1
         if not long:
             values = Task(None, tasks.pick, outputs, index, shape, dtype)
-            graph.add((name, *[0] * len(shape)), tag, _checked, shape, values)
+            graph.add((name, *[0] * len(shape)), tag, checked, shape, values)
         for i, c in enumerate(tsqr.coefficients(outputs) if long else ()):
             # (Q·C)ᵢ = Qᵢ·Cᵢ
             tile = Task(None, tasks.long_tile, None, transposed, len(shape), List(leaves[i].leaf, c))
             key, promised = (name, *(i, 0)[: len(shape)][::order]), (math.nan, *shape[::order][1:])[::order]
             tag = replace(tag, priority=leaves[i].tag.priority)
-            graph.add(key, tag, _checked, promised, Task(None, np.asarray, tile, dtype))
+            graph.add(key, tag, checked, promised, Task(None, np.asarray, tile, dtype))
         return lazy_like(graph.finished(name), name, chunks, dtype, arrays)
 
     def _leaves(self, arrays: list[da.Array], token: str, memory: int) -> Iterator[LeafTask]:
@@ -135,4 +139,8 @@ def _leaf_of(qr: UnsizedQr, memory: int, number: int, *arrays: list[Matrix]) -> 
 def _checked(promised: tuple[Any, ...], values: Matrix) -> Matrix:
     if any(n != wanted and not math.isnan(wanted) for n, wanted in zip(values.shape, promised, strict=True)):
         raise ShapeError(f"the axis of unknown length turned out to be the shorter one: {_ADVICE}")
+    return values
+
+
+def _unchecked(promised: tuple[Any, ...], values: Matrix) -> Matrix:
     return values
