@@ -176,7 +176,9 @@ def test_an_output_may_not_replace_the_matrix(tmp_path):
     assert_same(daskblas.open_matrix(tmp_path / "a"), A)
 
 
-@pytest.mark.parametrize("kind", ["zarr", "contiguous", "gzip", "dense"])
+@pytest.mark.parametrize(
+    "kind", ["zarr", "gzip", *(pytest.param(x, marks=pytest.mark.long) for x in ("contiguous", "dense"))]
+)
 def test_only_the_region_is_read_from_s3(s3, s3_folder, tmp_path, kind):
     a = sprinkled((4000, 100), 0.5)
     url, options, matrix = f"{s3_folder}/a b.h5ad", s3.options, scipy.sparse.csr_array(a)

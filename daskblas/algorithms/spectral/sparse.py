@@ -46,6 +46,7 @@ _BAND_BYTES = 2**25
 _ENTRY_BYTES = 40  # while the triangle of a band is taken
 _HELD_COPIES = 6  # of the stored entries, while a matrix is made whole from what may be just a triangle
 _HIGHEST_DEGREE = 100
+_APART = 1.05  # where the unwanted eigenvalues lie within ±1
 _USUAL_PASSES = 50
 _TILE_BYTES = 2**24  # of the result
 
@@ -274,7 +275,9 @@ def _filtered(a: Csr, ritz: lanczos.Ritz, lowest: float) -> Block:
     values, eps = ritz.values[:width], float(np.finfo(dtype).eps)
     centre, radius = float(values[-1] + lowest) / 2, float(values[-1] - lowest) / 2
     lengths = np.linalg.norm(residuals, axis=0)
-    is_open = lengths > eps**0.75 * ritz.limits[0]
+    # A pair that stands well apart would hold the degree down, and needs no filter for its last digits.
+    is_apart = values - centre > _APART * radius
+    is_open = lengths > np.where(is_apart, eps**0.75, 4 * eps) * ritz.limits[0]
     if radius <= eps * ritz.limits[0] or not is_open.any():
         return residuals
     done = int(is_open.argmax())

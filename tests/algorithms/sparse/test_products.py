@@ -248,6 +248,7 @@ def test_each_chunk_is_read_once_and_skewed_rows_fit(tmp_path, routine):
     assert_same(load(tmp_path / "c"), wanted, 4000)
 
 
+@pytest.mark.long
 def test_blocks_that_are_read_twice_go_through_scratch_sparse(tmp_path):
     a, computed = sprinkled((3000, 100), 0.02), []
     x = lazy(a, (100, 100), lambda block: computed.append(block.size) or sparse.COO(block))
@@ -256,6 +257,20 @@ def test_blocks_that_are_read_twice_go_through_scratch_sparse(tmp_path):
     assert sum(computed) - a.size in (0, 1)  # Dask tries a function out
     assert 0 < report.bytes_written - 3000 * 2 * 8 < a.nbytes / 10
     assert_same(load(tmp_path / "c"), (a - a.mean(0)) @ values((100, 2)))
+
+
+def test_products_of_one_run_stay_sparse_and_thin_ones_share_a_pass(tmp_path):
+    x = stored(tmp_path / "a", A)
+    results = {
+        "gram": daskblas.gram(x),
+        "first": daskblas.matmul(x.T, A[:, :2]),
+        "second": daskblas.matmul(x.T, A[:, 7]),
+    }
+    report = daskblas.to_zarr_many({tmp_path / name: result for name, result in results.items()})
+    assert "made dense" not in ways(report)
+    assert report.bytes_read < 2.2 * (12 * np.count_nonzero(A) + 4 * 301)
+    for name, columns in (("gram", slice(None)), ("first", slice(2)), ("second", 7)):
+        assert_same(load(tmp_path / name), A.T @ A[:, columns])
 
 
 def test_a_run_is_known_again_resumes_and_notices_a_change(tmp_path):

@@ -1,5 +1,7 @@
 """The routines of `linalg` on sparse matrices, against SciPy."""
 
+from unittest import mock
+
 import dask
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from scipy.sparse.linalg import cg, spsolve
 
 import daskblas
 from daskblas import linalg
+from daskblas.algorithms.spectral import lanczos
 from tests.algorithms.sparse.test_products import ways, worked_on
 from tests.helpers import assert_same, budget, folder, load, public_data, values
 from tests.sparse_helpers import lazy, sprinkled, stored, write_zarr
@@ -84,6 +87,16 @@ def test_eigh_finds_multiple_eigenvalues_from_one_triangle(tmp_path, dtype, kind
         w, v = linalg.eigh(stored(tmp_path, given, 300, kind), lower=lower, subset_by_index=subset)
         assert "kept sparse" in ways(daskblas.explain(v))
         assert_pairs(a, *dask.compute(w, v), subset)
+
+
+@pytest.mark.parametrize("outlier", [0, 1000])
+def test_eigh_takes_few_ritz_steps_although_eigenvalues_lie_close(outlier):
+    n = 1500
+    a = laplacian(n, 1) + scipy.sparse.diags_array(float(outlier) * (np.arange(n) == 700))
+    wanted = scipy.linalg.eigvalsh_tridiagonal(a.diagonal(), a.diagonal(1))[-3:]
+    with budget("10MB"), mock.patch.object(lanczos, "ritz_step", wraps=lanczos.ritz_step) as step:
+        assert_same(linalg.eigvalsh(a, subset_by_index=[n - 3, n - 1]), wanted)
+    assert 0 < step.call_count <= 20
 
 
 def test_eigh_streams_a_matrix_that_no_task_can_hold(tmp_path):
@@ -168,7 +181,9 @@ DENSE = {
 
 
 @pytest.mark.parametrize("name", DENSE)
-@pytest.mark.parametrize("kind", ["stored", "memory", "blocks"])
+@pytest.mark.parametrize(
+    "kind", ["stored", *(pytest.param(x, marks=pytest.mark.long) for x in ("memory", "blocks"))]
+)
 def test_other_routines_make_dense_tiles_in_the_task_and_say_so(tmp_path, name, kind):
     routine, reference = DENSE[name]
     x = stored(tmp_path / "a", SQUARE, 1000) if kind == "stored" else lazy(SQUARE, (20, 40))
