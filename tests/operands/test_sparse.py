@@ -221,6 +221,7 @@ REDUCTIONS = [
 ]
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore")
 @given(
     st.data(),

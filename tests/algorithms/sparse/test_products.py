@@ -125,6 +125,7 @@ def test_a_scipy_matrix_and_its_transpose_are_one_operand_that_later_changes_do_
     assert_same(product, A.T @ A)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("wrap", [da.from_array, lambda a, chunks: lazy(a.todense(), chunks, sparse.COO)])
 def test_blocks_of_the_sparse_package_are_centred_although_dask_cannot(wrap):
     x = wrap(sparse.COO(A), (64, 25))
@@ -138,6 +139,7 @@ def test_operations_on_blocks_of_scipys_matrix_class_mean_what_numpys_do():
     assert_same(daskblas.matmul(x**2 * row(A) - row(A, 2), THIN), (A**2 * row(A) - row(A, 2)) @ THIN)
 
 
+@pytest.mark.long
 def test_sparse_arrays_that_are_no_matrices_are_read_densely():
     cube = sprinkled((12, 20)).reshape(3, 4, 20)
     x = da.from_array(sparse.COO(cube), 3)
@@ -218,6 +220,7 @@ def test_what_is_not_sparse_is_made_dense_in_the_task_and_explain_says_so(tmp_pa
     assert_same(result, change(A) @ THIN)
 
 
+@pytest.mark.long
 def test_a_matrix_that_could_never_be_dense(tmp_path):
     n = 300_000
     matrix = scipy.sparse.random_array((n, n), density=1 / n, format="csr", rng=0)
@@ -289,6 +292,7 @@ def test_a_run_is_known_again_resumes_and_notices_a_change(tmp_path):
     assert_same(load(tmp_path / "c"), np.log1p(A) @ THIN)
 
 
+@pytest.mark.long
 def test_on_a_cluster(client, tmp_path):
     persisted = lazy(A, (64, 40)).persist()
     for i, x in enumerate(

@@ -57,6 +57,7 @@ def test_factorisations_of_suitesparse_matrices(tmp_path, name):
         assert np.linalg.norm(a @ linalg.solve(x, b).compute() - b) <= 1e-13 * s[0] * len(b)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["494_bus", "pts5ldd03"])
 def test_the_top_of_the_spectrum_of_suitesparse_matrices(name):
     a = suitesparse(name)
@@ -89,6 +90,7 @@ def test_eigh_finds_multiple_eigenvalues_from_one_triangle(tmp_path, dtype, kind
         assert_pairs(a, *dask.compute(w, v), subset)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("outlier", [0, 1000])
 def test_eigh_takes_few_ritz_steps_although_eigenvalues_lie_close(outlier):
     n = 1500
@@ -99,6 +101,7 @@ def test_eigh_takes_few_ritz_steps_although_eigenvalues_lie_close(outlier):
     assert 0 < step.call_count <= 20
 
 
+@pytest.mark.long
 def test_eigh_streams_a_matrix_that_no_task_can_hold(tmp_path):
     a = sprinkled((600, 600), 0.3)
     a = a + a.T + np.diag(np.arange(600) < 2) * [[1e3]] + np.diag(np.arange(600) == 0) * 500
@@ -116,6 +119,7 @@ def test_eigh_says_where_a_nan_is():
         linalg.eigvalsh(a.tocsc(), subset_by_index=[399, 399]).compute()
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*sort the list")
 @given(st.data(), st.sampled_from(["f8", "c16"]), st.sampled_from(["120kB", "1GB"]))
 def test_any_sparse_operand_as_an_operator(data, dtype, memory):
