@@ -108,8 +108,8 @@ class AxisGroup:
         if self.is_plain:
             cuts = [place for _, _, place in g.axis_overlaps(pieces[0], box[0])]
             return [_Transfer((box[0][cut],), slice(None), cut, cut.stop - cut.start) for cut in cuts]
-        is_small = g.size_of(box) <= _MOST_REMEMBERED
-        return _recent_transfers(self, box, pieces) if is_small else self._transfers(box, pieces)
+        recurs = box == g.whole(self.outer) and g.size_of(box) <= _MOST_REMEMBERED
+        return _recent_transfers(self, box, pieces) if recurs else self._transfers(box, pieces)
 
     def _transfers(self, box: Box, pieces: Grid) -> list[_Transfer]:
         spans = np.ix_(*(np.arange(s.start, s.stop, s.step) for s in box))
@@ -127,7 +127,7 @@ class AxisGroup:
 
 
 _recent_transfers = lru_cache(maxsize=2)(AxisGroup._transfers)
-"""The panels of a task differ along one axis, and would sort the same indices of the others again."""
+"""Each panel that spans a group would sort the same indices again."""
 
 
 def _as_slice(indices: NDArray[np.intp]) -> Index:
