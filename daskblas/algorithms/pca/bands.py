@@ -88,6 +88,10 @@ class Bands(ABC):
         """Dask would send all tasks to the worker that has their one small dependency."""
         return None if self.is_held else (number + 0.5) / count
 
+    def for_task(self, rows: range) -> Bands:
+        """What a task is given, to read just these rows."""
+        return self
+
     def reads(self, tasks: g.Edges, times: int) -> Reads:
         across = 0, self.shape[1]
         cuts = (

@@ -90,7 +90,9 @@ class _PcaGraph:
     def _job(self, rows: range, anchor: TaskRef | None = None) -> Task:
         bands = self._plan.bands
         inputs = self._graph.inputs([(bands.operand, bands.box(rows))])
-        return Task(None, passes.Job, self._problem, anchor or bands, rows, inputs, self._weights)
+        return Task(
+            None, passes.Job, self._problem, anchor or bands.for_task(rows), rows, inputs, self._weights
+        )
 
     def add_passes(self) -> TaskRef:
         graph, plan, problem, checkpoints = self._graph, self._plan, self._problem, None
@@ -107,8 +109,8 @@ class _PcaGraph:
         places = [plan.bands.affinity(i, len(spans)) for i in range(len(spans))]
         # All passes over the same rows depend on one task, so that they move to another worker together.
         anchors = (
-            graph.add(self._key("rows", i), Tag(EAGER, 0, Cost(), affinity=place), replace, plan.bands)
-            for i, place in enumerate(places)
+            graph.add(self._key("rows", i), Tag(EAGER, 0, Cost(), affinity=places[i]), replace, bands)
+            for i, bands in enumerate(map(plan.bands.for_task, spans))
         )
         jobs, threads = list(map(self._job, spans, anchors)), graph.machine.blas_threads(len(spans))
         methods = [x.method for x in plan.passes]

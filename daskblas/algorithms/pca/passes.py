@@ -121,7 +121,7 @@ def _with_rows(r: Matrix, rows: Matrix) -> Matrix:
 
 def _multiplied(request: Request, job: Job) -> Sums:
     block, transposed = request.block, job.problem.transposed
-    x, recent = (aligned_zeros(*block.shape, block.dtype) for _ in range(2))
+    x, recent = (aligned_zeros(len(block), block.shape[1], block.dtype) for _ in range(2))
     total, waiting = np.zeros(block.shape, job.problem.double), 0
     assert request.standard is not None
     factor = 1 if transposed else request.standard.factor[:, None] / request.norm

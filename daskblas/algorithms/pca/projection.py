@@ -105,7 +105,8 @@ class Projection:
                 tag = Tag(in_turn(i, len(spans)), plan.task_memory, cost, threads, device="cpu")
                 tag = replace(tag, affinity=bands.affinity(i, len(spans)))
                 inputs = graph.inputs([(bands.operand, bands.box(box[0])), (model, g.whole(model.shape))])
-                sink.add(graph, Tile((name, i), box), tag, _scores, problem, bands, box, model, inputs)
+                own = bands.for_task(box[0])
+                sink.add(graph, Tile((name, i), box), tag, _scores, problem, own, box, model, inputs)
 
 
 def _scores(problem: Problem, bands: Bands, box: g.Box, model: Operand, inputs: Inputs) -> Matrix:

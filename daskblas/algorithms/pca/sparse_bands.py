@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -44,12 +44,17 @@ def bands_of(m: Operand, machine: Machine) -> list[Bands]:
 class SparseBands(Bands):
     form: forms.SparseForm
     lanes: int
+    edges: g.Edges = ()
+    """Of a task's bands. To find them itself, it would have to read and hold all of the `indptr`."""
 
     is_sparse = True
 
     @property
     def _band_bytes(self) -> int:
         return min(2 * BAND_BYTES, self.budget // _BAND_SHARE)
+
+    def for_task(self, rows: range) -> Bands:
+        return replace(self, edges=self.cuts(rows))
 
     def entries(self, rows: range) -> int:
         return self.form.nnz(rows)
@@ -72,7 +77,7 @@ class SparseBands(Bands):
         return self.form.cost(rows)
 
     def _stored(self, rows: range, inputs: Inputs) -> Iterator[forms.Band]:
-        return map(self.form.reader(inputs, self.lanes), g.spans(self.cuts(rows)))
+        return map(self.form.reader(inputs, self.lanes), g.spans(self.edges))
 
     def read(self, rows: range, inputs: Inputs, transposed: bool, method: str) -> Iterator[Band]:
         with holding(held_bytes(inputs)), prefetched(self._stored(rows, inputs)) as bands:

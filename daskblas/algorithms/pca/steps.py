@@ -104,7 +104,7 @@ def _from_r(now: Round, state: State, r: Matrix) -> State:
 
 def _q_of(x: Matrix) -> Matrix:
     """By the kernel of TSQR, which on a tall block is several times quicker than NumPy's."""
-    block = qr.factor_block([x], np.empty(qr.space_for(*x.shape, x.dtype), x.dtype))
+    block = qr.factor_block([x], np.empty(qr.space_for(len(x), x.shape[1], x.dtype), x.dtype))
     assert block is not None
     block.times(np.eye(x.shape[1], dtype=x.dtype), q := np.empty(x.shape, x.dtype))
     return q

@@ -122,11 +122,11 @@ def csrgram(out: NDArray[Any], a: Csr, b: Csr | None = None, hermitian: bool = F
     is_quicker = _by_blas(a.nnz, a.shape, b.shape[1] // (1 + lower)) < _PER_PAIR * pairs
     if is_quicker and _suits_blas(out, a, b) and np.isfinite(a.data.sum() + b.data.sum()):
         for _, blocks in _dense_bands([a] if lower else [a, b], out.dtype):
-            left = blocks[0].conj().T if hermitian else blocks[0].T
+            across = blocks[0].conj().T if hermitian else blocks[0].T
             if lower:
-                blas.syrk(out, left, hermitian=hermitian)
+                blas.syrk(out, across, hermitian=hermitian)
             else:
-                blas.gemm(out, left, blocks[1].T)
+                blas.gemm(out, across, blocks[1].T)
         return
     left = _arrays(a, out.dtype)
     right = left if lower else _arrays(b, out.dtype)

@@ -20,6 +20,7 @@ from daskblas.kernels.cpu.jit import compiled
 
 _ONE = uint64(1)
 _AHEAD = 3  # rows
+_intrinsic: Any = intrinsic  # its annotations keep the first parameter, which callers do not pass
 
 
 class _Vector(types.Type):
@@ -40,26 +41,26 @@ def _address(context: Any, builder: Any, array_type: Any, array: Any, row: Any, 
     return builder.gep(builder.bitcast(data, vector.as_pointer()), [row])
 
 
-@intrinsic
+@_intrinsic
 def _load(typing: Any, block: Any, row: Any, lines: Any) -> Any:
     vector = _Vector(block.dtype, len(lines) * 512 // block.dtype.bitwidth)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, block, *args[:2], context.get_value_type(vector))
+        address = _address(context, builder, block, args[0], args[1], context.get_value_type(vector))
         return builder.load(address, align=1)
 
     return vector(block, types.uint64, lines), generate
 
 
-@intrinsic
+@_intrinsic
 def _store(typing: Any, block: Any, row: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        builder.store(args[2], _address(context, builder, block, *args[:2], args[2].type), align=1)
+        builder.store(args[2], _address(context, builder, block, args[0], args[1], args[2].type), align=1)
 
     return types.void(block, types.uint64, vector), generate
 
 
-@intrinsic
+@_intrinsic
 def _add_multiple(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         y, alpha, x = args
@@ -71,7 +72,7 @@ def _add_multiple(typing: Any, total: Any, factor: Any, vector: Any) -> Any:
     return vector(total, vector.dtype, vector), generate
 
 
-@intrinsic
+@_intrinsic
 def _prefetch(typing: Any, array: Any, place: Any) -> Any:
     """Ask for the four cache lines from array[place] on. An address beyond the array does no harm."""
 

@@ -49,6 +49,7 @@ def test_any_operand(data, m, n, center, scale):
         assert_fit(pca(x, 2, center=center, scale=scale), a, 2, center=center, scale=scale)
 
 
+@pytest.mark.long
 @shapes
 def test_agrees_with_scikit_learn(shape):
     decomposition = pytest.importorskip("sklearn.decomposition")
@@ -144,9 +145,9 @@ def test_the_choice_of_method(tmp_path, shape, k, words):
 
 
 def test_components_too_large_for_the_workers(tmp_path):
-    a = planted((20, 4000))
+    a = planted((20, 2000))
     a[:, :300] = np.nan
-    with budget("300kB"):
+    with budget("240kB"):
         fit = pca(store(tmp_path / "a", a, (20, 100)), 6)
         got = assert_fit(fit, a, 6)
         np.testing.assert_allclose(fit.persist().transform(a[:3]), got["scores"][:3], atol=1e-9)

@@ -54,7 +54,9 @@ def counted(calls, function, die_at=None):
     return wrapped
 
 
-@pytest.mark.parametrize("die_at", [2, 6, -1], ids=["moments", "krylov", "scores"])
+@pytest.mark.parametrize(
+    "die_at", [pytest.param(2, marks=pytest.mark.long), 6, -1], ids=["moments", "krylov", "scores"]
+)
 def test_a_killed_run_repeats_one_pass_at_most(tmp_path, die_at):
     x = store(tmp_path / "a", A, (100, 100))
 
@@ -91,6 +93,7 @@ def test_a_damaged_checkpoint_is_not_used(tmp_path):
     assert_fit(written(tmp_path), A, 3)
 
 
+@pytest.mark.long
 def test_on_a_cluster(client, tmp_path):
     fit = pca(store(tmp_path / "a", A, (100, 50)), 3, method="krylov", maxiter=10)
     write(fit, tmp_path)

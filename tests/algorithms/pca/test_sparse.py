@@ -16,6 +16,8 @@ from tests.algorithms.pca.reference import assert_fit, exact
 from tests.helpers import budget, load
 
 TALL, WIDE = (600, 80), (80, 600)
+LONG = pytest.mark.long
+pytestmark = pytest.mark.filterwarnings("ignore:Writing zarr v2 data")
 
 
 def counts(shape, dtype="f4", seed=0):
@@ -38,8 +40,10 @@ def never_dense(monkeypatch):
     monkeypatch.setattr("daskblas.operands.sparse.form.Band.dense", None)
 
 
-@pytest.mark.parametrize("method", ["covariance", "tsqr", "krylov"])
-@pytest.mark.parametrize(("shape", "layout"), [(TALL, "csr"), (WIDE, "csc"), (TALL, "csc"), (WIDE, "csr")])
+@pytest.mark.parametrize("method", ["covariance", pytest.param("tsqr", marks=LONG), "krylov"])
+@pytest.mark.parametrize(
+    ("shape", "layout"), [(TALL, "csr"), (WIDE, "csc"), (TALL, "csc"), pytest.param(WIDE, "csr", marks=LONG)]
+)
 def test_every_method_with_awkward_columns(tmp_path, method, shape, layout):
     a = counts(shape)
     a[:, 3], a[:, 4], a[:, 5] = np.nan, 0, 0.1
@@ -116,6 +120,14 @@ def test_rows_gathered_from_columns_fit_however_skewed(tmp_path):
     assert 0 < bands._gathered(range(4000), {}).nnz * 8 <= memory / 5
     found = [band.values for band in bands.read(range(4000), {}, False, "krylov")]
     np.testing.assert_array_equal(scipy.sparse.vstack(found).toarray(), a)
+
+
+def test_no_task_needs_the_whole_indptr(tmp_path, monkeypatch):
+    a = counts(TALL)
+    with budget("4MB"):
+        scores = pca(stored(tmp_path / "a.h5ad", a), 2, method="covariance").scores
+    monkeypatch.setattr("daskblas.operands.sparse.form.SparseForm.offsets", None)
+    np.testing.assert_allclose(scores, exact(a, 2)["scores"], atol=1e-3)
 
 
 def test_the_command(tmp_path, capsys):
