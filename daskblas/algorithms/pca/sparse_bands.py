@@ -70,7 +70,8 @@ class SparseBands(Bands):
         return (1 + _COPIES) * largest + self._fixed_bytes(rows)
 
     def _fixed_bytes(self, stored_rows: range) -> int:
-        workspace = min(WORKSPACE, self.shape[0] * self.shape[1] * 16)
+        # The kernels make dense only what is at least a ninth full.
+        workspace = min(WORKSPACE, 5 * self._band_bytes, 16 * self.operand.size)
         return self.form.reading_bytes(self.lanes) + self.form.held_bytes(stored_rows) + workspace
 
     def cost(self, rows: range) -> Cost:
@@ -133,6 +134,7 @@ class GatheredBands(SparseBands):
 
     def memory(self, rows: range) -> int:
         stored = self.form.band_bytes(self.form.cut(self._columns, self._band_bytes))
+        stored -= self.form.reading_bytes()
         gathered = min(self.budget // _GATHERED_SHARE, round(self.shape[0] * self._row_bytes_stored))
         return 2 * gathered + _COPIES * stored + self._fixed_bytes(self._columns)
 
