@@ -66,13 +66,19 @@ class SparseBands(Bands):
         return self.form.cut(rows, self._band_bytes)
 
     def memory(self, rows: range) -> int:
-        largest = self.form.band_bytes(self.cuts(rows), self.lanes) - self.form.reading_bytes(self.lanes)
-        return (1 + _COPIES) * largest + self._fixed_bytes(rows)
+        return self._memory_for(rows, 1 + _COPIES)
 
-    def _fixed_bytes(self, stored_rows: range) -> int:
+    def _memory_for(self, stored_rows: range, copies: int) -> int:
+        form, edges = self.form, self.form.cut(stored_rows, self._band_bytes)
+        largest = int(form.bytes_of(np.diff(form.offsets[list(edges)]), np.diff(edges)).max())
         # The kernels make dense only what is at least a ninth full.
         workspace = min(WORKSPACE, 5 * self._band_bytes, 16 * self.operand.size)
-        return self.form.reading_bytes(self.lanes) + self.form.held_bytes(stored_rows) + workspace
+        return (
+            copies * largest
+            + form.reading_bytes(largest, self.lanes)
+            + form.held_bytes(stored_rows)
+            + workspace
+        )
 
     def cost(self, rows: range) -> Cost:
         return self.form.cost(rows)
@@ -133,10 +139,8 @@ class GatheredBands(SparseBands):
         return g.spans(self._every(rows, 0.9 * self.budget / _GATHERED_SHARE))
 
     def memory(self, rows: range) -> int:
-        stored = self.form.band_bytes(self.form.cut(self._columns, self._band_bytes))
-        stored -= self.form.reading_bytes()
         gathered = min(self.budget // _GATHERED_SHARE, round(self.shape[0] * self._row_bytes_stored))
-        return 2 * gathered + _COPIES * stored + self._fixed_bytes(self._columns)
+        return 2 * gathered + self._memory_for(self._columns, _COPIES)
 
     def cost(self, rows: range) -> Cost:
         return sum([self.form.cost(self._columns)] * len(self._scans(rows)), Cost())
