@@ -18,7 +18,7 @@ nav:
   - Start: [quickstart.md, jobs.md, dask.md]
   - Routines: [products.md, linalg.md, solvers.md, stencils.md]
   - Jobs: [pca.md, models.md, xarray.md]
-  - Running: [operands.md, storage.md, clusters.md, gpu.md, dashboard.md]
+  - Running: [operands.md, sparse.md, storage.md, clusters.md, gpu.md, dashboard.md]
   - Reference: [api.md, reference.md, formats.md]
   - Speed: [performance.md, bench.md, scaling.md]
   - Changing daskblas: [design.md, extending.md, development.md]
