@@ -186,6 +186,8 @@ class Case:
     options: dict = field(default_factory=dict)
     rounds: bool = False
     """Whether its witness depends on the CPU, so that another one may have to start again."""
+    is_witness_partial: bool = False
+    """Whether the release's witness left out a factor, so that its tiles cannot be trusted to fit."""
 
     def run(self, inputs, out):
         results = several(self.routine(*several(self.arguments(inputs))))
@@ -331,7 +333,7 @@ CASES = {
         lambda a: linalg.svd_compressed(a, 3, n_power_iter=1, seed=0),
         lambda a: svd(a, 3),
         lambda i: i.low_rank,
-        rounds=True,
+        is_witness_partial=True,
     ),
     "lstsq": Case(linalg.lstsq, lstsq, lambda i: (i.x, i.y)),
     "lstsq-wide": Case(linalg.lstsq, lstsq, lambda i: (i.a.T, i.b[0]), rounds=True),

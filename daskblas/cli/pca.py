@@ -24,7 +24,7 @@ _RESULTS = {
 @routine(
     Option("a", "A", "a dense or sparse matrix in zarr or HDF5, such as cells.zarr/X"),
     Option("-k", "K", "how many components", type=int, required=True),
-    Option("--component", "NAME", "the matrix within A, such as layers/counts"),
+    Option("--variable", "NAME", "the matrix within A, such as layers/counts", dest="component"),
     *(OutputArgument(f"--{name}", "OUT", f"where to write {what}") for name, what in _RESULTS.items()),
     switch("--no-center", help="do not subtract the mean of each column"),
     switch("--scale", help="divide each column by its standard deviation"),

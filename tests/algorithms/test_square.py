@@ -316,9 +316,9 @@ def test_bad_arguments_are_refused_before_any_work():
     refused = [
         (ShapeError, "must be square", lambda: linalg.cholesky(a[:5])),
         (ShapeError, "must be square", lambda: linalg.slogdet(a[:5])),
-        (ShapeError, "2D", lambda: linalg.lu(a[None])),
+        (ShapeError, "2D", lambda: linalg.lu(b)),
         (ShapeError, "b has 5 rows but a has 6", lambda: linalg.solve(a, b[:5])),
-        (ShapeError, "vector or a matrix", lambda: linalg.solve_triangular(a, a[None])),
+        (ShapeError, "vector or a matrix", lambda: linalg.solve_triangular(a, b[0])),
         (ShapeError, "compute_chunk_sizes", lambda: linalg.inv(a[b > 0])),
         (ShapeError, "piv must have shape", lambda: linalg.lu_solve((a, [0]), b)),
         (DtypeError, "piv must hold integers", lambda: linalg.lu_solve((a, b), b)),

@@ -113,7 +113,7 @@ def test_a_killed_run_is_completed(name, state, members, restored, root, tmp_pat
             daskblas.from_zarr(out / "0")
         before = records(out)
         with warnings.catch_warnings(record=True) as caught:
-            if case.rounds and rounding() != members["rounding"]:
+            if case.is_witness_partial or (case.rounds and rounding() != members["rounding"]):
                 warnings.filterwarnings("always", ".*round differently: starting again", RuntimeWarning)
             rest = case.run(inputs, out)
         assert_right(name, root, out)

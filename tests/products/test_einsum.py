@@ -89,10 +89,10 @@ def test_in_little_memory(tmp_path, subscripts, shapes):
 
 
 def test_a_diagonal_reads_only_the_chunks_that_it_crosses(tmp_path):
-    x = store(tmp_path / "x", full := values((400, 400)), (50, 50))
+    x = store(tmp_path / "x", full := np.round(64 * values((400, 400))), (50, 50))  # so that any sum is exact
     result = daskblas.einsum("ii,i->", x, np.ones(400))
     plan, report = daskblas.explain(result), daskblas.to_zarr(result, tmp_path / "out")
-    assert_same(load(tmp_path / "out"), np.trace(full))
+    assert load(tmp_path / "out") == np.trace(full)
     assert report.bytes_read == pytest.approx(full.nbytes / 8, rel=0.05)
     assert plan.bytes_read == pytest.approx(report.bytes_read, rel=0.05)
 

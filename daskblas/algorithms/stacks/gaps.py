@@ -33,7 +33,7 @@ def fit_with_gaps(a: Matrix, b: Matrix, fit: Callable[..., Matrix], rcond: float
             c[some], results[some, n] = _with_gaps(b[some].astype(float, copy=False), q)
         results[:, :n] = np.linalg.solve(r, c.T).T
     left = np.flatnonzero(~np.isfinite(results[:, n]))
-    for i in left[~np.isnan(b).all(1)[left]] if len(left) else ():
+    for i in left[~np.all(np.isnan(b), axis=1)[left]] if len(left) else ():
         results[i] = fit(b[i], a, rcond=rcond)
     return (results,)
 

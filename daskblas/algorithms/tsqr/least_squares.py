@@ -63,7 +63,7 @@ class LeastSquares(_Fit):
     factors, cubes = 12, 4 / 3
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
-        lost = np.isnan(r).any(0)
+        lost = np.any(np.isnan(r), axis=0)
         r, n = np.where(lost, 0, r) if lost.any() else r, self.columns
         x, missed, *rest = self.fit(r[:n, :n], r[:n, n:], rows, r.shape[1])
         return _with_nan((x, squares(r[n:, n:]) + missed, *rest), lost[n:])
@@ -113,7 +113,7 @@ class ShortestSolution(_Fit):
 
     def __call__(self, r: Matrix, rows: int, *small: Matrix) -> Outputs:
         b = small[0] if small else np.empty((r.shape[1], 0), r.dtype)
-        lost = ~np.isfinite(b).all(0)
+        lost = ~np.all(np.isfinite(b), axis=0)
         return _with_nan(self.fit(r, rows, np.where(lost, 0, b)), lost)
 
     def fit(self, r: Matrix, rows: int, b: Matrix, known_rank: int | None = None) -> Outputs:
@@ -124,7 +124,7 @@ class ShortestSolution(_Fit):
             if scaled[-1] > least * scaled[0]:
                 c = scipy.linalg.solve_triangular(r, b, trans="C") if b.size else b
                 return c, np.zeros(b.shape[1]), np.intp(len(b)), s, None
-        rank = rank if known_rank is None else min(known_rank, np.count_nonzero(s))
+        rank = rank if known_rank is None else np.count_nonzero(s[:known_rank])
         c = u[:, :rank] @ (vh[:rank] @ b / s[:rank, None])
         warning = rank_warning(rank, squares(vh[rank:]), "row") if rank < len(s) else None
         return c, squares(vh[rank:] @ b), rank, s, warning

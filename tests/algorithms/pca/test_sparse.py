@@ -133,7 +133,7 @@ def test_no_task_needs_the_whole_indptr(tmp_path, monkeypatch):
 def test_the_command(tmp_path, capsys):
     stored(tmp_path / "a.h5ad", a := counts(TALL))
     outputs = [f"--{name}={tmp_path / name}" for name in ("scores", "explained-variance", "std")]
-    assert main(["pca", str(tmp_path / "a.h5ad"), "--component=X", "-k", "3", "--scale", *outputs]) == 0
+    assert main(["pca", str(tmp_path / "a.h5ad"), "--variable=X", "-k", "3", "--scale", *outputs]) == 0
     assert "pca" in capsys.readouterr().out
     wanted = exact(a, 3, scale=True)
     np.testing.assert_allclose(load(tmp_path / "scores"), wanted["scores"], atol=1e-3)

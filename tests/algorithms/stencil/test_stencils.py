@@ -234,7 +234,7 @@ def test_the_command(tmp_path, capsys):
     wanted = jacobi_steps(arrays["u"], 7, arrays["f"], (0.5, 2), ("periodic", "fixed"), 0.9, arrays["m"])
     assert_same(load(out), wanted)
     assert main(["jacobi", u, out, "--steps", "-1"]) == 1
-    assert capsys.readouterr().err == "daskblas: error: steps must be an integer, 0 or more, not -1\n"
+    assert capsys.readouterr().err == "daskblas: error: --steps must be an integer, 0 or more, not -1\n"
 
 
 def test_numba_is_imported_by_the_first_task_and_loads_its_code_from_disk():
