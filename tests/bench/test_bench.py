@@ -23,7 +23,6 @@ import zarr
 from daskblas.bench import checks, loops, plots, rounds, testbed
 from daskblas.bench.cases import all_cases, select
 from daskblas.bench.checks import WrongResultError
-from daskblas.bench.clusters import BLAS_OVERRIDES
 from daskblas.bench.inputs import gaussian
 from daskblas.bench.proxy import slow_proxy
 from daskblas.bench.samples import Results, Sample, describe_process
@@ -40,8 +39,8 @@ TINY = 128
 @pytest.fixture
 def bench(tmp_path, capsys, monkeypatch):
     """Runs the command at a tiny size, and gives its status and what it printed."""
-    for name in BLAS_OVERRIDES:  # it would start again without them
-        monkeypatch.delenv(name, raising=False)
+    # It would start again without them. They stay set, so that all processes of the tests round alike.
+    monkeypatch.setattr("daskblas.cli.bench.BLAS_OVERRIDES", ())
 
     def run(*arguments):
         status = main(["bench", f"--shrink={TINY}", f"--output={tmp_path / 'out'}", *map(str, arguments)])
