@@ -25,6 +25,7 @@ from daskblas.operands.sources.stored import Stored
 from daskblas.operands.sparse.arrays import sparse_as_dask
 from daskblas.operands.sparse.compressed import Compressed
 from daskblas.operands.sparse.csr import BadIndexError, check_arrays, checked_indptr
+from daskblas.storage.encoding import Document
 from daskblas.storage.folder import Folder
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import component_parts, locate
@@ -91,15 +92,18 @@ def open_matrix(
     if isinstance(root, LocalFolder):
         if os.path.isfile(root.path):
             return _in_hdf5(root.path, name, partial(_on_disk, root.path), _dataset_on_disk)
-    elif not _is_zarr(root) and (file := _remote_file(url, storage_options)) is not None:
+    elif not zarr_node(root) and (file := _remote_file(url, storage_options)) is not None:
         return _in_hdf5(str(file), name, file.opened, partial(RemoteHdf5.of, file))
     return _in_zarr(root.child(name) if name else root)
 
 
-def _is_zarr(folder: Folder) -> bool:
+def zarr_node(folder: Folder) -> Document | None:
+    """The metadata there. Without any, it may be an HDF5 file."""
+    if isinstance(folder, LocalFolder) and os.path.isfile(folder.path):
+        return None
     with suppress(AccessError):
-        return read_node(folder) is not None
-    return False
+        return read_node(folder)
+    return None
 
 
 def _remote_file(url: Any, storage_options: Mapping[str, Any] | None) -> RemoteFile | None:
@@ -121,7 +125,7 @@ def _in_zarr(folder: Folder) -> da.Array:
         _check_dense(str(folder), array)
         warn_if_packed(folder, array.packing)
         return stored_as_dask(array)
-    if (layout := _layout(str(folder), group_attributes(folder, document))) is not None:
+    if (layout := sparse_layout(str(folder), group_attributes(folder, document))) is not None:
         arrays = [Stored(StoredArray.open(folder.child(name))) for name in _ARRAYS]
         return _sparse(str(folder), *layout, arrays, lambda: arrays[2].array[:], lambda x: x)
     if read_node(folder.child("X")) is None:
@@ -190,7 +194,7 @@ def _in_node(path: str, node: Any, source_of: Callable[[Any], Source]) -> da.Arr
             return da.zeros(node.shape, dtype=node.dtype, chunks=-1)
         source = source_of(node)
         return as_dask(source, "file", largest(source.grid))
-    if (layout := _layout(label, node.attrs)) is not None:
+    if (layout := sparse_layout(label, node.attrs)) is not None:
         arrays = [_member(path, node, name) for name in _ARRAYS]
         if not all(hasattr(x, "dtype") for x in arrays):
             raise StoreError(f"the data, indices and indptr of {label} must be datasets, not groups")
@@ -210,7 +214,7 @@ def _check_dense(label: str, array: Any) -> None:
         raise DtypeError(f"{label} has dtype {array.dtype}, but daskblas needs numbers or booleans")
 
 
-def _layout(label: str, attributes: Mapping[str, Any]) -> tuple[tuple[int, ...], bool] | None:
+def sparse_layout(label: str, attributes: Mapping[str, Any]) -> tuple[tuple[int, ...], bool] | None:
     """The shape of a sparse group, and whether it goes by columns. AnnData before 0.7 had other names."""
     kind = attributes.get("encoding-type", attributes.get("h5sparse_format", ""))
     kind = (kind.decode() if isinstance(kind, bytes) else str(kind)).removesuffix("_matrix")

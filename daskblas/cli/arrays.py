@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -12,18 +13,20 @@ import numpy as np
 import daskblas
 from daskblas.cli.command import Option
 from daskblas.engine.datasets import Labelled
-from daskblas.errors import ShapeError, UsageError
+from daskblas.errors import PackedDataWarning, ShapeError, UsageError
+from daskblas.matrices import sparse_layout, zarr_node
 from daskblas.operands.arguments import stored_as_dask
 from daskblas.operands.reshaping import Fold, folded, unfolded
+from daskblas.storage.encoding import Document
 from daskblas.storage.labels import Labels, gaps_in, packing_in
 from daskblas.storage.locate import locate
-from daskblas.storage.metadata import is_group, read_array, read_node
+from daskblas.storage.metadata import group_attributes, is_group, read_array, read_node
 from daskblas.storage.reader import StoredArray
 
 VARIABLE = Option(
     "--variable",
     "NAME",
-    "the array to take, decoded, from an input that is a group; once for all of those, or once for each",
+    "the array to take, decoded, from a group or an HDF5 file; once for all of those, or once for each",
     action="append",
     default=[],
 )
@@ -43,21 +46,39 @@ class Axes(NamedTuple):
 
 
 def open_inputs(urls: dict[str, str], variables: list[str]) -> dict[str, Labelled]:
-    """The arrays at `urls`, by the same keys. `variables` are those to take from groups."""
-    nodes = {key: read_node(locate(url)) for key, url in urls.items()}
-    groups = [key for key, node in nodes.items() if node and is_group(node)]
-    is_matched = not variables or len(variables) == len(groups) or (len(variables) == 1 and groups)
-    if not is_matched and None not in nodes.values():
+    """The arrays at `urls`, by the same keys. `variables` are those to take from groups and HDF5 files."""
+    nodes = {key: zarr_node(locate(url)) for key, url in urls.items()}
+    groups = [
+        key for key, node in nodes.items() if not node or (is_group(node) and not _is_sparse(urls[key]))
+    ]
+    if variables and len(variables) != len(groups) and not (len(variables) == 1 and groups):
+        for key in groups:
+            if not nodes[key]:
+                daskblas.open_matrix(urls[key])  # a path that is missing is the likelier cause
         raise UsageError(
             f"{len(groups)} of the inputs are groups, but --variable names {', '.join(variables)}"
         )
     chosen = dict(zip(groups, variables * len(groups), strict=False))
-    return {
-        key: _variable(url, chosen[key])
-        if key in chosen
-        else Labelled(daskblas.from_zarr(url), Labels.of(nodes[key] or {}))
-        for key, url in urls.items()
-    }
+    return {key: _opened(url, nodes[key], chosen.get(key)) for key, url in urls.items()}
+
+
+def _is_sparse(url: str, name: str | None = None) -> bool:
+    node = read_node(folder := locate(url, name))
+    return bool(node and is_group(node) and sparse_layout(str(folder), group_attributes(folder, node)))
+
+
+def _opened(url: str, node: Document | None, name: str | None) -> Labelled:
+    if node and not is_group(node):
+        return Labelled(daskblas.from_zarr(url), Labels.of(node))
+    if node and name and not _is_sparse(url, name):
+        return _variable(url, name)
+    try:
+        with warnings.catch_warnings(action="error", category=PackedDataWarning):
+            return Labelled(daskblas.open_matrix(url, name), Labels())
+    except PackedDataWarning:
+        raise UsageError(
+            f"{url} holds packed values, which only --variable of a zarr group decodes"
+        ) from None
 
 
 def _variable(url: str, name: str) -> Labelled:

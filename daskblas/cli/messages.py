@@ -9,6 +9,7 @@ _PHRASES = {
     "overwrite=True": "--overwrite",
     "daskblas.memory": "--memory",
     "name one in the path or with component=": "name one in the path or with --variable",
+    "name one with component=": "name one in the path or with --variable",
     "name an array in it with component=": "add the name of an array to the path",
     "give credentials in storage_options": "give credentials in the AWS_* variables",
     "open it with xarray.open_zarr to decode it": "give its group and --variable to decode it",

@@ -10,7 +10,7 @@ import dask.array as da
 import daskblas
 from daskblas import linalg
 from daskblas.cli.command import Option, switch
-from daskblas.cli.routines import InputArgument, OutputArgument, Outputs, routine
+from daskblas.cli.routines import InputArgument, OutputArgument, Outputs, check_triangle, routine
 from daskblas.errors import DtypeError, ShapeError, UsageError
 
 
@@ -55,6 +55,8 @@ def gp(args: Namespace) -> Outputs:
     kind = "cholesky" if args.factored else "pos"
     weights = linalg.solve(k, y, assume_a=kind, lower=lower)
     _check_gp(args)
+    if args.factored:
+        check_triangle(k, args)
     factor = (da.tril if lower else da.triu)(k) if args.factored else linalg.cholesky(k, lower)
     diagonal = likelihood = mean = variance = None
     if args.inv_diagonal is not None:

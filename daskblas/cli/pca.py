@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from argparse import Namespace
 
-import daskblas
 from daskblas import linalg
 from daskblas.algorithms.pca.problem import METHODS
 from daskblas.cli.command import Option, switch
@@ -22,9 +21,8 @@ _RESULTS = {
 
 
 @routine(
-    Option("a", "A", "a dense or sparse matrix in zarr or HDF5, such as cells.zarr/X"),
+    InputArgument("a", "A", "a dense or sparse matrix, such as cells.zarr/X"),
     Option("-k", "K", "how many components", type=int, required=True),
-    Option("--variable", "NAME", "the matrix within A, such as layers/counts", dest="component"),
     *(OutputArgument(f"--{name}", "OUT", f"where to write {what}") for name, what in _RESULTS.items()),
     switch("--no-center", help="do not subtract the mean of each column"),
     switch("--scale", help="divide each column by its standard deviation"),
@@ -36,7 +34,5 @@ _RESULTS = {
 def pca(args: Namespace) -> Outputs:
     """Find the leading principal components of a dense or sparse matrix. Run it again to resume."""
     options = {name: getattr(args, name) for name in ("scale", "weights", "tol", "maxiter", "method")}
-    fit = linalg.pca(
-        daskblas.open_matrix(args.a, args.component), args.k, center=not args.no_center, **options
-    )
+    fit = linalg.pca(args.a, args.k, center=not args.no_center, **options)
     return [getattr(fit, "scale" if name == "std" else name.replace("-", "_")) for name in _RESULTS]

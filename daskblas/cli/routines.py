@@ -27,7 +27,7 @@ ROUTINE = (VARIABLE, switch("--overwrite", help="replace arrays that are at the 
 
 
 class InputArgument(Option):
-    """The location of a zarr array. The routine gets it opened."""
+    """The location of an array. The routine gets it opened."""
 
 
 class OutputArgument(Option):
@@ -40,12 +40,8 @@ def routine(*arguments: Option) -> Callable[[Build], None]:
     The function returns a lazy array for each `OutputArgument`, in their order. One that was not given on the
     command line is not computed, and may be None.
     """
-    # A routine that opens its matrix itself has its own way to name one in a group.
-    flags = [
-        x for x in (*arguments, *ROUTINE) if x is not VARIABLE or isinstance(arguments[0], InputArgument)
-    ]
     return lambda build: ROUTINES.append(
-        Command(build.__name__, build.__doc__, flags, partial(_run, build, arguments))
+        Command(build.__name__, build.__doc__, (*arguments, *ROUTINE), partial(_run, build, arguments))
     )
 
 
@@ -54,9 +50,7 @@ def prepared(arguments: Sequence[Option], args: Namespace) -> Iterator[None]:
     """Within the block, `args` has its inputs as dask arrays and their `labels`, and the client is there."""
     values = vars(args)
     urls = {x.name: values[x.name] for x in arguments if isinstance(x, InputArgument)}
-    opened = open_inputs(
-        {name: url for name, url in urls.items() if isinstance(url, str)}, values.get("variable", [])
-    )
+    opened = open_inputs({name: url for name, url in urls.items() if isinstance(url, str)}, args.variable)
     values |= {name: x.values for name, x in opened.items()}
     args.labels = {name: x.labels for name, x in opened.items()}
     with Client(args.scheduler) if args.scheduler else nullcontext():  # results are planned for its workers
@@ -180,7 +174,21 @@ _KINDS = "general, or by its upper triangle: positive definite, symmetric, Hermi
 )
 def solve(args: Namespace) -> Outputs:
     """Solve A X = B for a square zarr array. Run it again to resume."""
-    return [linalg.solve(args.a, args.b, assume_a=args.assume_a, lower=args.lower)]
+    x = linalg.solve(args.a, args.b, assume_a=args.assume_a, lower=args.lower)
+    if args.assume_a == "cholesky":
+        check_triangle(args.a, args)
+    return [x]
+
+
+def check_triangle(factor: da.Array, args: Namespace) -> None:
+    """Refuse a factor whose entries are all in the triangle that is not read. As a rule one chunk tells."""
+    if factor.ndim != 2 or args.explain:
+        return
+    upper = factor.T if args.lower else factor
+    if not any(da.triu(x, 1).any() for x in (upper.blocks[0, 0], upper)) and da.tril(upper, -1).any():
+        raise UsageError(
+            "the factor is upper: leave out --lower" if args.lower else "the factor is lower: add --lower"
+        )
 
 
 def pair(text: str) -> list[int]:
@@ -215,7 +223,12 @@ def _number_or_place(text: str) -> float | str:
 GRID = (
     InputArgument("u", "U", "a path or URL"),
     OutputArgument("out", "OUT", "where to write the result"),
-    InputArgument("--source", "F", "a number or a zarr array f, in -laplace(u) = f", type=_number_or_place),
+    InputArgument(
+        "--source",
+        "F",
+        "f in -laplace(u) = f: a zarr array, or a number as in --source=-1e-3",
+        type=_number_or_place,
+    ),
     InputArgument("--fixed", "MASK", "a zarr array of booleans: cells that keep their value"),
     Option("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=distances, default=[1.0]),
     Option(
@@ -227,7 +240,16 @@ GRID = (
 def grid_options(args: Namespace) -> dict[str, Any]:
     """The keyword arguments that the flags of `GRID` stand for."""
     spacing, boundary = (x[0] if len(x) == 1 else x for x in (args.spacing, args.boundary.split(",")))
-    return {"source": args.source, "fixed": args.fixed, "spacing": spacing, "boundary": boundary}
+    fields = {name: _along_u(args, name) for name in ("source", "fixed")}
+    return fields | {"spacing": spacing, "boundary": boundary}
+
+
+def _along_u(args: Namespace, name: str) -> Any:
+    """An input, transposed if it names the dimensions of U in another order."""
+    x, wanted, dims = getattr(args, name), args.labels["u"].dims, args.labels.get(name, Labels()).dims
+    if wanted and dims and len(dims) == len(wanted) == len({*dims} & {*wanted} - {None}):
+        return x.transpose([dims.index(dim) for dim in wanted])
+    return x
 
 
 @routine(

@@ -45,7 +45,7 @@ def test_matmul_from_s3_to_s3_on_a_cluster(s3, s3_folder, shared_cluster):
     ("arguments", "message"),
     [
         ("b a c", "b has 30 rows but a has 10 columns"),
-        ("a nowhere c", "no zarr array at"),
+        ("a nowhere c", "no zarr array or group, and no HDF5 file, at"),
         ("a group c", "its arrays: u"),
         ("a b old", "pass --overwrite"),
         ("a b a --overwrite", "overlaps the input"),

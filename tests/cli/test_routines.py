@@ -3,8 +3,11 @@
 import json
 from pathlib import Path
 
+import anndata
+import h5py
 import numpy as np
 import pytest
+import scipy.sparse
 import xarray as xr
 import zarr
 
@@ -93,6 +96,48 @@ def test_solve_with_a_stored_factor(run):
     assert_same(GRID.T @ GRID @ load("x"), GRID[0], terms=10_000)
 
 
+@pytest.mark.parametrize("line", ["solve f b x --assume-a cholesky", "gp f b --factored --weights x"])
+@pytest.mark.parametrize(("made", "used"), [("--lower", ""), ("", "--lower")])
+def test_a_factor_in_the_other_triangle_is_refused(run, line, made, used):
+    a = 2 * np.eye(10)
+    a[9, 8] = a[8, 9] = 1  # far from the first chunk
+    store("a", a, (4, 4)), store("b", GRID[0], (4,))
+    run(f"cholesky a f {made}")
+    status, _, [message] = run(f"{line} {used}")
+    assert (status, "--lower" in message, Path("x").exists()) == (1, True, False)
+    assert run(f"{line} {made}")[0] == 0
+    assert_same(a @ load("x"), GRID[0])
+
+
+def test_pca_decodes_a_variable(run):
+    dataset = xr.Dataset({"a": (("y", "x"), np.where(np.arange(10) == 3, np.nan, GRID))})
+    dataset.to_zarr("packed", encoding={"a": {"dtype": "i2", "scale_factor": 0.01, "_FillValue": -999}})
+    assert run("pca packed --variable a -k 2 --mean out")[::2] == (0, [])
+    assert_same(load("out"), xr.open_zarr("packed").a.values.mean(0))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("a", ["a.h5ad", "a.h5ad --variable X", "a.zarr", "a.zarr --variable X", "a.zarr/X"])
+def test_any_command_takes_a_sparse_matrix(run, a):
+    cells = anndata.AnnData(scipy.sparse.csr_matrix(dense := GRID * (GRID > 0)))
+    cells.write_h5ad("a.h5ad"), cells.write_zarr("a.zarr")
+    assert run(f"matmul u --transpose-a {a.split()[0]} out {a.partition(' ')[2]}")[0] == 0
+    assert_same(load("out"), GRID.T @ dense)
+
+
+def test_packed_values_in_hdf5_are_refused(run):
+    with h5py.File("a.nc", "w") as file:
+        file.create_dataset("a", data=np.ones((3, 3), "i2")).attrs["scale_factor"] = 0.1
+    status, _, [message] = run("svd a.nc --variable a --s s")
+    assert (status, "packed values" in message) == (1, True)
+
+
+def test_a_source_is_transposed_to_the_dimensions_of_the_grid(run):
+    store("f", GRID.T**2, (5, 6), dimension_names=["x", "y"])
+    assert run("jacobi u out --steps 2 --source f")[0] == 0
+    assert_same(load("out"), daskblas.jacobi(GRID, 2, source=GRID**2).compute())
+
+
 def test_eigh(run):
     a = GRID.T @ GRID
     store("a", np.triu(a), (4, 4))
@@ -134,7 +179,10 @@ def test_poisson_that_falls_short_fails_and_goes_on(run):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("svd group --s s", "(its arrays: design, sst): name one in the path or with --variable"),
+        (
+            "svd group --s s",
+            "design, sst), and it is no CSR or CSC matrix: name one in the path or with --variable",
+        ),
         ("svd u --s group", "add the name of an array to the path"),
         ("svd u --variable sst --s s", "0 of the inputs are groups, but --variable names sst"),
         ("svd group --variable ice --s s", "no zarr array at"),

@@ -171,7 +171,7 @@ def test_a_result_is_synced_before_it_is_marked_finished(tmp_path, zarr_format):
     events, put, out = [], LocalFolder._put, tmp_path / "c"
 
     def putting(folder, key, data, guard):
-        events.extend(["finished"] * (b'"complete": true' in bytes(data).replace(b"\\", b"")))
+        events.extend(["finished"] * (rb"\"complete\":true" in bytes(data)))
         put(folder, key, data, guard)
 
     with (
