@@ -19,6 +19,7 @@ from daskblas.kernels.buffers import recycled
 from daskblas.operands.expression import CAST, Apply, Operand, Scalar, SourceView
 from daskblas.operands.layouts import in_place
 from daskblas.operands.source import Inputs, Source
+from daskblas.operands.sparse.terms import keeping_zeros
 
 CHUNK_CACHE = "chunks"
 """If a task puts a dict into its `Inputs` under this key, every chunk that it fetches is cached there."""
@@ -50,7 +51,7 @@ def read(operand: Operand, box: Box, out: NDArray[Any], inputs: Inputs, lanes: i
     with holding(sum(buffer.nbytes for buffer in buffers.values() if buffer is not out)):
         for leaf, buffer in buffers.items():
             _read_leaf(leaf, box, buffer, inputs, lanes)
-        _evaluate(operand, buffers, out)
+        _evaluate(keeping_zeros(operand), buffers, out)
 
 
 def values_of(operand: Operand, box: Box, inputs: Inputs, lanes: int = 1) -> NDArray[Any]:

@@ -52,6 +52,8 @@ class Source(ABC):
     operands: tuple[Operand, ...] = ()
     """What it is computed from, if it `is_derived`."""
     is_derived: ClassVar[bool] = False
+    is_sparse: ClassVar[bool] = False
+    """Whether it is a sparse matrix, whose zeros stay zero in products and quotients."""
 
     if TYPE_CHECKING:
 

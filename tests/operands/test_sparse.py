@@ -246,3 +246,33 @@ def test_reductions_make_nothing_dense(tmp_path, monkeypatch, name):
     for axis in (0, 1):
         daskblas.to_zarr(getattr(da, name)(x, axis), tmp_path / str(axis))
         np.testing.assert_allclose(load(tmp_path / str(axis)), getattr(np, name)(a, axis), rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["csr", "csc"])
+@pytest.mark.parametrize("shape", [(40, 30), (3000, 3)])
+def test_a_zero_stays_zero_in_dense_tiles_too(tmp_path, kind, shape):
+    a = scipy.sparse.csr_array(np.random.default_rng(0).poisson(0.5, shape).astype(float))
+    a.data[: a.indptr[4]] = 0  # stored zeros
+    a.data[a.indptr[5] : a.indptr[6]] = 0
+    x, dense = stored(tmp_path / "a", a, 1000, kind), a.toarray()
+    z, wanted = da.exp(x / x.sum(1, keepdims=True)), np.exp(dense / np.maximum(dense.sum(1)[:, None], 1))
+    with budget("1MB"):
+        daskblas.to_zarr_many({tmp_path / "z": z, tmp_path / "sum": z + dense, tmp_path / "row": z[5]})
+        assert_same(daskblas.gram(z), wanted.T @ wanted, terms=len(wanted))
+    for name, expected in {"z": wanted, "sum": wanted + dense, "row": wanted[5]}.items():
+        assert_same(load(tmp_path / name), expected)
+
+
+@pytest.mark.parametrize("by_products", [True, pytest.param(False, marks=pytest.mark.long)])
+def test_the_manuals_ways_to_sum_scipy_blocks(by_products):
+    a = np.random.default_rng(0).poisson(0.1, (40, 10)).astype(float)
+    x = da.from_array(a, (20, 10)).map_blocks(scipy.sparse.csr_matrix)
+    if by_products:
+        z = x / daskblas.matmul(x, np.ones((10, 1)))
+        z = z - daskblas.matmul(np.ones(40), z) / 40
+    else:
+        x = x.map_blocks(sparse.COO)
+        z = x / x.sum(1, keepdims=True)
+        z = z - z.mean(0)
+    assert "kept sparse" in ways(daskblas.explain(daskblas.gram(z)))
+    assert_same(daskblas.gram(z), 39 * np.cov((a / np.maximum(a.sum(1, keepdims=True), 1)).T))

@@ -218,6 +218,8 @@ def _spanned(operand: Operand) -> Operand:
 
     if any(isinstance(node, Apply) and node.axes for node in operand.nodes):
         return operand
+    if any(leaf.source.is_sparse for leaf in read_anyway):  # `keeping_zeros` needs the reductions as leaves
+        return operand
     found = operand.with_leaves(along)
     axes = sorted({axis for node in found.nodes if isinstance(node, Apply) for axis in node.axes})
     return Operand.of(Spanned((found,), tuple(axes))) if axes else operand

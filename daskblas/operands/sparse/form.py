@@ -20,13 +20,13 @@ from daskblas.core.meter import holding, phase
 from daskblas.core.summary import Cost
 from daskblas.errors import BudgetError
 from daskblas.kernels.buffers import recycled
-from daskblas.operands.expression import Apply, Expression, Operand, SourceView
+from daskblas.operands.expression import Expression, Operand, SourceView
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.reading import values_of
 from daskblas.operands.source import Inputs
 from daskblas.operands.sparse.csr import Csr, Numbers, held_dtype, nbytes_of, with_data
 from daskblas.operands.sparse.source import Sparse, has_shuffled_rows, is_matrix, without_slices
-from daskblas.operands.sparse.terms import Term, evaluated, split
+from daskblas.operands.sparse.terms import Term, evaluated, is_plain, keeping_zeros, split
 
 _SAMPLED_ROWS = 32
 _CANCELLING = 64  # how many times larger the squares of the sparse part may be than those of the values
@@ -292,14 +292,14 @@ def sparse_form(operand: Operand) -> SparseForm | None:
     whole = [leaf for leaf in operand.leaves if len(leaf.axes) > 1]
     if len(operand.shape) != 2 or len(whole) != 1 or not is_matrix(whole[0]) or not operand.size:
         return None
-    if any(x.axes or x.dtype.kind not in "biufc" for x in operand.nodes if isinstance(x, Apply)):
+    if not is_plain(operand):
         return None
     if "sparse_form" not in operand.__dict__:
         transposed = whole[0].axes == [1, 0]
         stored = operand.transpose((1, 0)) if transposed else operand
         [leaf] = filter(is_matrix, stored.leaves)
         plain = without_slices(leaf, stored.shape)
-        stored = stored.with_leaves(lambda x: plain if x == leaf else x)
+        stored = keeping_zeros(stored.with_leaves(lambda x: plain if x == leaf else x))
         parts = split(stored.root, plain)
         found = parts and parts.sparse and SparseForm(stored, transposed, plain, parts.sparse, parts.terms)
         operand.__dict__["sparse_form"] = found

@@ -49,6 +49,7 @@ class Sparse(Derived):
 
     _SENT: ClassVar[tuple[str, ...]] = ("token", "dtype", "is_local", "order", "piece_bytes")
     fetched_size = 0
+    is_sparse = True
 
     @abstractmethod
     def reader(self, inputs: Inputs, lanes: int) -> Reader: ...

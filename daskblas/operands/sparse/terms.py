@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskblas.operands.expression import CAST, CONJUGATE, Apply, Expression, Scalar, SourceView, walk
+from daskblas.operands.expression import CAST, CONJUGATE, Apply, Expression, Operand, Scalar, SourceView, walk
 
 _MOST_TERMS = 8
 _ONE = Scalar.of(np.ones(1))
@@ -73,6 +73,36 @@ def _background(node: Expression, matrix: SourceView) -> Expression:
                 return Scalar.of(np.reshape(evaluated(found, {}), 1))
     factors = {np.multiply: found.args, np.divide: found.args[:1]}.get(_ufunc(node), ())
     return Scalar.of(np.zeros(1, node.dtype)) if any(map(_is_zero, factors)) else found
+
+
+def keeping_zeros(operand: Operand) -> Operand:
+    """With products and quotients in which a zero stays zero, among entries and in dense tiles alike."""
+    matrices = {x for x in operand.leaves if x.source.is_sparse and not operand.is_broadcast(x)}
+
+    def changed(node: Expression) -> Expression:
+        if not isinstance(node, Apply):
+            return node
+        new, below = replace(node, args=tuple(map(changed, node.args))), replace(operand, root=node)
+        whole = [x for x in below.leaves if x in matrices or len(x.axes) > 1]
+        if len(whole) != 1 or whole[0] not in matrices or len(below.leaves) == 1 or not is_plain(below):
+            return new
+        for side in range({np.multiply: 2, np.divide: 1}.get(_ufunc(node), 0) * (node.dtype.kind in "fc")):
+            if whole[0] in walk(arg := node.args[side]) and _is_zero(_background(arg, whole[0])):
+                return replace(new, function=partial(_zero_where_zero, node.function, side))
+        return new
+
+    return replace(operand, root=changed(operand.root)) if matrices else operand
+
+
+def is_plain(operand: Operand) -> bool:
+    """Whether all its functions are element-wise, and give numbers."""
+    return not any(x.axes or x.dtype.kind not in "biufc" for x in operand.nodes if isinstance(x, Apply))
+
+
+def _zero_where_zero(function: Any, side: int, *args: Any) -> Any:
+    with np.errstate(all="ignore"):
+        out = function(*args)
+    return np.where(args[side] == 0, 0, out) if np.isnan(out).any() else out
 
 
 def _linear(node: Expression, matrix: SourceView) -> Split | None:
