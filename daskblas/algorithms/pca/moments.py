@@ -14,6 +14,10 @@ from daskblas.errors import LinAlgError
 from daskblas.kernels.cpu.sparse import column_moments
 from daskblas.kernels.householder import Matrix
 
+_EPS, _TINY = float(np.finfo(float).eps), float(np.finfo(float).tiny)
+LEAST_SQUARES = _TINY / _EPS
+"""A smaller sum of squares may have lost digits to underflow."""
+
 
 @dataclass(frozen=True)
 class Standard:
@@ -24,6 +28,11 @@ class Standard:
     variance: Matrix
     missing: Matrix
 
+    @property
+    def rounding(self) -> Matrix:
+        """How far each feature of Z may be off, since its centre has only so many digits."""
+        return _EPS * np.abs(self.centre) * self.factor
+
 
 @dataclass(frozen=True)
 class Moments:
@@ -33,7 +42,7 @@ class Moments:
     count: int
     mean: Matrix
     squares: Matrix
-    """The sums of squared deviations from the mean."""
+    """The sums of squared deviations from the mean. Only that of a constant feature is zero."""
     missing: Matrix
 
     def joined(self, other: Moments) -> Moments:
@@ -42,6 +51,7 @@ class Moments:
             raise _not_finite(np.nan, (self if self.missing[differing[0]] else other).first, differing[0])
         count, step = self.count + other.count, other.mean - self.mean
         squares = self.squares + other.squares + np.abs(self.between(other)) ** 2
+        squares = np.maximum(squares, _TINY * (step != 0))
         return replace(self, count=count, mean=self.mean + step * (other.count / count), squares=squares)
 
     def between(self, other: Moments) -> Matrix:
@@ -52,15 +62,19 @@ class Moments:
         variance = self.squares / self.count
         if not np.isfinite(variance).all():
             raise LinAlgError("the variance of a column of a overflows: scale a down")
+        if problem.scale and ((variance > 0) & (variance < LEAST_SQUARES)).any():
+            raise LinAlgError("the variance of a column of a underflows: scale that column up")
         is_used = variance > 0 if problem.center or problem.scale else ~self.missing
         factor = is_used / np.sqrt(np.where(is_used & problem.scale, variance, 1))
         centre = self.mean if problem.center else np.zeros_like(self.mean)
         return Standard(centre, factor if weights is None else factor * weights, variance, self.missing)
 
     def totals(self, standard: Standard) -> Matrix:
-        """The sum of the squares of Z, how many of its features are not zero, and how many not missing."""
+        """The sum of the squares of Z, how many of its features are not zero, and how many not missing; and
+        the sum of the squares by which the rounding of the centres may move Z."""
         squares = (self.squares + self.count * np.abs(self.mean - standard.centre) ** 2) * standard.factor**2
-        return np.array([squares.sum(), np.count_nonzero(squares), np.sum(~self.missing)])
+        moved = self.count * np.sum(standard.rounding**2)
+        return np.array([squares.sum(), np.count_nonzero(squares), np.sum(~self.missing), moved])
 
 
 def moments_of(band: Band) -> Moments:
@@ -78,6 +92,11 @@ def moments_of(band: Band) -> Moments:
             missing[missing] = np.isnan(x[:, missing]).all(0)
     if not (np.isfinite(squares) | missing).all():
         check_finite(band, missing)
+    if x.dtype.char in "dD":  # the squares of anything else cannot underflow
+        is_faint = (squares < _TINY) & (np.abs(mean) < LEAST_SQUARES**0.5 / _EPS)
+        if len(faint := np.flatnonzero(is_faint & (mean != 0) if scipy.sparse.issparse(x) else is_faint)):
+            part = x[:, faint]
+            squares[faint] = _TINY * ((part[1:] != part[:-1]).sum(0) > 0)
     mean, squares = np.where(missing, 0, mean + band.offset), np.where(missing, 0, np.maximum(squares, 0))
     return Moments(band.first_sample, x.shape[0], mean, squares, missing)
 

@@ -83,7 +83,7 @@ def sweep(method: str, request: Request | None, job: Job) -> Sums | None:
 
 def _scatter(method: str, job: Job) -> Sums:
     problem, side, dtype = job.problem, job.problem.side, job.problem.double
-    moments, totals = None, np.zeros(3)
+    moments, totals = None, np.zeros(4)
     matrix = np.zeros((side * (method == "covariance"), side), dtype)
     with holding(side * side * dtype.itemsize * (method != "moments")):
         for band in job.read(method):

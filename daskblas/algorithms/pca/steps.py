@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import scipy.linalg
 
+from daskblas.algorithms.pca.moments import LEAST_SQUARES
 from daskblas.algorithms.pca.passes import Sums, joined
 from daskblas.algorithms.pca.problem import Problem
 from daskblas.algorithms.pca.state import Checkpoints, State
@@ -66,6 +67,8 @@ def _with_moments(problem: Problem, state: State, sums: Sums, weights: Matrix | 
             state = replace(state, totals=sums.moments.totals(standard), **vars(standard))
     if not np.isfinite(state.totals[0]):
         raise LinAlgError("the total variance of a overflows: scale a down")
+    if 0 < state.totals[0] < LEAST_SQUARES:
+        raise LinAlgError("the total variance of a underflows: scale a up")
     if (kept := int(state.totals[2])) < problem.k:
         raise ShapeError(f"k is {problem.k}, but only {kept} columns of a are not all NaN")
     return state
@@ -78,9 +81,18 @@ def _found(now: Round, state: State, values: Matrix, vectors: Matrix, errors: Ma
     if not now.has_fallback:
         is_zero |= values + errors <= zero * values[0]
     values = np.where(is_zero, 0, np.maximum(values, 0))
+    errors = np.maximum(errors, _errors_of_centring(problem, state, values, vectors))
     with np.errstate(divide="ignore", invalid="ignore"):
         accuracy = float(np.where(is_zero, 0, errors / values).max())
     return replace(state, values=values, vectors=rotations.double(vectors), accuracy=accuracy)
+
+
+def _errors_of_centring(problem: Problem, state: State, values: Matrix, vectors: Matrix) -> Matrix:
+    """A rounded mean adds its error's square. Where bands of samples are joined, their errors differ too."""
+    if problem.transposed:
+        return np.full(problem.k, state.totals[3:].sum())
+    moved = problem.samples * np.einsum("i,ij->j", state.standard.rounding**2, np.abs(vectors) ** 2)
+    return moved + np.sqrt(moved) * np.sqrt(values)
 
 
 def _from_covariance(now: Round, state: State, gram: Matrix) -> State:

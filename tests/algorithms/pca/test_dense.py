@@ -69,6 +69,36 @@ def test_a_mean_a_million_times_the_spread(method, shape, dtype):
     assert_fit(pca(chunked(a), 3, method=method, maxiter=12), a, 3)
 
 
+@methods
+@shapes
+def test_the_accuracy_counts_the_rounding_of_a_huge_mean(method, shape):
+    a = (planted(shape) * 3).astype("i8")
+    with pytest.warns(RuntimeWarning, match="rounding allows no better"):
+        got = computed(pca(chunked(a + 2**50), 2, method=method, maxiter=12))
+    assert abs(got["explained_variance"] / exact(a, 2)["explained_variance"] - 1).max() <= got["accuracy"]
+
+
+@methods
+@shapes
+def test_a_large_mean_takes_no_more_passes(method, shape):
+    a = planted(shape)
+    assert len({int(pca(x, 3, method=method, maxiter=12).passes) for x in (a, a + 2e6)}) == 1
+
+
+@shapes
+@pytest.mark.parametrize("size", [1e-160, 1e-170])
+def test_a_variance_that_underflows_is_an_error(shape, size):
+    a = planted(shape)
+    with pytest.raises(LinAlgError, match="total variance of a underflows"):
+        pca(a * size, 2).components.compute()
+    a[:, 0] = size
+    assert_fit(pca(a, 2, scale=True), a, 2, scale=True)
+    a[::2, 0] = -size
+    assert_fit(pca(a, 2), a, 2)
+    with pytest.raises(LinAlgError, match="variance of a column of a underflows"):
+        pca(a, 2, scale=True).components.compute()
+
+
 @pytest.mark.parametrize("factor", [1e-25, 1e25])
 @shapes
 def test_single_precision_whose_squares_are_out_of_range(factor, shape):

@@ -6,6 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import daskblas
+from daskblas.algorithms.pca.bands import DenseBands
 from daskblas.algorithms.pca.sparse_bands import GatheredBands, bands_of
 from daskblas.cli import main
 from daskblas.core.machine import Machine
@@ -91,6 +92,28 @@ def test_normalised_selected_and_shifted_counts_stay_sparse(tmp_path, never_dens
 
     fit = pca(prepared(stored(tmp_path / "a.h5ad", a)), 3, center=center, method="covariance")
     assert_fit(fit, prepared(a), 3, center=center)
+
+
+@pytest.mark.parametrize("layout", ["csr", "csc"])
+@pytest.mark.parametrize("shape", [(60, 20), (20, 60)])
+@pytest.mark.parametrize("is_dense", [False, True])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_an_empty_row_stays_zero_on_any_bands(tmp_path, monkeypatch, layout, shape, is_dense, shift):
+    if is_dense:
+        monkeypatch.setattr("daskblas.algorithms.pca.graph.bands_of", DenseBands.choices)
+    a = counts(shape, "f8")
+    a[5] = 0
+    x = stored(tmp_path / "a.h5ad", a, layout)
+    z = da.log1p(x / x.sum(1, keepdims=True) * 1e4)
+    wanted = np.log1p(a / np.maximum(a.sum(1, keepdims=True), 1) * 1e4)
+    assert_fit(pca(z - z.mean(0) if shift else z, 2).persist(), wanted - shift * wanted.mean(0), 2)
+
+
+def test_a_variance_that_underflows_is_an_error():
+    a = counts(TALL, "f8")
+    a[:, 0] *= 1e-170
+    with pytest.raises(LinAlgError, match="variance of a column of a underflows"):
+        pca(scipy.sparse.csr_array(a), 2, scale=True, method="covariance").components.compute()
 
 
 def test_a_shift_of_each_row(tmp_path):
