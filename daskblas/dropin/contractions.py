@@ -1,9 +1,11 @@
-"""`einsum`, covariances and `multi_dot` with the arguments, dtypes and chunks that they have in Dask."""
+"""Products and covariances with the arguments, dtypes and chunks that they have in Dask."""
 
 from __future__ import annotations
 
 import math
 import warnings
+from collections.abc import Callable
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import dask.array as da
@@ -17,6 +19,28 @@ from daskblas.products._einsum import einsum_in_chunks
 from daskblas.products._subscripts import labelled, separated
 
 _LARGEST_WEIGHTS = 2**28  # bytes that are brought to the client
+_is_step_of_einsum = ContextVar("daskblas_is_step_of_einsum", default=False)
+
+
+def contract(theirs: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`opt_einsum.contract`, by which xarray's `dot` and `weighted` turn an einsum into `tensordot`s."""
+    context = copy_context()
+    context.run(_is_step_of_einsum.set, True)
+    return context.run(theirs, *args, **kwargs)
+
+
+def tensordot(lhs: Any, rhs: Any, axes: Any = 2, *, dtype: Any = None) -> da.Array:
+    """It has NumPy's dtype, unless it is a step of an einsum."""
+    if _is_step_of_einsum.get():
+        dtype = _dtype_of_sum(np.result_type(lhs.dtype, rhs.dtype))
+    return products.tensordot(lhs, rhs, axes, dtype=dtype)
+
+
+def _dtype_of_sum(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """Dask widens integers, and so we sum in the wider type."""
+    if dtype.kind == "b":
+        raise DtypeError("Dask's sum of booleans counts chunks, where NumPy's is a boolean")
+    return np.zeros(0, dtype).sum(keepdims=True).dtype
 
 
 def einsum(
@@ -32,9 +56,7 @@ def einsum(
     inputs, out = labelled(subscripts, wanted, [x.shape for x in arrays])
     chunks, dtype = None, np.result_type(*(x.dtype for x in arrays) if dtype is None else [dtype])
     if {label for term in inputs for label in term} != set(out):
-        if dtype.kind == "b":
-            raise DtypeError("Dask's sum of booleans counts chunks, where NumPy's is a boolean")
-        dtype = np.zeros(0, dtype).sum().dtype  # Dask widens integers, and so we sum in the wider type
+        dtype = _dtype_of_sum(dtype)
     if not any(math.isnan(x.size) for x in arrays):
         chunks = _chunks_of_einsum(arrays, inputs, out)
     # The methods that NumPy and opt_einsum both name differ, so only a path is passed on.

@@ -22,7 +22,7 @@ from daskblas.errors import UsageError
 _PRODUCTS: dict[str, Callable[..., Any]] = {
     "matmul": products.matmul,
     "dot": products.dot,
-    "tensordot": products.tensordot,
+    "tensordot": contractions.tensordot,
     "vdot": products.vdot,
     "einsum": contractions.einsum,
     "cov": contractions.cov,

@@ -18,9 +18,11 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import opt_einsum
 
 from daskblas._compat.dropin import empty_chunk
 from daskblas.dropin.calls import Call, Summary, caller, signature
+from daskblas.dropin.contractions import contract
 from daskblas.dropin.nesting import handled_by, handler
 from daskblas.dropin.operands import arrays_in
 from daskblas.dropin.routes import Route, dask_routes, numpy_route
@@ -108,6 +110,7 @@ def accelerate(*, strict: bool = False) -> Acceleration:
             for theirs, route in dask_routes():
                 _changes.enter_context(_rerouted(theirs, partial(_either, route)))
             _changes.enter_context(_rerouted(da.Array.__array_function__, _numpy_function))
+            _changes.enter_context(_rerouted(opt_einsum.contract, contract))
         _active.add(acceleration := Acceleration(bool(strict)))
     return acceleration
 

@@ -8,6 +8,7 @@ from numbers import Number
 from types import EllipsisType
 from typing import Any
 
+import numpy as np
 import xarray as xr
 
 from daskblas import linalg, products, stencils
@@ -62,6 +63,7 @@ class Accessor:
         -------
         xarray.DataArray
             With the remaining dimensions, in the order in which they first appear, and their coordinates.
+            Integers are summed in 64 bits, as Dask sums them.
 
         Raises
         ------
@@ -92,7 +94,10 @@ class Accessor:
         operands: list[Any] = []
         for name, x in zip(factors, arrays, strict=True):
             operands += [values_of(x, x.dims, name), list(map(dims.index, x.dims))]
-        values = products.einsum(*operands, list(map(dims.index, kept)))
+        wide = None
+        if summed and {x.dtype.kind for x in arrays} - {"b"} in ({"i"}, {"u"}, {"i", "u"}):
+            wide = np.zeros(0, np.result_type(*(x.dtype for x in arrays))).sum().dtype
+        values = products.einsum(*operands, list(map(dims.index, kept)), dtype=wide)
         coords = joined(Axis.of(x, [name for name in x.dims if name in kept]).coords for x in arrays)
         return xr.DataArray(xr.Variable(kept, values), coords)
 

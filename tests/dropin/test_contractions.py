@@ -185,3 +185,21 @@ def test_what_is_no_product_of_lazy_arrays_is_not_counted():
         xr.cov(FIELD.chunk(), FIELD)
         xr.corr(FIELD.chunk(), OTHER, ["time", "lat"])
     assert not acceleration.summary().calls
+
+
+@pytest.mark.filterwarnings("error::daskblas.errors.OverflowWarning")
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "f4"])
+def test_xarray_sums_narrow_integers_as_dask_does(dtype):
+    days = xr.DataArray(np.full(120, 31, "u1"), dims="t")
+    x = xr.DataArray((np.arange(240).reshape(120, 2) % 3).astype(dtype), dims=("t", "x")).chunk(t=4)
+
+    def results():
+        return x.weighted(days).mean("t"), x.weighted(days).sum("t"), xr.dot(x, x.rename(x="y"))
+
+    with daskblas.accelerate(strict=True):
+        ours = results()
+        if dtype == "i4":
+            assert da.tensordot(x.data, x.data).dtype == dtype
+    for mine, theirs in zip(ours, results(), strict=True):
+        assert mine.dtype == theirs.dtype
+        xr.testing.assert_equal(mine, theirs)

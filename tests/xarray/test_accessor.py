@@ -224,3 +224,11 @@ def test_what_does_not_match_is_refused(call, error, message):
 def test_the_examples_in_its_docstrings():
     failed, tried = doctest.testmod(daskblas.xarray._accessor)
     assert tried > 20 and not failed
+
+
+@pytest.mark.parametrize("dtype", ["i1", "u1", "i4", "f4"])
+def test_dot_sums_integers_in_64_bits(dtype):
+    x = xr.DataArray(np.full((200, 2), 2, dtype), dims=("v", "s")).chunk(v=20)
+    ours, theirs = x.daskblas.dot(x.rename(s="t")), xr.dot(x, x.rename(s="t"))
+    assert ours.dtype == theirs.dtype
+    assert (ours == 800).all()
