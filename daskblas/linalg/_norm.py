@@ -88,7 +88,8 @@ def norm(x: ArrayLike, ord: Any = None, axis: Any = None, keepdims: bool = False
 def _of_vectors(array: da.Array, ord: float, axes: tuple[int, ...]) -> da.Array:
     """Sums are in double precision: single would overflow, or stop growing, on arrays this long."""
     sizes = abs(array).astype(np.result_type(np.finfo(array.dtype).dtype, np.float64))
-    if ord == np.inf and 0 in [array.shape[axis] for axis in axes]:
+    is_defined = ord == np.inf or 0 not in [array.shape[axis] for axis in axes]
+    if 0 in array.shape and is_defined:  # Dask's max and min go wrong on empty arrays
         ord = 1
     if ord in (np.inf, -np.inf):
         return (da.max if ord > 0 else da.min)(sizes, axes, keepdims=True)
@@ -126,4 +127,4 @@ def _of_matrices(array: da.Array, ord: Any, axes: tuple[int, ...]) -> da.Array:
         chunks = tuple((1,) if axis in axes else sizes for axis, sizes in enumerate(whole.chunks))
         return whole.map_blocks(np.linalg.norm, ord, axes, True, chunks=chunks, meta=array._meta.real)
     values = svdvals(da.moveaxis(array, axes, (-2, -1)))
-    return da.expand_dims((_OF_SINGULAR_VALUES[ord] if values.shape[-1] else da.sum)(values, -1), axes)
+    return da.expand_dims((_OF_SINGULAR_VALUES[ord] if values.size else da.sum)(values, -1), axes)

@@ -238,3 +238,13 @@ def test_bad_input_is_refused_at_the_call():
     x = da.ones((10**6, 3, 3), chunks=-1).map_blocks(lambda block: block)
     with budget("1MB"), no_computing(), pytest.raises(BudgetError, match="one chunk of a"):
         linalg.inv(x)
+
+
+@pytest.mark.parametrize("ord", [None, 1, -1, 2, -2, np.inf, -np.inf, "nuc", 3])
+def test_norms_of_an_empty_stack(ord):
+    for shape in (0, 3, 2), (2, 0, 3, 2):
+        for axis in [(-2, -1), (-1, -2)] * (ord != 3) + [-1] * (ord != "nuc"):
+            for keepdims in True, False:
+                ours = linalg.norm(da.ones(shape, chunks=2), ord, axis, keepdims)
+                expected = np.linalg.norm(np.ones(shape), ord, axis, keepdims)
+                assert ours.shape == ours.compute().shape == expected.shape
