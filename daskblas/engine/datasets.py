@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import dask.array as da
@@ -57,7 +57,7 @@ def with_labels(value: Any) -> tuple[Any, Labels | None]:
             attributes |= json.loads(json.dumps({key: x}, default=_as_json))
         except (TypeError, ValueError):
             warn(f"the attribute {key!r} is not stored: zarr cannot hold a {type(x).__name__}", UserWarning)
-    return value, Labels(tuple(map(str, value.dims)), attributes)
+    return value, Labels(tuple(map(str, value.dims)), attributes, is_whole=True)
 
 
 def _as_json(value: Any) -> Any:
@@ -125,7 +125,8 @@ def encoded(dataset: Any, options: Mapping[str, Any], zarr_format: int, machine:
             if isinstance(values, da.Array) and not values.dtype.hasobject:
                 own = _options(dataset, name, layouts[name], options)
                 own |= {"fill_value": array.fill_value, "zarr_format": zarr_format}
-                result.computed[name] = Variable(values, Labels.of(document_of(array)), own)
+                labels = replace(Labels.of(document_of(array)), is_whole=True)
+                result.computed[name] = Variable(values, labels, own)
             else:
                 result.small[name] = _small(array, np.asarray(values), objects)
     except UsageError:

@@ -145,8 +145,7 @@ class GroupOutput:
             for output in self.replaced.values():
                 output.folder.check_deletable()
         else:
-            self._check_same(small, resume)
-            attributes = self._earlier.get("attributes", {}) | dict(attributes)
+            self._check_same(attributes, small, resume)
         self._small = {name: x for name, x in small.items() if overwrite or name not in self._arrays}
         self._group = new_group(self.zarr_format, attributes)
         self._run = self._marker["run"] if self._marker and not overwrite else uuid.uuid4().hex
@@ -168,11 +167,15 @@ class GroupOutput:
         if name in self.variables and not (is_computed or is_begun or name in self._arrays) and child.names():
             raise OutputExistsError(f"{child} is in the way of the variable {name!r}: write elsewhere")
 
-    def _check_same(self, small: Mapping[str, SmallArray], resume: bool) -> None:
+    def _check_same(
+        self, attributes: Mapping[str, Any], small: Mapping[str, SmallArray], resume: bool
+    ) -> None:
         if (self._arrays or self._marker) and not resume:
             raise self._refusal("already exists")
         if (held := self._known or set(self._arrays)) and held != set(self.variables):
             raise self._refusal(f"holds other variables ({', '.join(sorted(held))})")
+        if not self._known and (others := self._earlier.get("attributes", {}).keys() - attributes.keys()):
+            raise self._refusal(f"has attributes that the Dataset lacks ({', '.join(sorted(others))})")
         if self._earlier.get("zarr_format", self.zarr_format) != self.zarr_format:
             raise self._refusal("is a group of another version of zarr")
         for name in sorted(small.keys() & self._arrays.keys()):

@@ -23,6 +23,8 @@ _DOUBLE = struct.Struct("<d")  # in version 3, a `_FillValue` of floats is that 
 class Labels:
     dims: tuple[Any, ...] | None = None
     attributes: Mapping[str, Any] = field(default_factory=dict)
+    is_whole: bool = False
+    """Whether a rerun removes all other attributes. Those of xarray's objects decide how values decode."""
 
     @classmethod
     def of(cls, document: Document) -> Labels:

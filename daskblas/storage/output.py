@@ -148,7 +148,9 @@ class Output:
                 raise self._refusal(
                     "holds a result of another shape, dtype, chunking, encoding or dimension names"
                 )
-            attributes = self.existing["attributes"] | wanted["attributes"]
+            kept = {*wanted["attributes"], ATTRIBUTE} if labels.is_whole else self.existing["attributes"]
+            attributes = {key: x for key, x in self.existing["attributes"].items() if key in kept}
+            attributes |= wanted["attributes"]
             self._has_attributes = json.dumps(attributes) == json.dumps(self.existing["attributes"])
             self._document = self.existing | {"attributes": attributes}
         else:

@@ -402,3 +402,28 @@ def test_a_newer_marker_is_not_guessed_at(tmp_path):
 def test_xarray_is_optional(tmp_path):
     program = "import sys, daskblas.cli; daskblas.to_zarr([1.0], 'out'); assert 'xarray' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+@pytest.mark.filterwarnings("ignore::daskblas.errors.PackedDataWarning")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "stale", [{"scale_factor": 0.5, "missing_value": 0}, {"units": "days since 2000-1-1"}]
+)
+def test_a_rerun_removes_attributes(tmp_path, zarr_format, stale):
+    new = xr.Dataset({"v": ("t", np.arange(4)), "label": ("t", np.arange(4))}).chunk(2)
+    old = new.assign(v=new.v.assign_attrs(stale)).set_coords("label").assign_attrs(status="draft")
+    for x in (old, new):
+        daskblas.to_zarr(x, tmp_path / "set", zarr_format=zarr_format)
+        daskblas.to_zarr(x.v, tmp_path / "array", "v", zarr_format=zarr_format)
+    xr.testing.assert_identical(opened(tmp_path / "set"), new)
+    xr.testing.assert_identical(opened(tmp_path / "array", consolidated=False), new[["v"]])
+
+
+def test_attributes_that_are_not_xarrays_are_not_lost(tmp_path):
+    daskblas.to_zarr(da.ones(4), tmp_path / "array")
+    zarr.open_array(tmp_path / "array").attrs["note"] = "mine"
+    daskblas.to_zarr(da.ones(4), tmp_path / "array", attributes={"units": "K"})
+    assert set(zarr.open_array(tmp_path / "array").attrs) == {"note", "units", "daskblas"}
+    zarr.create_group(tmp_path / "group", attributes={"note": "mine"})
+    with pytest.raises(OutputExistsError, match=r"attributes that the Dataset lacks \(note\)"):
+        daskblas.to_zarr(simple(), tmp_path / "group")
