@@ -152,7 +152,7 @@ class Output:
             attributes = {key: x for key, x in self.existing["attributes"].items() if key in kept}
             attributes |= wanted["attributes"]
             self._has_attributes = json.dumps(attributes) == json.dumps(self.existing["attributes"])
-            self._document = self.existing | {"attributes": attributes}
+            self._document: Document = self.existing | {"attributes": attributes}
         else:
             self._record = Record(complete=False, run=uuid.uuid4().hex, fingerprint=None, variables=variables)
             options = self._completed(
