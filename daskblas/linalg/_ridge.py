@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -36,8 +37,8 @@ def ridge(
 
     For each penalty α it minimises Σ wᵢ·|aᵢ·x + c − bᵢ|² + α·‖x‖², as scikit-learn's `Ridge` does. The work
     is that of one `lstsq`, in double precision whatever the dtype, and aᴴ·a is never formed. A wide matrix
-    takes a second pass for `coef`. If the small factor R of `a` and `b` is too large for a task, the results
-    come from the `svd` of `a`, which takes more passes.
+    takes a second pass for `coef`, and more with an intercept. If the small factor R of `a` and `b`
+    is too large for a task, the results come from the `svd` of `a`, which takes more passes.
 
     Parameters
     ----------
@@ -109,9 +110,10 @@ def ridge(
     y = y if targets else Argument("b", y.array[:, None], (*y.chunks, (1,)))
     w = None if weights is None else _weights(weights, x, machine)
     problem = _Problem(x, y, w, penalties, targets, bool(intercept), working_dtype(x, y))
-    by_tsqr = _wide if is_wide(x) else _tall
     return first_that_fits(
-        lambda: by_tsqr(problem, machine), lambda: _by_svd(problem), x.is_sized and y.is_sized
+        lambda: _shifted(_wide, problem, machine) if is_wide(x) else _tall(problem, machine),
+        lambda: _shifted(_by_svd, problem),
+        x.is_sized and y.is_sized,
     )
 
 
@@ -164,6 +166,26 @@ def _tall(p: _Problem, machine: Machine) -> RidgeResult:
     finish = TallRidge(*p.fields(p.x.array.shape[1]), p.coef_shape)
     tall = TsqrResults("ridge", parts, finish, machine, small=small, in_double=True)
     return p.result(tall.small("coef", 0, p.coef_shape, p.dtype), tall)
+
+
+def _shifted(fit: Callable[..., RidgeResult], p: _Problem, *args: Any) -> RidgeResult:
+    """Fit A less one of its rows that counts, which only changes the intercept.
+
+    That makes a constant column exactly zero. Where the longest column sets the error, it could drown all.
+    """
+    if not (p.intercept and p.x.is_sized):
+        return fit(p, *args)
+    a = p.x.array.astype(np.result_type(p.x.array.dtype, float))
+    # As a product the row is read once. A slice would be read again at each use, in whole chunks.
+    pick = np.ones(1) if p.weights is None else da.arange(len(a)) == p.weights.roots.argmax()
+    origin = matmul(pick, a[: len(pick)])
+    x, double = Argument("a", a - origin, p.x.chunks), np.result_type(p.dtype, float)
+    coef, intercept, gcv = fit(replace(p, x=x, dtype=double), *args)
+    # The origin would multiply the rounding error in the coefficient of a constant column.
+    varies = p.weighted(x.array).any(0)
+    coef = coef * (varies[:, None] if p.targets else varies)
+    intercept = intercept - tensordot(coef, origin, (p.alphas.ndim, 0))
+    return RidgeResult(coef.astype(p.dtype), intercept.astype(p.dtype), gcv.astype(real_dtype(p.dtype)))
 
 
 def _wide(p: _Problem, machine: Machine) -> RidgeResult:

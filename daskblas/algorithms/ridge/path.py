@@ -27,8 +27,7 @@ class Path(NamedTuple):
 
 class _Fit(NamedTuple):
     coef: Matrix
-    squares: Matrix
-    """The sum of squared residuals, for each target."""
+    residuals: Matrix
     unused: float
     """The number of rows less the trace of the hat matrix."""
 
@@ -53,16 +52,17 @@ def ridge_path(
     def fit(root: float) -> _Fit:
         if is_even or np.hypot(s[0], root) <= _HARMLESS * np.hypot(s[-1], root):
             gain, rest = filter_factors(s, root)
-            return _Fit(vh.conj().T @ (gain[:, None] * seen), _squares(rest[:, None] * seen), rest.sum())
+            return _Fit(vh.conj().T @ (gain[:, None] * seen), rest[:, None] * seen, rest.sum())
         if root:
             return _by_qr(a, b, root)
-        return _Fit(LeastSquares(n, None)(np.hstack([a, b]), rows)[0], np.zeros(b.shape[1]), 0)
+        return _Fit(LeastSquares(n, None)(np.hstack([a, b]), rows)[0], np.zeros_like(b), 0)
 
-    coef, squares, unused = map(np.array, zip(*(fit(alpha**0.5) for alpha in alphas), strict=True))
+    coef, residuals, unused = map(np.array, zip(*(fit(alpha**0.5) for alpha in alphas), strict=True))
     coef[:, ~a.any(0)] = 0
     # If the rank is that of the rows, the residual has no other part, and rounding errors must not add one.
-    squares += (outside + missed) * (len(a) < free)
-    gcv = gcv_scores(squares, free - len(a) + unused[:, None], rows)
+    residuals, unused = rescaled(residuals, free - len(a) + unused[:, None, None])
+    squares = _squares(residuals.swapaxes(0, 1)) + (outside + missed) * (len(a) < free)
+    gcv = gcv_scores(squares, unused[:, 0], rows)
     warning = rank_warning(len(a), min(free, n), min(alphas), blurred)
     return Path(coef, means[n:] - np.einsum("j,ijk->ik", means[:n], coef), gcv, warning)
 
@@ -72,6 +72,13 @@ def filter_factors(s: Matrix, root: Any) -> tuple[Matrix, Matrix]:
     both = np.hypot(s, root)
     safe = np.where(both, both, 1)
     return s / safe / safe, np.where(both, (root / safe) ** 2, 1)
+
+
+def rescaled(residuals: Matrix, unused: Matrix) -> tuple[Matrix, Matrix]:
+    """Both over `unused` where it is below 1. The score is the same, and their squares do not underflow."""
+    is_left = unused >= np.finfo(float).tiny
+    scale = np.where(is_left, np.minimum(unused, 1), 1)
+    return residuals / scale, is_left * unused / scale
 
 
 def gcv_scores(squares: Any, unused: Any, rows: Any) -> Any:
@@ -118,4 +125,4 @@ def _by_qr(a: Matrix, b: Matrix, root: float) -> _Fit:
     q, t = np.linalg.qr(np.vstack([a, root * np.eye(n)]), "complete")
     inside, outside = q[:m, :n], q[:m, n:]  # the hat matrix is inside·insideᴴ = I − outside·outsideᴴ
     coef = scipy.linalg.solve_triangular(t[:n], inside.conj().T @ b)
-    return _Fit(coef, _squares(outside @ (outside.conj().T @ b)), _squares(outside).sum())
+    return _Fit(coef, outside @ (outside.conj().T @ b), _squares(outside).sum())

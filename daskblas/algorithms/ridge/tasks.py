@@ -9,7 +9,14 @@ from typing import Any
 import numpy as np
 from scipy.linalg import LinAlgWarning
 
-from daskblas.algorithms.ridge.path import Path, column_lengths, filter_factors, rank_warning, ridge_path
+from daskblas.algorithms.ridge.path import (
+    Path,
+    column_lengths,
+    filter_factors,
+    rank_warning,
+    rescaled,
+    ridge_path,
+)
 from daskblas.algorithms.tsqr.from_r import FromR, Outputs
 from daskblas.algorithms.tsqr.least_squares import cutoff
 from daskblas.cluster.notices import warn_user
@@ -102,4 +109,5 @@ def shrinkage(
     gain, rest = filter_factors(np.where(np.arange(shorter) < rank, s, 0), np.sqrt(alphas)[:, None])
     unused = free - rank + rest[:, :rank].sum(1, keepdims=True)
     rest[:, rank:] = rank < free  # otherwise b has no part there but its rounding errors
+    rest, unused = rescaled(rest, unused)
     return np.block([[gain, unused], [rest, unused]])

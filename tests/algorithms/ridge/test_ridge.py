@@ -286,3 +286,24 @@ def test_columns_that_are_standardised_lazily(tmp_path):
     x = store(tmp_path, a, (50, 6))
     fit = linalg.ridge(x / x.std(0), b, ALPHAS, intercept=True)
     assert_close(dask.compute(*fit), by_formulas(a / a.std(0), b, ALPHAS, intercept=True))
+
+
+@pytest.mark.parametrize("weights", [None, np.arange(5.0)])
+@pytest.mark.parametrize("constant", [1e14, 1e100])
+def test_a_large_constant_column_of_a_wide_matrix(constant, weights):
+    a, b = values((5, 8)), values(5, seed=1)
+    a[:, 1] = 0
+    wanted = by_formulas(a, b, ALPHAS, weights, True)
+    a[:, 1] = constant
+    if weights is not None:
+        a[0] = 1e30
+    fit = dask.compute(*linalg.ridge(a, b, ALPHAS, weights=weights, intercept=True))
+    assert_close(fit, wanted)
+    assert not fit[0][:, 1].any()
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_the_score_of_a_penalty_whose_square_underflows(intercept):
+    a, b = values((5, 8)), values(5, seed=1)
+    gcv = linalg.ridge(a, b, [1e-30, 1e-160, 1e-200, 1e-320], intercept=intercept).gcv.compute()
+    np.testing.assert_allclose(gcv, [gcv[0]] * 3 + [np.inf], rtol=1e-12)
