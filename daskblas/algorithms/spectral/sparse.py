@@ -47,6 +47,9 @@ _ENTRY_BYTES = 40  # while the triangle of a band is taken
 _HELD_COPIES = 6  # of the stored entries, while a matrix is made whole from what may be just a triangle
 _HIGHEST_DEGREE = 100
 _APART = 1.05  # where the unwanted eigenvalues lie within ±1
+_DISTINCT = 0.1  # of the residuals: closer Ritz values may belong to one eigenvalue
+_EQUAL = 16  # times ε and the norm
+_LEAST_GAP = 1e-3  # of the spectrum: the highest degree separates that much
 _USUAL_PASSES = 50
 _TILE_BYTES = 2**24  # of the result
 
@@ -246,6 +249,7 @@ def _iterate(ctx: StepContext, job: lanczos.LanczosJob, part: _Part) -> None:
     lowest = float((diagonal + np.abs(diagonal) - abs(a).sum(1)).min())  # Gershgorin's bound
     block, limits = lanczos.first_block(job, ctx.dtype), (0.0, math.inf)
     basis = image = block[:, :0]
+    width = block.shape[1]
     with holding(2 * nbytes_of(a) + 12 * block.nbytes):
         for _ in range(lanczos.MOST_PASSES):
             _add_product(product := np.zeros(block.shape, block.dtype), a, block)
@@ -253,7 +257,10 @@ def _iterate(ctx: StepContext, job: lanczos.LanczosJob, part: _Part) -> None:
             if ritz.is_found:
                 return lanczos.write_results(ctx, job, ritz)
             basis, image, limits = ritz.basis, ritz.image, ritz.limits
-            directions = _filtered(a, ritz, lowest)
+            if np.ptp(ritz.values[job.count - 1 : width]) <= _EQUAL * np.finfo(ctx.dtype).eps * limits[0]:
+                # The last change would drift into the same eigenspace, and mix its residuals into the pairs.
+                basis, image = basis[:, :width], image[:, :width]
+            directions = _filtered(a, ritz, job.count, lowest)
             with phase("kernel"):
                 block = rotations.extension(basis, directions)
     raise lanczos.not_converged(job)
@@ -265,7 +272,7 @@ def _add_product(total: Block, a: Csr, x: Block) -> None:
         backend.csrmm(total, a, x)
 
 
-def _filtered(a: Csr, ritz: lanczos.Ritz, lowest: float) -> Block:
+def _filtered(a: Csr, ritz: lanczos.Ritz, wanted: int, lowest: float) -> Block:
     """Wₖ = Tₖ(Â)·X − X·Tₖ(Θ̂), where Â has the unwanted eigenvalues within ±1.
 
     It is found from the residuals R, so that it does not cancel. The degree k rises until the directions have
@@ -273,8 +280,12 @@ def _filtered(a: Csr, ritz: lanczos.Ritz, lowest: float) -> Block:
     """
     residuals, dtype, (n, width) = ritz.residuals, ritz.residuals.dtype, ritz.residuals.shape
     values, eps = ritz.values[:width], float(np.finfo(dtype).eps)
-    centre, radius = float(values[-1] + lowest) / 2, float(values[-1] - lowest) / 2
-    lengths = np.linalg.norm(residuals, axis=0)
+    lengths, last, unwanted = np.linalg.norm(residuals, axis=0), values[wanted - 1], ritz.values[width - 1 :]
+    is_lower = unwanted < last - _DISTINCT * lengths.max() - _EQUAL * eps * ritz.limits[0]
+    highest = float(unwanted[is_lower.argmax()])
+    if not is_lower[0]:  # a multiple eigenvalue fills the block, and would not grow if it counted as unwanted
+        highest = min(highest, float(last - _LEAST_GAP * (last - lowest)))
+    centre, radius = (highest + lowest) / 2, (highest - lowest) / 2
     # A pair that stands well apart would hold the degree down, and needs no filter for its last digits.
     is_apart = values - centre > _APART * radius
     is_open = lengths > np.where(is_apart, eps**0.75, 4 * eps) * ritz.limits[0]

@@ -112,6 +112,20 @@ def test_eigh_streams_a_matrix_that_no_task_can_hold(tmp_path):
     assert_pairs(a, load(tmp_path / "w"), load(tmp_path / "v"), (598, 599))
 
 
+@pytest.mark.parametrize(("sign", "dent", "subset"), [(1, 0, (0, 3)), (1, 1, (0, 3)), (-1, 0, (598, 599))])
+def test_eigh_of_an_eigenvalue_that_fills_the_block(sign, dent, subset):
+    path = laplacian(20, 1).toarray()
+    path -= np.diag(path.sum(1))
+    a = scipy.sparse.block_diag([scipy.sparse.csr_array(sign * path)] * 30, format="csr")
+    a[7, 7] -= dent  # gives one lower eigenvalue
+    with budget("6MB"), mock.patch.object(lanczos, "ritz_step", wraps=lanczos.ritz_step) as step:
+        w, v = dask.compute(*linalg.eigh(a, subset_by_index=subset))
+    assert 0 < step.call_count < lanczos.MOST_PASSES // 4
+    np.testing.assert_allclose(w, np.linalg.eigvalsh(a.toarray())[subset[0] : subset[1] + 1], atol=1e-13)
+    np.testing.assert_allclose(a @ v, v * w, atol=1e-13)
+    assert_same(v.T @ v, np.eye(len(w)))
+
+
 def test_eigh_says_where_a_nan_is():
     a = laplacian(20, 20).tolil()
     a[300, 7] = np.nan
