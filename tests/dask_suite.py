@@ -14,6 +14,7 @@ LIFTED = {
     "test_sfqr": "sfqr takes several rows of chunks, and tall matrices",
     "test_qr": "qr takes chunks along both axes",
     "test_svd_incompatible_chunking": "svd takes chunks along both axes",
+    "test_svd_incompatible_dimensions[3]": "svd takes stacks",
     "test_norm_implemented_errors": "the 2, -2 and nuclear norms take any chunks, and stacks",
     "test_lu_errors": "lu takes chunks that are not square",
     "test_solve_triangular_errors": "the chunks of a and b need not match",
@@ -41,7 +42,8 @@ def _generator(default_rng, seeds, seed=None):
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        reason = LIFTED.get(item.originalname) or LIFTED.get(f"{item.path.name}::{item.originalname}")
+        names = item.name, item.originalname, f"{item.path.name}::{item.originalname}"
+        reason = next(filter(None, map(LIFTED.get, names)), None)
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         if reason and parameters.get("error_type", Exception) is not None:
             item.add_marker(pytest.mark.xfail(reason=reason, raises=pytest.fail.Exception, strict=True))
