@@ -15,11 +15,12 @@ def main() -> None:
     benchmarks = list(disc_benchmarks(str(Path(__file__).parent / "benchmarks")))
     harness = sys.modules["benchmarks._harness"]
     contenders = harness.CONTENDERS
-    with harness.testbed():
+    # Workers stay in the folder in which they started, so none is removed before the end.
+    with tempfile.TemporaryDirectory() as folders, harness.testbed():
         for name, family in groupby(benchmarks, key=lambda x: x.name.rsplit(".", 1)[0]):
             start, members, values = time.perf_counter(), list(family), []
             harness.CONTENDERS = [x for x in contenders if _is_worth_its_time(name, x)]
-            with tempfile.TemporaryDirectory() as folder, chdir(folder):
+            with chdir(tempfile.mkdtemp(dir=folders)):
                 cache = members[0].do_setup_cache()
                 for benchmark in members:
                     for arguments in product(*benchmark._params):

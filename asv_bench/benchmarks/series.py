@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -70,21 +71,23 @@ class PolyfitWithoutSkipping(Workload):
 
 
 def inverses(path: str, ours: bool) -> Sample:
+    path, out = map(os.path.abspath, (path, "x.zarr"))  # workers have a working folder of their own
+
     def work() -> None:
         if ours:
-            daskblas.to_zarr(daskblas.linalg.inv(daskblas.from_zarr(path)), "x.zarr", overwrite=True)
+            daskblas.to_zarr(daskblas.linalg.inv(daskblas.from_zarr(path)), out, overwrite=True)
         else:
             x = da.from_zarr(path).map_blocks(np.linalg.inv, dtype=float)
             da.store(
                 x,
                 zarr.create_array(
-                    "x.zarr", shape=x.shape, chunks=x.chunksize, dtype=float, compressors=None, overwrite=True
+                    out, shape=x.shape, chunks=x.chunksize, dtype=float, compressors=None, overwrite=True
                 ),
                 lock=False,
             )
 
     sample = on_cluster(work)
-    a, x = (zarr.open_array(place, mode="r")[-3:] for place in (path, "x.zarr"))
+    a, x = (zarr.open_array(place, mode="r")[-3:] for place in (path, out))
     np.testing.assert_allclose(x, np.linalg.inv(a), rtol=1e-8)
     return sample
 
