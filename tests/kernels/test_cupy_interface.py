@@ -36,8 +36,15 @@ def parameters(function):
         return parameters(eval(f"lambda {untyped}: 0"))
 
 
+def passes_on(function):
+    """Whether it takes *args, as does the constructor of a mixin such as `spmatrix`."""
+    return inspect.isfunction(function) and any(p.kind is p.VAR_POSITIONAL for p in parameters(function))
+
+
 def assert_accepts(real, ours):
     """Every call that the stand-in accepts means the same to CuPy."""
+    if isinstance(real, type) and passes_on(real.__init__):
+        real = next(x.__init__ for x in real.__mro__ if not passes_on(x.__init__))
     theirs, mine = ([p for p in parameters(f) if p.name != "self"] for f in (real, ours))
     by_name = {p.name: p for p in theirs}
     for place, p in enumerate(mine):
