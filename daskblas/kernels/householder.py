@@ -16,6 +16,8 @@ from daskblas.errors import LinAlgError
 from daskblas.kernels.cpu.blas import PREFIXES, call
 
 Matrix = NDArray[Any]
+MANY_COLUMNS = 384
+"""From here on, the work on a block's n × n factors rivals the work on its rows."""
 
 
 def _panel_width(n: int) -> int:
@@ -65,7 +67,7 @@ class HouseholderQr(BlockQr):
 
     def __init__(self, a: Matrix) -> None:
         (m, n), k = a.shape, min(a.shape)
-        width = _panel_width(k)
+        width = 96 if k >= MANY_COLUMNS else _panel_width(k)
         t = np.zeros((width, k), a.dtype, order="F")
         if k:
             work, stride = np.empty(width * n, a.dtype), a.strides[1] // a.itemsize if n > 1 else m

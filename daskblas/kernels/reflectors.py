@@ -13,9 +13,12 @@ import numpy as np
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import Array, Backend
 from daskblas.kernels.cpu.blas import PREFIXES, call
+from daskblas.kernels.cpu.qr import gather
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import Matrix
 from daskblas.kernels.triangles import flops
+
+_TPQRT_WIDTH = 32  # `tpqrt` finds the reflectors of one T without GEMM
 
 
 def block_width(count: int) -> int:
@@ -47,13 +50,42 @@ def factor_head(a: Matrix) -> tuple[Matrix, Matrix]:
 
 def factor_below(r: Matrix, a: Matrix) -> Matrix:
     """Make `r` the R of [r; a], and return the packed reflectors."""
-    (m, n), a = a.shape, np.array(a, order="F")
-    width = block_width(n)
-    t, work = np.zeros((width, n), a.dtype, "F"), np.empty(width * n, a.dtype)
+    (m, n), width = a.shape, block_width(a.shape[1])
+    packed = np.zeros(packed_shape(m, n), a.dtype)
+    v, t = packed.T[:m], packed.T[m:]
     with phase("kernel"):
-        call(PREFIXES[a.dtype] + "tpqrt", m, n, 0, width, r, n, a, m, t, width, work, 0)
+        gather([a], slice(None), v)
+        if width <= _TPQRT_WIDTH:
+            _tpqrt(r, v, t)
+        else:
+            name, stride, work = PREFIXES[a.dtype] + "tpmqrt", m + width, np.empty(width * n, a.dtype)
+            for start in range(0, n, width):
+                stop = min(start + width, n)
+                block, count = slice(start, stop), stop - start
+                _tpqrt(r[block, block], v[:, block], t[:count, block])
+                if stop < n:
+                    found = v[:, block], stride, t[:, block], stride
+                    rest = r[block, stop:], n, v[:, stop:], stride
+                    adjoint = b"C" if a.dtype.kind == "c" else b"T"
+                    call(name, b"L", adjoint, m, n - stop, count, 0, count, *found, *rest, work, 0)
     current_meter().add(flops=flops(a.dtype, terms(m, n, n, False) / 2))
-    return np.hstack([a.T, t.T])
+    return packed
+
+
+def _tpqrt(r: Matrix, v: Matrix, t: Matrix) -> None:
+    """LAPACK's, with as many reflectors to a T as `t` has rows. All three have contiguous columns."""
+    (m, n), width = v.shape, min(len(t), _TPQRT_WIDTH)
+    ldr, ldv = (x.strides[1] // x.itemsize if n > 1 else len(x) for x in (r, v))
+    narrow, work = np.zeros((width, n), v.dtype, "F"), np.empty(width * n, v.dtype)
+    call(PREFIXES[v.dtype] + "tpqrt", m, n, 0, width, r, ldr, v, ldv, narrow, width, work, 0)
+    if width == len(t):
+        t[...] = narrow
+        return
+    for start in range(0, n, width):
+        # T = [T₁ −T₁·V₁ᴴ·V₂·T₂; 0 T₂]
+        block = slice(start, start + width)
+        t[block, block] = corner = narrow[: n - start, block]
+        t[:start, block] = -t[:start, :start] @ (v[:, block].conj().T @ v[:, :start]).conj().T @ corner
 
 
 def _blocks(packed: Array, adjoint: bool) -> Iterator[tuple[slice, Array, Array]]:
@@ -76,10 +108,9 @@ def reflect(backend: Backend, packed: Matrix, top: Array, below: Array | None, a
             if below is not None:
                 seen += top[block]
             w = t @ seen
-            w *= -1
             if below is not None:
-                top[block] += w
-            backend.gemm(c, v.T, w.T)
+                top[block] -= w
+            backend.gemm(c, v.T, w.T, -1)
 
 
 def add_product(c: Matrix, a: Matrix, b: Matrix, alpha: float = 1) -> None:

@@ -14,7 +14,7 @@ import scipy.linalg
 
 from daskblas.errors import LinAlgError
 from daskblas.kernels.cpu.blas import flops_per_term
-from daskblas.kernels.householder import Matrix, phases
+from daskblas.kernels.householder import MANY_COLUMNS, Matrix, phases
 from daskblas.kernels.rotations import double
 
 Outputs = tuple[Any, ...]
@@ -155,6 +155,10 @@ class SvdFromR(FromR):
             sums = r[:n, n].conj() @ u if self.transposed else vh.sum(1)
             eps, length = np.finfo(r.dtype).eps, rows if self.transposed else n
             unsigned = np.abs(sums) * s <= np.maximum(eps**0.5 * s, 8 * eps * length**0.5 * s[0])
+            if self.transposed and n >= MANY_COLUMNS:
+                # A null vector is arbitrary, so no rule makes it unique, and none is worth a pass.
+                is_null = s <= 8 * eps * n**0.5 * s[0]
+                unsigned &= ~is_null | (np.abs(sums) <= max(eps**0.5, 8 * eps * length**0.5))
             others = 1 if self.transposed else peaks(vh.T, r.dtype)[1]
             phase = phases(np.where(unsigned, others, sums))
             phase = phase.conj() if self.transposed else phase

@@ -4,9 +4,9 @@ Rounding makes the factors of an ill-conditioned matrix depend on that order, so
 and its chunks alone. Tasks are subtrees: any cluster then gets the same bits, and Q fits R even when they
 are computed apart.
 
-Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so. A block's address
-is its band's number followed by the bits of its place in the band. At level l, blocks whose addresses agree
-but for the last l bits form one node.
+Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so, or of up to nine
+rows for each of many columns. A block's address is its band's number followed by the bits of its place in the
+band. At level l, blocks whose addresses agree but for the last l bits form one node.
 """
 
 from __future__ import annotations
@@ -20,11 +20,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.grid import Edges, ceil_div
+from daskblas.kernels.householder import MANY_COLUMNS
 
 # Stored fingerprints hash the tree, so a change to these stops unfinished results from resuming.
 _SMALL_ELEMENTS = 2**18
 _MOST_ELEMENTS = 2**21
 _MOST_ROWS = 16384
+_ROWS_PER_COLUMN = 9  # half of this makes the joins a small part of the work, and allows Cholesky QR
+_FEWEST_BLOCKS = 4
 
 
 @dataclass(frozen=True, repr=False)
@@ -73,7 +76,7 @@ class ReductionTree:
         return hashlib.sha256(np.append(self.edges, self.addresses).astype("<i8").tobytes()).hexdigest()
 
 
-def trees(chunks: Edges, columns: int) -> Iterator[ReductionTree]:
+def trees(chunks: Edges, columns: int, may_be_tall: bool = True) -> Iterator[ReductionTree]:
     """The tree for rows chunked at `chunks`; then ones of smaller blocks, for budgets that cannot hold those.
 
     >>> next(trees((0, 100, 200, 20_000, 20_100), 128)).edges.tolist()
@@ -82,6 +85,9 @@ def trees(chunks: Edges, columns: int) -> Iterator[ReductionTree]:
     n = max(columns, 1)
     most = max(2 * n, min(_MOST_ROWS, _MOST_ELEMENTS // n))
     least = max(n, 512 // n, min(4 * n, _SMALL_ELEMENTS // n))
+    tall = min(max(_ROWS_PER_COLUMN * n, _MOST_ROWS // 2), chunks[-1] // _FEWEST_BLOCKS)
+    if may_be_tall and n >= MANY_COLUMNS and tall > most:
+        most = least = tall
     while True:
         yield ReductionTree(_bands(chunks, min(least, most // 2)), most)
         if most == 2 * n:

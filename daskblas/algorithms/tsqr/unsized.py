@@ -121,7 +121,7 @@ def _leaf_of(qr: UnsizedQr, memory: int, number: int, *arrays: list[Matrix]) -> 
     if qr.from_r.has_ones:
         parts.append(NamedOperand(Operand.full((m, 1), 1, qr.dtype), "ones"))
     n = sum(part.operand.shape[1] for part in parts)
-    tree = next(trees((0, m), n))
+    tree = next(trees((0, m), n, may_be_tall=False))
     rows = 2 * min(m, tree.block_rows) + 2 * m * qr.has_q
     needed = sum(block.nbytes for block in inputs.values()) + rows * n * qr.dtype.itemsize
     needed = max(needed, qr.from_r.factors * min(n, m * 8) * n * 8)

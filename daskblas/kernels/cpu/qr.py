@@ -7,6 +7,9 @@ P is. Every other block, a rank-deficient one for instance, gets Householder ref
 
 In a least-squares problem [A b], a good fit makes the block ill-conditioned even if A is not. Then P leaves
 the columns of A as they are, and only takes the sample's fit out of b.
+
+A block with many columns has too few rows for a sample to save work, so it is its own sample, and gets no P
+but that of a fit.
 """
 
 from __future__ import annotations
@@ -17,12 +20,15 @@ from typing import Any
 import numpy as np
 
 from daskblas.kernels.buffers import padding
-from daskblas.kernels.cpu.blas import PREFIXES, call
-from daskblas.kernels.householder import BlockQr, HouseholderQr, Matrix
+from daskblas.kernels.cpu.blas import PREFIXES, call, syrk
+from daskblas.kernels.cpu.lapack import potrf, trsm
+from daskblas.kernels.householder import MANY_COLUMNS, BlockQr, HouseholderQr, Matrix
 
 _FEWEST_COLUMNS = 16  # narrower blocks are bound by memory either way
 _MOST_CONDITION = 8.0  # of the Gram matrix
 _SAMPLE_ROWS_PER_COLUMN = 8  # for rows that are alike, this gives about 4.4
+_FEWEST_ROWS_PER_COLUMN = 4.5  # and this 7.7
+_POWER_STEPS = 12
 _COPIED_AT_ONCE = 2**14  # elements; a transposing copy is quickest in pieces that stay in cache
 _STRIP = 2**17  # elements that are copied, solved and summed together
 
@@ -35,7 +41,11 @@ class CholeskyQr(BlockQr):
         self.r = np.array(t if p is None else np.triu(t @ p), x.dtype, order="F")
 
     def times(self, c: Matrix, out: Matrix) -> None:
-        np.matmul(self._x, np.linalg.solve(self._t, c).astype(c.dtype, copy=False), out=out)
+        if len(c) < MANY_COLUMNS:
+            c = np.linalg.solve(self._t, c).astype(c.dtype, copy=False)
+        elif c.size:
+            trsm(c := c.copy("C"), self._t, left=True, lower=False, unit=False)
+        np.matmul(self._x, c, out=out)
 
 
 def space_for(rows: int, columns: int, dtype: np.dtype[Any]) -> int:
@@ -46,25 +56,36 @@ def space_for(rows: int, columns: int, dtype: np.dtype[Any]) -> int:
 def factor_block(pieces: Sequence[Matrix], space: Matrix) -> BlockQr | None:
     """The QR of `pieces` side by side, kept in `space`. None if they hold NaN or infinity."""
     m, n = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
-    if n >= _FEWEST_COLUMNS and m >= 2 * _SAMPLE_ROWS_PER_COLUMN * n:
+    if _FEWEST_COLUMNS <= n < MANY_COLUMNS and m >= 2 * _SAMPLE_ROWS_PER_COLUMN * n:
         with np.errstate(all="ignore"):
             if (block := _cholesky_qr(pieces, space[: m * n].reshape(m, n))) is not None:
                 return block
     size = space_for(m, n, space.dtype)
     a = space[:size].reshape(n, size // n if n else m).T[:m]
-    return HouseholderQr(a) if gather(pieces, slice(None), a, check=True) else None
+    if not gather(pieces, slice(None), a, check=True):
+        return None
+    if n >= MANY_COLUMNS and m >= _FEWEST_ROWS_PER_COLUMN * n:
+        with np.errstate(all="ignore"):
+            if (block := _unsampled_cholesky_qr(a, pieces[0].shape[1])) is not None:
+                return block
+    return HouseholderQr(a)
 
 
 def gather(pieces: Sequence[Matrix], rows: Any, out: Matrix, check: bool = False) -> bool:
     """Copy `rows` of `pieces` side by side into `out`. With `check`, tell whether all is finite."""
     column, finite = 0, True
     for piece in (piece[rows] for piece in pieces):
-        step = max(64, _COPIED_AT_ONCE // max(piece.shape[1], 1))
-        for row in range(0, len(piece), step):
-            part = piece[row : row + step]
-            finite &= not check or bool(np.isfinite(part).all())
-            out[row : row + step, column : column + piece.shape[1]] = part
+        source, target = piece, out[: len(piece), column : column + piece.shape[1]]
         column += piece.shape[1]
+        if source.strides[0] == target.strides[0] == out.itemsize:  # both have contiguous columns
+            source, target = source.T, target.T
+            step = max(1, _COPIED_AT_ONCE // max(len(piece), 1))
+        else:
+            step = max(64, _COPIED_AT_ONCE // max(piece.shape[1], 1))
+        for start in range(0, len(source), step):
+            part = source[start : start + step]
+            finite &= not check or bool(np.isfinite(part).all())
+            target[start : start + step] = part
     return finite
 
 
@@ -95,6 +116,33 @@ def _cholesky_qr(pieces: Sequence[Matrix], x: Matrix) -> CholeskyQr | None:
     return CholeskyQr(x, np.linalg.cholesky(gram).conj().T, p)
 
 
+def _unsampled_cholesky_qr(a: Matrix, first: int) -> CholeskyQr | None:
+    """It changes `a` only if it succeeds. A few columns after the `first` may be right-hand sides."""
+    n, p = a.shape[1], None
+    # Two cheap signs of failure: a few columns are ill-conditioned, or the rows are centred.
+    few, sums = a[:, : n // 8], a[:, :first] @ np.ones(first, a.dtype)
+    if not _is_well_conditioned(squares := few.conj().T @ few, a.dtype, scaled=True):
+        return None
+    if _MOST_CONDITION * np.vdot(sums, sums).real < first * squares.diagonal().real.min():
+        return None
+    gram = np.zeros((n, n), a.dtype)
+    syrk(gram, a.T, hermitian=a.dtype.kind == "c")
+    gram = gram.T + np.tril(gram, -1).conj()
+    if not _is_well_conditioned(gram, a.dtype, scaled=True):
+        if not (0 < n - first <= n // 8 and _is_well_conditioned(gram[:first, :first], a.dtype, scaled=True)):
+            return None
+        p = _without_the_fit(a, gram, first)
+        rest = np.ascontiguousarray(a[:, first:] - a[:, :first] @ p[:first, first:])
+        trsm(rest, p[first:, first:], left=False, lower=False, unit=False)
+        gram[first:, :first], gram[first:, first:] = rest.conj().T @ a[:, :first], rest.conj().T @ rest
+        gram[:first, first:] = gram[first:, :first].conj().T
+        if not _is_well_conditioned(gram, a.dtype, scaled=True):
+            return None
+        a[:, first:] = rest
+    potrf(gram)
+    return CholeskyQr(a, np.tril(gram).conj().T, p)
+
+
 def _without_the_fit(sample: Matrix, gram: Matrix, kept: int) -> Matrix:
     """P = [I Z; 0 S], where Z fits the last columns of the sample by the first, and S is the rest's R."""
     lengths = np.sqrt(gram.diagonal().real[:kept, None])
@@ -121,5 +169,14 @@ def _is_well_conditioned(gram: Matrix, dtype: np.dtype[Any], scaled: bool) -> bo
     if not (np.isfinite(gram).all() and squares.min() > limits.tiny / limits.eps**2):
         return False
     lengths = np.sqrt(squares) if scaled else np.sqrt(squares.max(keepdims=True))
-    values = np.linalg.eigvalsh(gram / lengths / lengths[:, None])
-    return bool(values[-1] <= _MOST_CONDITION * values[0])
+    gram = gram / lengths
+    gram /= lengths[:, None]
+    if len(gram) < MANY_COLUMNS:
+        values = np.linalg.eigvalsh(gram)
+        return bool(values[-1] <= _MOST_CONDITION * values[0])
+    # The power method finds the largest eigenvalue roughly, and a shifted Cholesky bounds the smallest.
+    x = np.random.default_rng(0).standard_normal(len(gram)).astype(gram.dtype)
+    for _ in range(_POWER_STEPS):
+        x = gram @ (x / np.linalg.norm(x))
+    np.fill_diagonal(gram, gram.diagonal() - np.linalg.norm(x) / _MOST_CONDITION)
+    return not potrf(gram)
