@@ -65,6 +65,25 @@ class Planning(Workload):
         }
 
 
+class PlanningEigh(Workload):
+    """The call and `explain` of `eigh` at 200,000², for 100 workers of 16 GB. The target is 10 s."""
+
+    params = (["build.seconds", "plan.tasks", "plan.scratch_bytes"],)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        zarr.create_array(
+            "k.zarr", shape=(200_000 // SHRINK,) * 2, chunks=(2000,) * 2, dtype="f8", compressors=None
+        )
+        with dask.config.set({"daskblas.memory": "9.6GB", "daskblas.workers": 100}):
+            start = time.perf_counter()
+            results = daskblas.linalg.eigh(daskblas.from_zarr("k.zarr"))
+            plan, seconds = daskblas.explain(*results), time.perf_counter() - start
+        return {
+            "build": {"seconds": seconds},
+            "plan": {"tasks": plan.tasks, "scratch_bytes": plan.scratch_bytes},
+        }
+
+
 class Biobank(Workload):
     """P1's expression, call and `explain` for 1,000,000 variants by 100,000 samples. The target is 5 s."""
 

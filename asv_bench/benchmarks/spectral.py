@@ -1,9 +1,12 @@
-"""Block Jacobi, beside LAPACK in RAM."""
+"""Full spectra on tiles, zarr to zarr, beside LAPACK in RAM."""
 
 from __future__ import annotations
 
+import os
 import shutil
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import dask
@@ -13,81 +16,159 @@ import zarr
 
 import daskblas
 
-from ._harness import SHRINK, Sample, Workload, interleaved, on_cluster, timed, write_gaussian
+from ._harness import REPEATS, SHRINK, Sample, Workload, interleaved, on_cluster, testbed, timed
 
-N, CHUNK = max(48, 4096 // SHRINK), max(12, 512 // SHRINK)
-MEMORY = 3 * 8 * N * N
-"""Three copies of the matrix: too little for LAPACK on one worker, at any size."""
+N = max(48, 6144 // SHRINK)
 FIGURES = [
     "seconds: daskblas / lapack",
     "lapack.seconds",
     "lapack.error",
-    *(f"daskblas.{name}" for name in ("seconds", "peak_bytes", "spilled_bytes", "restarts", "error")),
+    *(
+        f"daskblas.{x}"
+        for x in ("seconds", "peak_bytes", "spilled_bytes", "restarts", "scratch_copies", "error")
+    ),
 ]
 
 
-def _error(a: Any, left: Any, values: Any, right: Any) -> float:
-    """The worst of the residual and the losses of orthogonality, along a random vector."""
-    x = np.random.default_rng(0).standard_normal(len(values))
-    errors = [(a @ (right @ x) - left @ (values * x)) / abs(values).max()]
-    errors += [q.T @ (q @ x) - x for q in (left, right)]
-    if not (error := max(map(np.linalg.norm, errors)) / np.linalg.norm(x)) < 1e-13:
+def _stored(a: Any) -> Any:
+    zarr.create_array("a.zarr", data=a, chunks=(N // 6,) * 2, compressors=None, overwrite=True)
+    return a
+
+
+def _gaussian(*shape: int) -> Any:
+    return np.random.default_rng(0).standard_normal(shape)
+
+
+def _kinship(n: int) -> Any:
+    x = _gaussian(n, n // 2)
+    return _stored(x @ x.T / n)
+
+
+def _error(a: Any, *found: Any) -> float:
+    """The worst of the residual and the losses of orthogonality, along a random vector; or of the values."""
+    if len(found) == 1:
+        errors = [abs(np.linalg.norm(found[0]) / np.linalg.norm(a) - 1), abs(found[0].sum() / a.trace() - 1)]
+    else:
+        left, values, right = (found[1], *found) if len(found) == 2 else (*found[:2], found[2].T)
+        x = _gaussian(len(values))
+        parts = [
+            (a @ (right @ x) - left @ (values * x)) / abs(values).max(),
+            *(q.T @ (q @ x) - x for q in (left, right)),
+        ]
+        errors = [np.linalg.norm(part) / np.linalg.norm(x) for part in parts]
+    if not (error := max(errors)) < 1e-13:
         raise AssertionError(f"the decomposition is wrong by {error:.1e}")
     return float(error)
 
 
-def _compared(name: str, a: Any, factors: Callable[..., Any], **options: Any) -> dict[str, Sample]:
+@contextmanager
+def _scratch_sizes() -> Iterator[list[int]]:
+    """Gives the run a scratch of its own, and measures that five times a second."""
+    sizes, done, root = [0], threading.Event(), os.path.abspath("scratch")
+
+    def watch() -> None:
+        while not done.wait(0.2):
+            sizes.append(0)
+            for path in (os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names):
+                with suppress(FileNotFoundError):
+                    sizes[-1] += os.path.getsize(path)
+
+    (watcher := threading.Thread(target=watch)).start()
+    try:
+        with dask.config.set({"daskblas.scratch": root}):
+            yield sizes
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _several(found: Any) -> tuple[Any, ...]:
+    return tuple(found) if isinstance(found, tuple) else (found,)
+
+
+def _on_tiles(name: str, a: Any, **options: Any) -> Sample:
+    paths: list[str] = []
+
+    def work() -> None:
+        results = _several(getattr(daskblas.linalg, name)(daskblas.from_zarr("a.zarr"), **options))
+        paths.extend(f"results/{i}.zarr" for i in range(len(results)))
+        daskblas.to_zarr_many(dict(zip(paths, results, strict=True)))
+
+    # A shrunken matrix would fit a task.
+    with _scratch_sizes() as sizes, dask.config.set({"daskblas.memory": 2 * a.nbytes} if SHRINK > 1 else {}):
+        sample = on_cluster(work)
+    sample |= {"error": _error(a, *map(zarr.load, paths)), "scratch_copies": max(sizes) / a.nbytes}
+    shutil.rmtree("results")
+    return sample
+
+
+def _compared(
+    name: str, a: Any, peer: Callable[[Any], Any], repeats: int = REPEATS, **options: Any
+) -> dict[str, Sample]:
     def lapack() -> Sample:
         found: list[Any] = []
-        driver = {"driver": "evd"} if name == "eigh" and not options else {}
-        sample = timed(lambda: found.extend(getattr(scipy.linalg, name)(a, **driver, **options)))
-        return sample | {"error": _error(a, *factors(*found))}
+        sample = timed(lambda: found.extend(_several(peer(a))))
+        return sample | {"error": _error(a, *found)}
 
-    def tiled() -> Sample:
-        paths: list[str] = []
-
-        def work() -> None:
-            with dask.config.set({"daskblas.memory": MEMORY}):
-                results = getattr(daskblas.linalg, name)(daskblas.from_zarr("a.zarr"), **options)
-                paths.extend(f"results/{i}.zarr" for i in range(len(results)))
-                daskblas.to_zarr_many(dict(zip(paths, results, strict=True)))
-
-        sample = on_cluster(work) | {"error": _error(a, *factors(*map(zarr.load, paths)))}
-        shutil.rmtree("results")
-        return sample
-
-    return interleaved({"lapack": lapack, "daskblas": tiled}, repeats=1)
+    with testbed():
+        return interleaved({"daskblas": lambda: _on_tiles(name, a, **options), "lapack": lapack}, repeats)
 
 
-class JacobiSvd(Workload):
-    """The SVD of a Gaussian 4096², zarr to zarr."""
+class Eigh(Workload):
+    """E1: all eigenpairs of X·Xᵀ/n, for a Gaussian X of 6144 × 3072."""
 
     params = (FIGURES,)
 
     def setup_cache(self) -> dict[str, Sample]:
-        write_gaussian("a.zarr", (N, N), CHUNK, 0, overwrite=True)
-        return _compared("svd", zarr.load("a.zarr"), lambda u, s, vh: (u, s, vh.T))
+        return _compared("eigh", _kinship(N), np.linalg.eigh)
 
 
-def _symmetric() -> Any:
-    write_gaussian("a.zarr", (N, N), CHUNK, 0, overwrite=True)
-    a = np.tril(zarr.load("a.zarr"))
-    return a + np.tril(a, -1).T
-
-
-class JacobiEigh(Workload):
-    """All eigenpairs of a symmetric Gaussian 4096², zarr to zarr."""
+class Eigvalsh(Workload):
+    """E2: its eigenvalues."""
 
     params = (FIGURES,)
 
     def setup_cache(self) -> dict[str, Sample]:
-        return _compared("eigh", _symmetric(), lambda w, v: (v, w, v))
+        return _compared("eigvalsh", _kinship(N), np.linalg.eigvalsh)
+
+
+class Svd(Workload):
+    """E3: the SVD of a Gaussian 6144²."""
+
+    params = (FIGURES,)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        return _compared("svd", _stored(_gaussian(N, N)), np.linalg.svd)
+
+
+class Growth(Workload):
+    """E1 at twice the order."""
+
+    params = (["seconds: twice / once", "twice.peak_bytes", "twice.spilled_bytes", "twice.scratch_copies"],)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        with testbed():
+            sizes = {
+                "once": lambda: _on_tiles("eigh", _kinship(N)),
+                "twice": lambda: _on_tiles("eigh", _kinship(2 * N)),
+            }
+            return interleaved(sizes, repeats=1)
 
 
 class LeadingEigh(Workload):
-    """Its ten largest eigenpairs. They lie close together, which is hard for Lanczos."""
+    """The ten largest eigenpairs of E1's matrix. They lie close together, which is hard for Lanczos."""
 
     params = (FIGURES,)
 
     def setup_cache(self) -> dict[str, Sample]:
-        return _compared("eigh", _symmetric(), lambda w, v: (v, w, v), subset_by_index=[N - 10, N - 1])
+        subset = {"subset_by_index": [N - 10, N - 1]}
+        return _compared("eigh", _kinship(N), lambda a: scipy.linalg.eigh(a, **subset), 1, **subset)
+
+
+class JacobiEigh(Workload):
+    """E1 at half the order, by block Jacobi."""
+
+    params = (FIGURES,)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        return _compared("eigh", _kinship(N // 2), np.linalg.eigh, 1, method="jacobi")

@@ -31,6 +31,8 @@ class Cost(NamedTuple):
     """What element-wise work makes."""
     bytes_received: int = 0
     """From other tasks."""
+    bytes_reused: int = 0
+    """What of `bytes_written` takes the place in scratch of tiles that have been deleted."""
 
     def __add__(self, other: Any) -> Cost:
         return Cost(*map(operator.add, self, other))
@@ -161,7 +163,7 @@ class Plan(_Figures):
         For each operand its `name`, its `tier` (1 if tasks read or compute it themselves, 2 if a part is
         held in memory, 3 if Dask computes it) and `why`, its `passes`, and its `scratch_bytes`.
     scratch_bytes : int
-        What is written to scratch in all.
+        The room that it needs in scratch, at most.
     resumes : str
         How a rerun recognises its inputs: "by recipe", or "by content", for which it computes them again.
     advice : tuple of str

@@ -165,7 +165,8 @@ class WriteRun:
         if use_partials and all(x.is_resuming for x in outputs) and not all(x.is_done for x in outputs):
             partials = partials_in(journal_of(x.writer.run for x in outputs))
         try:
-            work = WriteGraph(jobs, machine, partials, self.share)
+            is_old = any(x.is_resuming and x.earlier.get("format") == 1 for x in outputs)
+            work = WriteGraph(jobs, machine, partials, self.share, began_in_format_1=is_old)
         except BudgetError as error:
             replan = partial(_plan_of, [(x.x.array, x.options) for x in wanted], self.share)
             advise(error, replan, sum(x.array.nbytes for x in arguments))

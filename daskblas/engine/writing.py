@@ -74,6 +74,7 @@ class WriteGraph:
         machine: Machine,
         partials: Collection[str] = (),
         share: Callable[[Iterable[Any], Machine], dict[int, Recipe]] = lambda *_: {},
+        began_in_format_1: bool = False,
     ) -> None:
         self._share = share
         self._recipes, self._partials = [recipe for recipe, _, _ in jobs], partials
@@ -81,6 +82,7 @@ class WriteGraph:
         self._stored = stored_in(self._recipes)
         self._inputs = [source.array for source in self._stored if isinstance(source, Stored)]
         self._journal = journal_of(writer.run for writer in self._writers)
+        self._journal.began_in_format_1 = began_in_format_1
         operands = [x for recipe in self._recipes for x in recipe.operands]
         with without_collecting():
             machine_for(operands, machine).first_fit(partial(self._build, jobs))
@@ -159,7 +161,7 @@ class WriteGraph:
             tasks=len(costs),
             lower_bound_bytes=max(sum(bounds.values()), by_dask.bytes_read),
             task_memory_bytes=max((tag.memory for tag in self.tags.values()), default=0),
-            scratch_bytes=max(0, tasks.bytes_written - output_bytes),
+            scratch_bytes=max(0, tasks.bytes_written - tasks.bytes_reused - output_bytes),
             operands=summed(pair for layer in layers for pair in layer.operands.items()),
             resumes="by content" if by_content else "by recipe",
             advice=tuple(dict.fromkeys(advice)),

@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.buffers import recycled
-from daskblas.kernels.cpu import blas, lapack, qr, sparse, stencil
+from daskblas.kernels.cpu import blas, chase, lapack, qr, secular, sparse, stencil, tridiagonal
 from daskblas.kernels.householder import BlockQr, Matrix
 
 Array = Any
@@ -90,6 +90,14 @@ class Backend:
     potrf = staticmethod(lapack.potrf)
     trsm = staticmethod(lapack.trsm)
     getrf = staticmethod(lapack.getrf)
+    geqrt = staticmethod(lapack.geqrt)
+    chase = staticmethod(chase.chase)
+    sterf = staticmethod(tridiagonal.sterf)
+    lasq1 = staticmethod(tridiagonal.lasq1)
+    stedc = staticmethod(tridiagonal.stedc)
+    bdsdc = staticmethod(tridiagonal.bdsdc)
+    merge_tridiagonal = staticmethod(secular.merge_tridiagonal)
+    merge_bidiagonal = staticmethod(secular.merge_bidiagonal)
     csrmm = staticmethod(sparse.csrmm)
     csrgram = staticmethod(sparse.csrgram)
     sweep = staticmethod(stencil.advance)

@@ -61,6 +61,12 @@ def is_lower(lower: Any) -> bool:
     return bool(lower)
 
 
+def is_jacobi(method: Any) -> bool:
+    if not isinstance(method, str) or method not in ("auto", "jacobi"):
+        raise UsageError(f"method must be 'auto' or 'jacobi', not {method!r}")
+    return method == "jacobi"
+
+
 def pair(value: Any, name: str) -> tuple[Any, Any]:
     if not isinstance(value, tuple | list) or len(value) != 2:
         found = f"has {len(value)}" if isinstance(value, tuple | list) else f"is a {type(value).__name__}"
@@ -74,8 +80,10 @@ def stage_behind(x: Argument, view: MatrixView | VectorView) -> Stage | None:
     return recipe.stage if isinstance(recipe, StageResult) and recipe.view == view else None
 
 
-def solution(inverse: Solve, a: Argument, b: Argument | None, machine: Machine) -> da.Array:
-    """A⁻¹·b, from the stage that gives A⁻¹. With no `b`, the inverse."""
-    stage, chunks = replace(inverse, b=given(b) if b else None), (b or a).chunks
+def solution(
+    inverse: Solve, a: Argument, b: Argument | None, machine: Machine, triangle: Triangle = WHOLE
+) -> da.Array:
+    """A⁻¹·b, from the stage that gives A⁻¹. With no `b`, the inverse. Of `b`, `triangle` is read."""
+    stage, chunks = replace(inverse, b=given(b, triangle) if b else None), (b or a).chunks
     recipe = Solution(stage, MatrixView("solve-result", WHOLE), tuple(map(sum, chunks)), stage.dtype)
     return lazy_result(recipe, recipe.view.label, chunks, machine)

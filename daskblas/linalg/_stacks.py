@@ -19,7 +19,7 @@ from daskblas.cluster.machine import current_machine
 from daskblas.core import grid as g
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result
-from daskblas.errors import BudgetError, ShapeError
+from daskblas.errors import BudgetError, ShapeError, UsageError
 from daskblas.kernels.cpu.blas import flops_per_term
 from daskblas.linalg._tall import working_dtype
 from daskblas.operands.arguments import Argument, Chunks, argument
@@ -74,6 +74,7 @@ class _Stack:
         self.function, self.given, self.machine = function, given, current_machine()
         self.parameters = inspect.signature(function).parameters
         names = [x for x in given if x in _OWN_AXES and (_OWN_AXES[x] or _ndim(given[x]))]
+        names = [x for x in names if given[x] is not None]
         self.arrays = {name: argument(given[name], name, self.machine) for name in names}
         # As in NumPy, only a b with one axis is a vector.
         self.axes = {name: min(_OWN_AXES[name], x.array.ndim) for name, x in self.arrays.items()}
@@ -87,6 +88,10 @@ class _Stack:
             raise ShapeError(f"the leading axes of the stacks do not broadcast: {listed}") from None
 
     def results(self) -> Any:
+        if self.given.get("subset_by_value") is not None:
+            raise UsageError(
+                "subset_by_value takes no stack: its matrices may have unequal numbers of values"
+            )
         # A call for one made-up matrix checks the arguments, and shows the form of the results.
         model = self._call({name: self._made_up(name) for name in self.arrays})
         found = self._arrays(list(model) if isinstance(model, tuple) else [model])
@@ -109,7 +114,7 @@ class _Stack:
             return [da.from_array(np.empty(self.shape + x.shape, x.dtype), -1) for x in models]
         if not any(sizes):
             return [da.broadcast_to(x, self.shape + x.shape) for x in models]
-        if self._has_one_matrix() and len(models) == 1 and models[0].shape[0] > _MOST_FACTORED_AGAIN:
+        if self._solves_with_one_matrix() and len(models) == 1 and models[0].shape[0] > _MOST_FACTORED_AGAIN:
             return [self._side_by_side()]
         if all(sizes) and (call := self._for_kernel(models)) is not None:
             try:
@@ -124,10 +129,9 @@ class _Stack:
                 ]
         return self._one_by_one()
 
-    def _has_one_matrix(self) -> bool:
-        return self.axes.get("b") == 2 and all(
-            math.prod(x) == 1 for name, x in self.leading.items() if name != "b"
-        )
+    def _solves_with_one_matrix(self) -> bool:
+        is_solve = self.axes.get("b") == 2 and self.function.__name__ != "eigh"
+        return is_solve and all(math.prod(x) == 1 for name, x in self.leading.items() if name != "b")
 
     def _side_by_side(self) -> da.Array:
         """The solution for one matrix, with the whole stack of right-hand sides as its columns."""
@@ -175,7 +179,7 @@ class _Stack:
             self.shape,
             operands,
             {name: dtype if _OWN_AXES[name] == 2 else x.dtype for name, x in operands.items()},
-            {name: np.asarray(self.given[name]).tolist() for name in others if name in known},
+            {name: np.asarray(self.given[name]).tolist() for name in others if name in known and name != "b"},
             tuple(results),
             round(flops_per_term(dtype) * m * n * (cubes * min(m, n) + k)),
         )

@@ -10,6 +10,7 @@ import numpy as np
 from daskblas.algorithms.lstsq.graph import TiledPinv, TiledPinvWithWarning
 from daskblas.algorithms.lstsq.tasks import Cutoff
 from daskblas.algorithms.spectral.graph import TiledSvd
+from daskblas.algorithms.spectral.jacobi import JacobiSvd
 from daskblas.algorithms.tsqr.from_r import PseudoInverse, SingularValues, SvdFromR, noise
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
@@ -17,7 +18,7 @@ from daskblas.core.machine import Machine
 from daskblas.engine.tiles.decomposition import TiledResults
 from daskblas.errors import UsageError
 from daskblas.linalg._fallback import first_that_fits
-from daskblas.linalg._square import given, square
+from daskblas.linalg._square import given, is_jacobi, square
 from daskblas.linalg._stacks import stacked
 from daskblas.linalg._tall import (
     ArrayLike,
@@ -38,13 +39,18 @@ Triplets = tuple[da.Array, da.Array, da.Array]
 @with_budget_advice
 @stacked
 def svd(
-    a: ArrayLike, coerce_signs: bool = True, full_matrices: bool = False, *, compute_uv: bool = True
+    a: ArrayLike,
+    coerce_signs: bool = True,
+    full_matrices: bool = False,
+    *,
+    compute_uv: bool = True,
+    method: str = "auto",
 ) -> Any:
     """The thin singular value decomposition A = U·diag(s)·Vᴴ of a matrix of any shape, lazily.
 
     Let k be min(m, n). s and the k × k factor take one pass over `a`, and the long factor a second. If a
-    k × k matrix is too large for a task, block Jacobi works on tiles in scratch. Take all factors from one
-    call, since those of two calls may not match.
+    k × k matrix is too large for a task, `a` is reduced in two stages, on tiles in scratch. Take all factors
+    from one call, since those of two calls may not match.
 
     Parameters
     ----------
@@ -58,6 +64,9 @@ def svd(
         As in Dask, only False is supported.
     compute_uv : bool, default True
         If False, return `s` alone, as `svdvals` does.
+    method : {"auto", "jacobi"}, default "auto"
+        "jacobi" uses block Jacobi on tiles, whatever the size. It takes many times as long, but gets more
+        digits of the small values if the columns differ much in length.
 
     Returns
     -------
@@ -72,10 +81,12 @@ def svd(
     ------
     NotImplementedError
         If `full_matrices` and `compute_uv` are both true.
+    UsageError
+        If `method` is unknown.
     ShapeError, DtypeError, BudgetError
         As in `qr`.
     LinAlgError
-        When a result is computed, as in `qr`, or if block Jacobi does not converge.
+        When a result is computed, as in `qr`, or if an iteration does not converge.
 
     Examples
     --------
@@ -85,14 +96,16 @@ def svd(
     array([4., 3.])
     """
     if not compute_uv:
-        return svdvals(a)
+        return svdvals(a, method=method)
     if full_matrices:
         raise NotImplementedError("full_matrices=True is not implemented: the SVD is the thin one")
-    machine = current_machine()
-    return leading_triplets(matrix(a, "a", machine), None, bool(coerce_signs), machine)
+    machine, jacobi = current_machine(), is_jacobi(method)
+    return leading_triplets(matrix(a, "a", machine), None, bool(coerce_signs), machine, jacobi)
 
 
-def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machine) -> Triplets:
+def leading_triplets(
+    x: Argument, keep: int | None, signs: bool, machine: Machine, jacobi: bool = False
+) -> Triplets:
     (m, n), dtype, wide = x.array.shape, working_dtype(x), is_wide(x)
     if 0 in (m, n):
         return zeros((m, 0), dtype), zeros((0,), real_dtype(dtype)), zeros((0, n), dtype)
@@ -106,14 +119,15 @@ def leading_triplets(x: Argument, keep: int | None, signs: bool, machine: Machin
         return tall.long("u"), s, tall.small("vh", 2, (k, n))
 
     def tiled() -> Triplets:
-        results = _by_jacobi(x, signs, k, machine)
+        results = _on_tiles(x, signs, k, machine, jacobi)
         return results.matrix("u", (m, k)), results.vector("s", (k,)), results.matrix("vh", (k, n))
 
-    return first_that_fits(whole, tiled, x.is_sized)
+    return tiled() if jacobi else first_that_fits(whole, tiled, x.is_sized)
 
 
-def _by_jacobi(x: Argument, signs: bool, keep: int, machine: Machine) -> TiledResults:
-    return TiledResults("svd", TiledSvd(signs, keep), [given(x)], working_dtype(x), machine)
+def _on_tiles(x: Argument, signs: bool, keep: int, machine: Machine, jacobi: bool) -> TiledResults:
+    method = (JacobiSvd if jacobi else TiledSvd)(signs, keep)
+    return TiledResults("svd", method, [given(x)], working_dtype(x), machine)
 
 
 def _tiled_inverse(x: Argument, values: SingularValues, inverts: bool, machine: Machine) -> TiledResults:
@@ -132,13 +146,15 @@ def _needs_double(values: SingularValues, dtype: np.dtype[Any]) -> bool:
 
 @with_budget_advice
 @stacked
-def svdvals(a: ArrayLike) -> da.Array:
+def svdvals(a: ArrayLike, *, method: str = "auto") -> da.Array:
     """The singular values of a matrix, lazily and in one pass.
 
     Parameters
     ----------
     a : array_like, shape (..., m, n)
         The matrix or a stack of them, in any chunks.
+    method : {"auto", "jacobi"}, default "auto"
+        As in `svd`.
 
     Returns
     -------
@@ -147,7 +163,7 @@ def svdvals(a: ArrayLike) -> da.Array:
 
     Raises
     ------
-    ShapeError, DtypeError, BudgetError, LinAlgError
+    UsageError, ShapeError, DtypeError, BudgetError, LinAlgError
         As in `svd`.
 
     Examples
@@ -156,19 +172,22 @@ def svdvals(a: ArrayLike) -> da.Array:
     >>> linalg.svdvals([[0.0, 2.0, 0.0]]).compute()
     array([2.])
     """
-    machine = current_machine()
+    machine, jacobi = current_machine(), is_jacobi(method)
     x = matrix(a, "a", machine)
     dtype = real_dtype(working_dtype(x))
     if 0 in x.array.shape:
         return zeros((0,), dtype)
     k = short_side(x)
-    return first_that_fits(
-        lambda: TsqrResults("svd", [x], SingularValues(), machine, transposed=is_wide(x)).small(
+
+    def whole() -> da.Array:
+        return TsqrResults("svd", [x], SingularValues(), machine, transposed=is_wide(x)).small(
             "s", 0, (k,), dtype
-        ),
-        lambda: _by_jacobi(x, True, k, machine).vector("s", (k,)),
-        x.is_sized,
-    )
+        )
+
+    def tiled() -> da.Array:
+        return _on_tiles(x, True, k, machine, jacobi).vector("s", (k,))
+
+    return tiled() if jacobi else first_that_fits(whole, tiled, x.is_sized)
 
 
 def from_lower(a: ArrayLike, name: str) -> da.Array:

@@ -30,6 +30,8 @@ Vectors = dict[Name, NDArray[Any]]
 class Journal(Scratch):
     """The scratch of a run that resumes: steps leave notes in it."""
 
+    began_in_format_1 = False
+
 
 class StoredTile(NamedTuple):
     """A tile: in memory, or in scratch under `digest`. Every read from there checks it."""

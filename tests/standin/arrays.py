@@ -92,7 +92,8 @@ class ndarray:
     T = property(lambda self: self._derived(self._values.T))
 
     __add__, __mul__, __matmul__ = map(_binary, (operator.add, operator.mul, operator.matmul))
-    __iadd__, __imul__, __irshift__ = map(_in_place, (operator.iadd, operator.imul, operator.irshift))
+    __iadd__, __isub__, __imul__ = map(_in_place, (operator.iadd, operator.isub, operator.imul))
+    __irshift__ = _in_place(operator.irshift)
 
     def _derived(self, values):
         """A view if NumPy made one, and else a copy."""

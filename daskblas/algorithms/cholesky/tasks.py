@@ -54,7 +54,7 @@ def potrf(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, 
         lower = tile.T if factor.transposed and j == 0 else tile
         if minor := triangles.potrf(lower):
             order = factor.grid[0][j] + minor
-            raise LinAlgError(f"a is not positive definite: its leading minor of order {order} is not")
+            raise LinAlgError(f"{a.name} is not positive definite: its leading minor of order {order} is not")
         ctx.write(factor[j, j], lower.T if factor.transposed else lower)
 
 

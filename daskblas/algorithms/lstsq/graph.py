@@ -1,7 +1,7 @@
 """Least squares and the pseudo-inverse on tiles. A QR leaves a triangle S, and y must bring S·y closest to c.
 
 The rank is judged on B = S·D⁻¹, for a diagonal D. Usually a few random vectors show that it is full, and
-y = S⁻¹·c. Only otherwise does block Jacobi find B = U·Σ·Vᴴ; then y is the shortest solution of
+y = S⁻¹·c. Only otherwise does an SVD find B = U·Σ·Vᴴ; then y is the shortest solution of
 (D·V)ᴴ·y = Σ⁻¹·Uᴴ·c over the values that count.
 """
 
@@ -14,12 +14,14 @@ from daskblas.algorithms.gemm.update import product
 from daskblas.algorithms.lstsq import tasks
 from daskblas.algorithms.lstsq.tasks import FULL, MISSED, MOST_POWERS, RANK, SHARES, Cutoff
 from daskblas.algorithms.qr.graph import QrFactors
+from daskblas.algorithms.spectral.band_layout import Input
 from daskblas.algorithms.spectral.block_jacobi import diagonalised
-from daskblas.algorithms.spectral.graph import add_singular_values
+from daskblas.algorithms.spectral.graph import TwoStageMethod, continues_jacobi
+from daskblas.algorithms.spectral.jacobi import add_singular_values
+from daskblas.algorithms.spectral.two_stage import Reduction
 from daskblas.algorithms.triangular.graph import solved
 from daskblas.engine.tiles.blocked_plan import PROBES
 from daskblas.engine.tiles.dag import TileDag
-from daskblas.engine.tiles.decomposition import Method
 from daskblas.engine.tiles.matrix import TileMatrix
 from daskblas.engine.tiles.operations import column_lengths, either, rescaled
 
@@ -27,10 +29,11 @@ _REFINEMENTS = 2
 
 
 @dataclass(frozen=True)
-class TiledLstsq(Method):
+class TiledLstsq(TwoStageMethod):
     """Its results are "x", "residuals", "rank" and "s"."""
 
     label: ClassVar[str] = "Lstsq"
+    always_qr: ClassVar[bool] = True
     by_column: ClassVar[tuple[str, ...]] = "x", "residuals"
     cutoff: Cutoff
 
@@ -38,7 +41,10 @@ class TiledLstsq(Method):
         a, b = inputs
         qr = QrFactors(dag, "qr", a.adjoint if a.is_wide else a)
         if wanted == "s":
-            add_singular_values(dag, qr.r)
+            if continues_jacobi(dag):
+                add_singular_values(dag, qr.r)
+            else:
+                Reduction(dag, "s", Input(qr.r, is_scaled=False, is_used_up=False), range(min(a.shape)))
             return "s"
         # Tall: R·x ≈ Qᴴ·b. Wide: Rᴴ·y ≈ b, and x = Q·y.
         s, c = (qr.r.adjoint, b) if a.is_wide else (qr.r, qr.adjoint_times("reflect", b))
@@ -59,10 +65,11 @@ class TiledLstsq(Method):
 
 
 @dataclass(frozen=True)
-class TiledPinv(Method):
+class TiledPinv(TwoStageMethod):
     """Its results are "rank" and, if it `inverts`, "x"."""
 
     label: ClassVar[str] = "Pinv"
+    always_qr: ClassVar[bool] = True
     cutoff: Cutoff
     inverts: bool
 
@@ -100,11 +107,23 @@ def _add_rank(dag: TileDag, s: TileMatrix, c: TileMatrix | None, cutoff: Cutoff)
     terms = PROBES * sum(x.size for x in powers)
     dag.add("probe", tasks.probe, upper, cutoff, reads=powers, writes=["certain"], terms=terms)
     with dag.unless("certain"):
-        stack = [b.adjoint] if c is None else [b.adjoint, c.adjoint]
-        rotated, values = diagonalised(dag, "rank", stack, hermitian=False)
+        rotated, values = _svd(dag, b, c)
     writes = [RANK, FULL, "short", "order", "kept", "dropped"]
     dag.add("rank", tasks.count_rank, values, s.shape[0], cutoff, reads=["certain", values], writes=writes)
     return rotated
+
+
+def _svd(dag: TileDag, b: TileMatrix, c: TileMatrix | None) -> tuple[list[TileMatrix], str]:
+    """V·Σ and cᴴ·U, if there is a `c`; and the label of Σ."""
+    if continues_jacobi(dag):
+        return diagonalised(
+            dag, "rank", [b.adjoint] if c is None else [b.adjoint, c.adjoint], hermitian=False
+        )
+    svd = Reduction(dag, "sigma", Input(b, is_scaled=True, is_used_up=True), range(b.shape[0]))
+    if c is None:
+        return [], "sigma"
+    vs = rescaled(dag, "stretched", svd.vectors("right", right=True), right="sigma")
+    return [vs, product(dag, "seen", c.adjoint, svd.vectors("left"))], "sigma"
 
 
 def _shortest_solution(

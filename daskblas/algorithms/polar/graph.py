@@ -7,33 +7,27 @@ from typing import ClassVar
 
 from daskblas.algorithms.gemm.update import product
 from daskblas.algorithms.polar import tasks
-from daskblas.algorithms.qr.graph import QrFactors
-from daskblas.algorithms.spectral.graph import add_singular_values
+from daskblas.algorithms.spectral.graph import TwoStageMethod
+from daskblas.algorithms.spectral.two_stage import TallSvd
 from daskblas.engine.tiles.dag import TileDag
-from daskblas.engine.tiles.decomposition import Method
 from daskblas.engine.tiles.matrix import TileMatrix
 from daskblas.engine.tiles.operations import rescaled
 
 
 @dataclass(frozen=True)
-class TiledPolar(Method):
-    """Its results are "u", and "root", where the smaller P is root². If `transposed`, Aᴴ is factored.
-
-    W and V come out of QRs, so U is orthonormal at any rank.
-    """
+class TiledPolar(TwoStageMethod):
+    """Its results are "u", and "root", where the smaller P is root². If `transposed`, Aᴴ is factored."""
 
     label: ClassVar[str] = "Polar"
     transposed: bool
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix:
         [a] = inputs
-        tall = a.adjoint if self.transposed else a
-        # tall = Q·R, and block Jacobi turns Rᴴ into V·S
-        vs = add_singular_values(dag, QrFactors(dag, "qr", tall).r)
-        v = QrFactors(dag, "short", rescaled(dag, "sorted", vs, order="s_order")).q("v")
+        svd = TallSvd(dag, a.adjoint if self.transposed else a, min(a.shape))
+        v = svd.right()
         if wanted == "root":
             dag.add("roots", tasks.take_roots, reads=["s"], writes=["roots"])
             return product(dag, "root", rescaled(dag, "weighted", v, right="roots"), v.adjoint)
-        # tall·V = W·S, and U = W·Vᴴ
-        u = QrFactors(dag, "long", product(dag, "image", tall, v)).times("u", v.adjoint)
+        # A = W·S·Vᴴ, and U = W·Vᴴ
+        u = product(dag, "u", svd.left(after_others=True), v.adjoint)
         return u.adjoint if self.transposed else u

@@ -2,100 +2,114 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from daskblas.algorithms.gemm.update import product
-from daskblas.algorithms.qr.graph import QrFactors
-from daskblas.algorithms.spectral import lanczos, tasks
-from daskblas.algorithms.spectral.block_jacobi import diagonalised
-from daskblas.engine.tiles.dag import Read, TileDag
+import numpy as np
+
+from daskblas.algorithms.spectral import lanczos
+from daskblas.algorithms.spectral.band_layout import Input
+from daskblas.algorithms.spectral.jacobi import JacobiEigh, JacobiSvd, plan_jacobi
+from daskblas.algorithms.spectral.plan import TwoStagePlan, plan_two_stage
+from daskblas.algorithms.spectral.signs import add_signs
+from daskblas.algorithms.spectral.two_stage import Reduction, TallSvd
+from daskblas.core.layout import Layout
+from daskblas.engine.tiles.blocked_plan import BlockedPlan
+from daskblas.engine.tiles.dag import TileDag
 from daskblas.engine.tiles.decomposition import Method, Signed
 from daskblas.engine.tiles.matrix import TileMatrix
-from daskblas.engine.tiles.operations import either, rescaled
-from daskblas.engine.tiles.results import SIGNS
-from daskblas.engine.tiles.store import SCALE
-
-_MOST_SPARE_BLOCKS = 16  # with more, sweeps that stand by for a failed Lanczos would swamp the graph
+from daskblas.engine.tiles.operations import either
+from daskblas.engine.tiles.plan import StepTimes
+from daskblas.engine.tiles.store import StepContext
 
 
-def add_singular_values(dag: TileDag, r: TileMatrix) -> TileMatrix:
-    """Write the vectors "s" and "s_order". In that order, the columns that are returned are those of V·S."""
-    [w], values = diagonalised(dag, "jacobi", [rescaled(dag, "unit", r.adjoint, SCALE)], hermitian=False)
-    dag.add("sort", tasks.sort_singular_values, values, reads=[values], writes=["s", "s_order"])
-    return w
+def continues_jacobi(dag: TileDag) -> bool:
+    """Whether the run began under a release that had only block Jacobi, and so ends with it."""
+    return not isinstance(dag.plan, TwoStagePlan)
 
 
-def add_signs(dag: TileDag, a: TileMatrix, singular_values: str | None) -> None:
-    """Write the vector `SIGNS` for the columns of `a`."""
-    for j in a.cols:
-        reads: list[Read] = [*a.column(j), *filter(None, [singular_values])]
-        args = a.column(j), j, a.box(0, j)[1], singular_values
-        dag.add(SIGNS, tasks.find_signs, *args, reads=reads, writes=[SIGNS])
+class TwoStageMethod(Method):
+    """For a method that uses `TallSvd` on its input, or with `always_qr` a `Reduction` of that input's R."""
+
+    always_qr: ClassVar[bool] = False
+
+    def plan(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        return plan_two_stage(inputs, times, mirrored, self.always_qr)
+
+    def plan_in_format_1(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        return plan_jacobi(inputs, dtype, times, mirrored)
 
 
 @dataclass(frozen=True)
-class TiledSvd(Method):
-    """Its results are "u", "s" and "vh". The vectors come out of QRs, so are orthonormal at any rank."""
+class TiledSvd(TwoStageMethod):
+    """Its results are "u", "s" and "vh"."""
 
     label: ClassVar[str] = "Svd"
     signs: bool
     keep: int
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:
+        if continues_jacobi(dag):
+            return JacobiSvd(self.signs, self.keep).build(dag, wanted, *inputs)
         [a] = inputs
-        tall = a.adjoint if a.is_wide else a
-        # tall = Q·R, and block Jacobi turns Rᴴ into V·S
-        w = add_singular_values(dag, QrFactors(dag, "qr", tall).r)
+        svd = TallSvd(dag, a.adjoint if a.is_wide else a, self.keep)
         if wanted == "s":
             return "s"
-        w = rescaled(dag, "sorted", w, order="s_order", width=self.keep)
-        u = v = short = QrFactors(dag, "short", w).q("short-q")
-        if wanted == "u" or a.is_wide:
-            # tall·V = U·S
-            long = QrFactors(dag, "long", product(dag, "image", tall, short)).q("long-q")
-            u, v = (short, long) if a.is_wide else (long, short)
-        result = u if wanted == "u" else v.adjoint
+        u, v = (svd.right, svd.left) if a.is_wide else (svd.left, svd.right)
         if not self.signs:
-            return result
-        add_signs(dag, v, "s")
-        return Signed(result)
+            return u() if wanted == "u" else v().adjoint
+        add_signs(dag, first := v(), "s")
+        return Signed(u(after_others=True) if wanted == "u" else first.adjoint)
 
 
 @dataclass(frozen=True)
-class TiledEigh(Method):
+class TiledEigh(TwoStageMethod):
     """Its results are "w" and "v", for the eigenpairs from `first` up to `stop`."""
 
     label: ClassVar[str] = "Eigh"
     first: int
     stop: int
 
+    def plan(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        passes = lanczos.passes_worth_trying(range(self.first, self.stop), inputs[0].shape[0], times)
+        return replace(plan_two_stage(inputs, times, hermitian=True), passes=passes)
+
+    def plan_in_format_1(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        """Block Jacobi never began on a few pairs at one end."""
+        is_narrow = lanczos.is_narrow(range(self.first, self.stop), inputs[0].shape[0])
+        return (self.plan if is_narrow else plan_jacobi)(inputs, dtype, times, mirrored)
+
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> Signed | str:
-        [a], subset, machine = inputs, range(self.first, self.stop), dag.graph.machine
-        n, has_spare = a.shape[0], len(a.rows) <= _MOST_SPARE_BLOCKS
-        nbytes = lanczos.lanczos_bytes(n, lanczos.width_for(subset, n), dag.dtype.itemsize)
-        if not lanczos.is_narrow(subset, n) or nbytes > machine.memory:
-            values, vectors = "w", self._by_jacobi(dag, a, wanted)
+        if continues_jacobi(dag):
+            return JacobiEigh(self.first, self.stop).build(dag, wanted, *inputs)
+        [a], subset = inputs, range(self.first, self.stop)
+
+        def by_reduction() -> TileMatrix | None:
+            reduction = Reduction(dag, "w", Input(a, False, True), subset, hermitian=True)
+            return reduction.vectors("vectors") if wanted == "v" else None
+
+        if not dag.plan.passes:
+            if (vectors := by_reduction()) is None:
+                return "w"
         else:
-            values = lanczos.VALUES
-            vectors = lanczos.extreme_eigenvectors(dag, a, subset, machine.slots, must_converge=not has_spare)
-            if has_spare:
-                with dag.unless(lanczos.FOUND):
-                    spare = self._by_jacobi(dag, a, wanted)
-                if wanted == "w":
-                    dag.add("values", tasks.choose_values, reads=[lanczos.FOUND, "w"], writes=["chosen"])
-                    return "chosen"
-                vectors = either(dag, "vectors", lanczos.FOUND, vectors, spare)
-        if wanted == "w":
-            return values
+            found = lanczos.extreme_eigenvectors(dag, a, subset, dag.graph.machine.slots)
+            with dag.unless(lanczos.FOUND):
+                spare = by_reduction()
+            if spare is None:
+                dag.add("values", _choose_values, reads=[lanczos.FOUND, "w"], writes=["chosen"])
+                return "chosen"
+            vectors = either(dag, "chosen-vectors", lanczos.FOUND, found, spare)
         add_signs(dag, vectors, None)
         return Signed(vectors)
 
-    def _by_jacobi(self, dag: TileDag, a: TileMatrix, wanted: str) -> TileMatrix:
-        # [I; A]·V = [V; V·diag(w)]
-        stack = [TileMatrix.identity(a.grid[0]), rescaled(dag, "unit", a, SCALE)]
-        [v, _], values = diagonalised(dag, "jacobi", stack, hermitian=True)
-        subset = slice(self.first, self.stop)
-        dag.add("sort", tasks.sort_eigenvalues, values, subset, reads=[values], writes=["w", "w_order"])
-        width = self.stop - self.first
-        return v if wanted == "w" else rescaled(dag, "sorted", v, order="w_order", width=width)
+
+def _choose_values(ctx: StepContext) -> None:
+    ctx.record(chosen=ctx.vector(lanczos.VALUES if ctx.number(lanczos.FOUND) else "w"))

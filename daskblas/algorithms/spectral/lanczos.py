@@ -20,6 +20,7 @@ from daskblas.core import grid as g
 from daskblas.core.meter import current_meter, holding, phase
 from daskblas.engine.tiles.dag import Read, TileDag, Written
 from daskblas.engine.tiles.matrix import TileGroup, TileMatrix, TileRef
+from daskblas.engine.tiles.plan import StepTimes
 from daskblas.engine.tiles.store import SCALE, StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels import rotations
@@ -28,6 +29,8 @@ from daskblas.kernels.triangles import flops
 from daskblas.storage.journal import Name
 
 MOST_PASSES = 300
+_FEWEST_PASSES = 16
+_NARROWEST_PASS = 64  # with fewer columns, a pass takes as long, since it must read the matrix
 FOUND, VALUES = "lanczos found", "lanczos values"
 _BLOCK = ("lanczos", "block")
 _BLOCKS_IN_A_STEP = 24
@@ -49,6 +52,14 @@ def width_for(subset: range, n: int) -> int:
 def is_narrow(subset: range, n: int) -> bool:
     """Whether these pairs lie so near an end that the iteration is worth while."""
     return 8 * width_for(subset, n) <= n
+
+
+def passes_worth_trying(subset: range, n: int, times: StepTimes) -> int:
+    """For a dense matrix: as many as take the time of a reduction, which then takes over; or none."""
+    width = width_for(subset, n)
+    passes = min(MOST_PASSES, 2 * n // (3 * max(width, _NARROWEST_PASS)))
+    fits = lanczos_bytes(n, width, times.item_bytes) <= times.machine.memory
+    return passes if fits and is_narrow(subset, n) and passes >= _FEWEST_PASSES else 0
 
 
 def part_name(number: int) -> Name:
@@ -91,9 +102,7 @@ def job_for(dag: TileDag, n: int, subset: range, parts: int, adds_parts: bool = 
     return LanczosJob(out, range(n - 1 - subset.start, n - 1 - subset.stop, -1), 1, parts, adds_parts)
 
 
-def extreme_eigenvectors(
-    dag: TileDag, a: TileMatrix, subset: range, tasks: int, must_converge: bool
-) -> TileMatrix:
+def extreme_eigenvectors(dag: TileDag, a: TileMatrix, subset: range, tasks: int) -> TileMatrix:
     """They exist, and so does the vector `VALUES`, only if the number `FOUND` is true."""
     n = a.grid[0][-1]
     bands = g.spans(g.coarsen(tuple(range(len(a.rows) + 1)), g.ceil_div(len(a.rows), tasks)))
@@ -112,22 +121,25 @@ def extreme_eigenvectors(
             dag.add("lanczos-product", _multiply, job, i, rows[i], reads=reads, writes=[part], **options)
         return parts
 
-    add_passes(dag, job, add_products, must_converge)
+    add_passes(dag, job, add_products, dag.plan.passes)
     return job.vectors
 
 
 def add_passes(
-    dag: TileDag, job: LanczosJob, add_products: Callable[[TileRef], list[TileRef]], must_converge: bool
+    dag: TileDag, job: LanczosJob, add_products: Callable[[TileRef], list[TileRef]], passes: int | None = None
 ) -> None:
-    """`add_products` adds the steps that multiply a block, and gives the parts that they write."""
+    """`add_products` adds the steps that multiply a block, and gives the parts that they write.
+
+    With no number of `passes` it takes the most, and raises if they are too few.
+    """
     block, memory = TileRef(_BLOCK, job.shape), lanczos_bytes(*job.shape, dag.dtype.itemsize)
     dag.add("lanczos-start", _start, job, writes=[block], memory=memory)
     # The state is the block, a basis of two blocks and its image. Reading the parts adds one more block.
     old_state, new_state = (TileGroup(_BLOCK, count * block.size, count) for count in (6, 5))
-    for number in dag.rounds(MOST_PASSES, until=FOUND):
+    for number in dag.rounds(passes or MOST_PASSES, until=FOUND):
         parts = add_products(block)
         # The Ritz vectors in the span of the basis and X; the next X spans their residuals.
-        step = _improve, job, must_converge and number + 1 == MOST_PASSES
+        step = _improve, job, not passes and number + 1 == MOST_PASSES
         reads: list[Read] = [old_state, *(part.name for part in parts)]
         writes = [new_state, FOUND, *job.results]
         dag.add("lanczos-ritz", *step, reads=reads, writes=writes, terms=job.terms, memory=memory)

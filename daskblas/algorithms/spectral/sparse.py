@@ -177,7 +177,7 @@ class SparseEigh:
                 )
                 dag.add("lanczos", _iterate, job, part, reads=[part.access], writes=job.results, terms=terms)
             else:
-                lanczos.add_passes(dag, job, partial(_add_products, dag, job, parts), must_converge=True)
+                lanczos.add_passes(dag, job, partial(_add_products, dag, job, parts))
             add_signs(dag, job.vectors, None)
             return dag.finish(job.vectors, _name_results)
 

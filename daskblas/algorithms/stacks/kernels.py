@@ -48,11 +48,11 @@ def _peaks(columns: Matrix, precision: np.dtype[Any]) -> Matrix:
     return peaks(first.reshape(len(first), -1), precision)[1].reshape(first.shape[1:])
 
 
-def cholesky(a: Matrix, lower: bool) -> Outputs:
+def cholesky(a: Matrix, lower: bool, name: str = "a") -> Outputs:
     try:
         factor = np.linalg.cholesky(a if lower else a.mT)
     except np.linalg.LinAlgError:
-        raise LinAlgError("a is not positive definite") from None
+        raise LinAlgError(f"{name} is not positive definite") from None
     return (factor if lower else factor.mT,)
 
 
@@ -174,7 +174,14 @@ def slogdet(a: Matrix, assume_a: str | None, lower: bool) -> Outputs:
     return (sign, log) if kind in ("low", "upp") else (np.abs(sign).round(), 2 * log)
 
 
-def eigh(a: Matrix, lower: bool, eigvals_only: bool, subset_by_index: Any) -> Outputs:
+def eigh(
+    a: Matrix, lower: bool, eigvals_only: bool, subset_by_index: Any, b: Matrix | None = None
+) -> Outputs:
+    if b is not None:
+        [factor] = cholesky(_mirrored(b, lower), True, "b")
+        [half] = solve_triangular(factor, _mirrored(a, lower), True)
+        w, *v = eigh(solve_triangular(factor, _adjoint(half), True)[0], True, eigvals_only, subset_by_index)
+        return w, *(solve_triangular(factor, x, True, "C")[0] for x in v)
     first, last = subset_by_index or (0, a.shape[-1] - 1)
     a, subset = _mirrored(a, lower), slice(first, last + 1)
     lost = ~np.asarray(np.isfinite(a).all((-2, -1)))[

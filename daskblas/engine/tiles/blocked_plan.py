@@ -1,29 +1,29 @@
 """The square tiles of a decomposition: QR, SVD, `eigh` or least squares where no factor fits a task.
 
-There is no search by time, as in plan.py: how many sweeps will run is not known, so memory decides.
+There is no search by time, as in plan.py: memory and the number of workers decide.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
 from daskblas.core import grid as g
 from daskblas.core.layout import Layout, Target, too_small
+from daskblas.core.limits import check_tasks
 from daskblas.core.machine import Machine
 from daskblas.core.summary import format_bytes
 from daskblas.engine.tiles.plan import reading_bytes
 from daskblas.errors import BudgetError
 
-MOST_BLOCKS = 64
-"""Along the short side. A sweep has a task for each pair of them, and the graph must stay quick to build."""
+LEAST_SIDE = 8
 PROBES = 8
 """Random vectors that bound a condition number."""
-_MOST_TILES = 2**17
+_FEW_BLOCKS, _FEW_TILES = 64, 2**17  # along the short side and in all; beyond that, wider tiles save tasks
 _QR_TILES = 10
-_ROTATION_TILES = 48  # twelve matrices of two blocks' width, in double precision
 _NARROWEST = 256  # narrower tiles are not worth a task of their own
 _WIDEST = 4096
 
@@ -41,6 +41,11 @@ class BlockedPlan:
     task_memory: int
     held_bytes: ClassVar[int] = 0
 
+    @property
+    def loads_upper(self) -> bool:
+        """If not, only the tiles on and below the diagonal of the input exist."""
+        return True
+
     def describe(self, routine: str) -> str:
         return f"{routine}: tiles of {self.side} x {self.side}"
 
@@ -53,26 +58,28 @@ class BlockedPlan:
 
 
 def plan_blocked(
-    inputs: list[Layout], item_bytes: int, rotation_item_bytes: int, machine: Machine, mirrored: bool = False
+    inputs: list[Layout],
+    item_bytes: int,
+    machine: Machine,
+    mirrored: bool = False,
+    bytes_per_entry: int = 0,
+    narrowed: Callable[[int], int] = lambda side: side,
 ) -> BlockedPlan:
-    """`rotation_item_bytes` is that of block Jacobi's small problems, or 0 for a QR alone."""
+    """`bytes_per_entry` is what a step holds for each entry of a tile, if that is more than in a QR.
+
+    `narrowed` may take a narrower side than the one that it is offered.
+    """
     long, short = sorted(inputs[0].shape, reverse=True)
-    per_entry = max(_QR_TILES * item_bytes, _ROTATION_TILES * rotation_item_bytes)
-    vectors = short * (64 + 3 * PROBES * item_bytes)
-    narrowest = max(g.ceil_div(short, MOST_BLOCKS), math.isqrt(long * short // _MOST_TILES), min(short, 8))
-    if (needed := vectors + per_entry * narrowest**2) > machine.memory:
-        raise BudgetError(
-            f"a matrix of shape {inputs[0].shape} needs tiles {narrowest} wide, and work on them needs "
-            f"{format_bytes(needed, up=True)}, but a task may use {format_bytes(machine.memory)}: "
-            "raise daskblas.memory",
-            needed,
-        )
-    # A sweep over p blocks keeps about p / 4 tasks busy.
-    shared = max(_NARROWEST, g.ceil_div(short, min(4 * machine.slots, 24)))
-    side = max(narrowest, min(math.isqrt((machine.memory - vectors) // per_entry), shared, _WIDEST))
-    if side < short:
-        side = g.ceil_div(short, g.ceil_div(short, side))
+    per_entry, vectors = max(_QR_TILES * item_bytes, bytes_per_entry), short * (64 + 3 * PROBES * item_bytes)
+    if (needed := vectors + per_entry * min(short, LEAST_SIDE) ** 2) > machine.memory:
+        raise too_large(inputs[0].shape, needed, machine)
+    # A sweep of block Jacobi over p blocks keeps about p / 4 tasks busy.
+    shared = min(_WIDEST, max(_NARROWEST, g.ceil_div(short, min(4 * machine.slots, 24))))
+    few = max(g.ceil_div(short, _FEW_BLOCKS), math.isqrt(long * short // _FEW_TILES))
+    side = min(math.isqrt((machine.memory - vectors) // per_entry), max(shared, few))
+    side = narrowed(g.ceil_div(short, g.ceil_div(short, side)) if side < short else side)
     tiles = g.ceil_div(long, side) * g.ceil_div(short, side)
+    check_tasks(tiles)
     leaf = min(32, max(4, g.ceil_div(tiles, 2 * machine.slots)))
     for lanes in (machine.lanes(max(x.buffer_bytes for x in inputs)), 1):
         loads = [_load(x, side, item_bytes, lanes, machine, mirrored) for x in inputs]
@@ -80,6 +87,20 @@ def plan_blocked(
         if memory <= machine.memory:
             return BlockedPlan(side, leaf, tuple(tiles for tiles, _ in loads), lanes, memory)
     raise too_small(memory, machine, Target(()), *inputs)
+
+
+def too_large(shape: g.Shape, needed: int, machine: Machine) -> BudgetError:
+    return BudgetError(
+        f"work on the tiles of a matrix of shape {shape} needs {format_bytes(needed, up=True)}, but a task "
+        f"may use {format_bytes(machine.memory)}: raise daskblas.memory",
+        needed,
+    )
+
+
+def check_qr_tasks(plan: BlockedPlan, shape: g.Shape) -> None:
+    """Refuse a graph that is too large before building it."""
+    short, long = sorted(g.ceil_div(n, plan.side) for n in shape)
+    check_tasks(short**2 * (long / 2 - short / 6) / plan.leaf)
 
 
 def _load(

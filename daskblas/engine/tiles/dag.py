@@ -114,9 +114,13 @@ class TileDag:
         caveat = "a factorisation's steps are timed as products, which are quicker"
         work = KernelCall("gemm", g.largest((plan.rows,))[0], is_single(stage.dtype), caveat=caveat)
         dag._tag = replace(dag._tag, threads=graph.machine.threads if tiles == 1 else 1, work=work)
-        dag._below, dag.is_sketch = below, graph.may_sketch and tiles > _MOST_TILES_AT_ONCE
-        graph.is_sketch |= dag.is_sketch
+        dag._below = below
+        dag.sketch_if_large(tiles)
         return dag
+
+    def sketch_if_large(self, tiles: int) -> None:
+        self.is_sketch = self.graph.may_sketch and tiles > _MOST_TILES_AT_ONCE
+        self.graph.is_sketch |= self.is_sketch
 
     def add(
         self,
@@ -130,39 +134,39 @@ class TileDag:
         turn: float = 0,
         memory: int = 0,
         affinity: float | None = None,
+        reuses: bool = False,
     ) -> None:
         """Add the step function(ctx, *args), to run after the steps that last wrote what it `reads`.
 
         `terms` counts its multiply-adds. Steps that are ready run in the order of `turn`, from 0 to 1.
         `memory` is for a step that needs more bytes than the plan's, and `affinity` is that of a `Tag`.
+        With `reuses`, its tiles fit the room of those that earlier steps have deleted.
 
         Steps of one `label` are told apart by `index`, or else counted. Both, and the order of `reads`, go
         into the name of the step's note: if they change, a run that was killed before starts again.
         """
-        access, store = self.access(*self._always_read, *reads, *self._unless), self.store
-        cost = access.cost + self._own_cost(writes, terms)
+        if self.is_sketch:
+            return
         number, self._counts[label] = self._counts[label], self._counts[label] + 1
-        ends_round = bool(self._unless) and self._unless[-1] in writes
-        step = StepCall(
-            f"{self._identity} {label} {index or number}", function, args, self._unless, ends_round
-        )
-        like, memory = self._tag, max(memory, self._tag.memory)
-        tag = Tag(
-            -EAGER * turn,
-            memory,
-            cost,
-            like.threads,
-            affinity=affinity,
-            device=like.device,
-            work=like.work,
-            scratch=self.graph.scratch.name,
-            shapes=self.graph.shapes,
-        )
+        ends_round, graph, like = bool(self._unless) and self._unless[-1] in writes, self.graph, self._tag
         key = f"{self.routine}-{label}-{self._token}", *(index or [number])
-        ref = self.graph.add(
-            key, tag, run_step, store, step, self.graph.inputs(access.regions), *access.steps
-        )
-        self._steps.append(ref)
+        if key not in graph.tasks:  # else another result of the stage has added it
+            access = self.access(*self._always_read, *reads, *self._unless)
+            name = f"{self._identity} {label} {index or number}"
+            tag = Tag(
+                -EAGER * turn,
+                max(memory, like.memory),
+                access.cost + self._own_cost(writes, terms, reuses),
+                like.threads,
+                affinity=affinity,
+                device=like.device,
+                work=like.work,
+                scratch=graph.scratch.name,
+                shapes=graph.shapes,
+            )
+            step = StepCall(name, function, args, self._unless, ends_round)
+            graph.add(key, tag, run_step, self.store, step, graph.inputs(access.regions), *access.steps)
+        self._steps.append(ref := TaskRef(key))
         for x in writes:
             if not isinstance(x, str):
                 self._writers[x.name if isinstance(x, _SIZED) else x] = ref
@@ -176,7 +180,7 @@ class TileDag:
         steps: list[TaskRef] = []
         regions: list[Any] = []
         costs, entries, tiles = [], 0.0, 0
-        for x in reads:
+        for x in () if self.is_sketch else reads:
             if type(x) is tuple:
                 steps.append(self._writers[x])
             elif isinstance(x, TileRef):
@@ -198,7 +202,7 @@ class TileDag:
         unique = list({ref.key: ref for ref in steps}.values())
         return Access(unique, sum(costs, self.store.reading_cost(entries, tiles)), regions)
 
-    def _own_cost(self, writes: Sequence[Written], terms: float) -> Cost:
+    def _own_cost(self, writes: Sequence[Written], terms: float, reuses: bool) -> Cost:
         """Of a step's arithmetic, its tiles and its note, and of its look at the scratch's marker."""
         store, work = self.store, flops(self.dtype, terms)
         if store.scratch is None:
@@ -208,8 +212,8 @@ class TileDag:
             if isinstance(x, _SIZED) and (size := x.size):
                 entries, tiles = entries + size, tiles + (x.tiles if isinstance(x, TileGroup) else 1)
         note = NOTE_BYTES + NOTE_BYTES_PER_TILE * tiles * store.rewrites
-        nbytes = round(entries * self.dtype.itemsize) + note * store.resumes
-        return Cost(work, 0, nbytes, tiles + 1 + 2 * store.resumes)
+        nbytes, requests = round(entries * self.dtype.itemsize), tiles + 1 + 2 * store.resumes
+        return Cost(work, 0, nbytes + note * store.resumes, requests, bytes_reused=nbytes * reuses)
 
     def _writers_of(self, run: TileRun) -> list[TaskRef]:
         """Long runs go through tasks that collect their writers, or n² steps would have n³ edges."""

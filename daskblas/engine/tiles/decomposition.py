@@ -11,6 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from dataclasses import astuple, dataclass, replace
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
@@ -20,18 +21,21 @@ import numpy as np
 
 from daskblas.cluster.machine import scratch_root
 from daskblas.core import grid as g
-from daskblas.core.layout import bytes_once
+from daskblas.core.layout import Layout, bytes_once
+from daskblas.core.limits import LimitError
 from daskblas.core.machine import Machine
 from daskblas.core.meter import holding
 from daskblas.engine.graph import Graph, by_token, machine_for, token_of
 from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiles.blocked_plan import BlockedPlan, plan_blocked
+from daskblas.engine.tiles.blocked_plan import BlockedPlan, check_qr_tasks, plan_blocked
 from daskblas.engine.tiles.dag import FinishedStage, TileDag
 from daskblas.engine.tiles.inputs import InputMatrix
 from daskblas.engine.tiles.matrix import RESULT, TileMatrix
+from daskblas.engine.tiles.plan import StepTimes
 from daskblas.engine.tiles.results import SIGNS, MatrixView, VectorView, stage_result
 from daskblas.engine.tiles.store import SCALE, StepContext, TileStore
-from daskblas.kernels.triangles import frobenius
+from daskblas.errors import BudgetError
+from daskblas.kernels.triangles import flops, frobenius
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
@@ -52,10 +56,21 @@ class Method(ABC):
     """An algorithm on matrices of tiles. Its `label` and the values of its fields are its fingerprint."""
 
     label: ClassVar[str]
-    rotates: ClassVar[bool] = True
-    """Whether it may use block Jacobi, whose steps need narrower tiles than those of QR."""
     by_column: ClassVar[tuple[str, ...]] = ()
     """The results in which each column, or entry, follows from just that column of the last input."""
+
+    def plan(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        """By default the tiles of a QR, of which a step may hold ten. `mirrored` if one triangle is read."""
+        check_qr_tasks(plan := plan_blocked(inputs, dtype.itemsize, times.machine, mirrored), inputs[0].shape)
+        return plan
+
+    def plan_in_format_1(
+        self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
+    ) -> BlockedPlan:
+        """The plan by which an unfinished run of format 1 has named its notes."""
+        return self.plan(inputs, dtype, times, mirrored)
 
     @abstractmethod
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:
@@ -77,6 +92,7 @@ class Decomposition:
     wanted: str
     machine: Machine
     """It decides the tiles for good, so that the results fit each other wherever they are computed."""
+    local_scratch: bool
     in_double: Method | None = None
     """What is run in the place of `method`, in double precision. Fingerprints know nothing of that."""
 
@@ -97,12 +113,15 @@ class Decomposition:
         return ["tiled", method, [x.describe(name_of) for x in self.inputs], self.dtype.str, self.wanted]
 
     def plan(self, graph: Graph) -> tuple[Decomposition, BlockedPlan]:
-        names, item = [x.name for x in self.inputs], self._working_dtype.itemsize
-        rotation_item = np.result_type(self.dtype, np.float64).itemsize * self.method.rotates
+        names, dtype = [x.name for x in self.inputs], self._working_dtype
+        times = StepTimes(graph.machine, dtype.itemsize, flops(dtype, 1), self.local_scratch)
 
         def plan_for(*operands: Operand) -> BlockedPlan:
             layouts = list(map(layout_of, operands, names))
-            return plan_blocked(layouts, item, rotation_item, graph.machine, self._reads_triangle)
+            if isinstance(graph.scratch, Journal) and graph.scratch.began_in_format_1:
+                with suppress(BudgetError, LimitError):  # with another budget, its notes are no use anyway
+                    return self.method.plan_in_format_1(layouts, dtype, times, self._reads_triangle)
+            return self.method.plan(layouts, dtype, times, self._reads_triangle)
 
         def reads(plan: BlockedPlan) -> list[Reads]:
             sides = [tuple(plan.side * count for count in counts) for counts in plan.loads]
@@ -131,6 +150,7 @@ class Decomposition:
         least_bytes = bytes_once(*(layout_of(x, "") for x in stage.operands)) // (1 + self._reads_triangle)
         store = TileStore(dtype, graph.scratch, isinstance(graph.scratch, Journal), plan.lanes, rewrites=True)
         dag = TileDag(graph, self.routine, plan, store, identity, token, least_bytes)
+        dag.sketch_if_large(g.count(tuple(map(plan.edges, stage.operands[0].shape))))
         found = (self.in_double or self.method).build(dag, self.wanted, *_add_loads(dag, stage.inputs))
         width = self.operands[-1].shape[1] if self.wanted in self.method.by_column else 0
         if isinstance(found, str):
@@ -160,17 +180,21 @@ def _add_loads(dag: TileDag, inputs: tuple[InputMatrix, ...]) -> list[TileMatrix
     for number, (x, counts) in enumerate(zip(inputs, dag.plan.loads, strict=True)):
         matrices.append(out := TileMatrix(f"input {number}", tuple(map(dag.plan.edges, x.operand.shape))))
         for rows, cols in g.boxes(g.regular_grid((len(out.rows), len(out.cols)), counts)):
-            cuts = tuple(e[s.start : s.stop + 1] for e, s in zip(out.grid, (rows, cols), strict=True))
-            box = tuple(range(edges[0], edges[-1]) for edges in cuts)
-            tiles = [out[i, j] for i, j in itertools.product(rows, cols)]
-            args = x, box, cuts, [tile.name for tile in tiles], norms[number]
-            dag.add("load", _load, *args, reads=[x.region(box)], writes=[*tiles, norms[number]])
+            if not dag.plan.loads_upper and not (cols := cols[: max(0, rows.stop - cols.start)]):
+                continue
+            box = tuple(range(e[s.start], e[s.stop]) for e, s in zip(out.grid, (rows, cols), strict=True))
+            tiles = {
+                (i, j): out[i, j] for i, j in itertools.product(rows, cols) if dag.plan.loads_upper or i >= j
+            }
+            args = x, box, {tile.name: out.box(*ij) for ij, tile in tiles.items()}, norms[number]
+            reads = [] if dag.is_sketch else [x.region(box)]
+            dag.add("load", _load, *args, reads=reads, writes=[*tiles.values(), norms[number]])
     dag.add("scale", _find_scale, reads=norms, writes=[SCALE])
     dag.always_read(SCALE)
     return matrices
 
 
-def _load(ctx: StepContext, x: InputMatrix, box: g.Box, cuts: g.Grid, names: list[Name], norms: str) -> None:
+def _load(ctx: StepContext, x: InputMatrix, box: g.Box, parts: dict[Name, g.Box], norms: str) -> None:
     values = np.empty(g.shape_of(box), ctx.dtype)
     with holding(values.nbytes):
         (x.unchecked if x.passes_nan else x.fill)(ctx)(box, values)
@@ -178,7 +202,7 @@ def _load(ctx: StepContext, x: InputMatrix, box: g.Box, cuts: g.Grid, names: lis
             values[:, lost] = 0
             ctx.record_part((_LOST, box[0].start, box[1].start), box[1].start + lost)
         ctx.record_part((norms, box[0].start, box[1].start), frobenius(values))
-        for name, part in zip(names, g.boxes(cuts), strict=True):
+        for name, part in parts.items():
             ctx.write(name, values[g.within(part, box)])
 
 
@@ -201,9 +225,10 @@ class TiledResults:
         in_double: Method | None = None,
     ) -> None:
         def fitted(slots: Machine) -> tuple[Decomposition, BlockedPlan]:
-            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots, in_double)
-            return stage, stage.plan(Graph(slots, Scratch(scratch_root()), ""))[1]
+            stage = Decomposition(routine, method, tuple(inputs), dtype, "", slots, is_local, in_double)
+            return stage, stage.plan(Graph(slots, scratch, ""))[1]
 
+        is_local = (scratch := Scratch(scratch_root())).folder.is_local
         self._machine = machine_for([x.operand for x in inputs], machine)
         self._stage, self._plan = self._machine.first_fit(fitted)
 

@@ -110,7 +110,18 @@ class StepContext:
         with phase("read"):
             self.tiles[name].read(..., out)
         if last:
-            self.used_up.add(self.tiles[name].digest)
+            self.discard(name)
+
+    def lend(self, name: Name, last: bool = False) -> NDArray[Any]:
+        """A tile in the dtype in which it was written. It must not be changed."""
+        if last:
+            self.discard(name)
+        with phase("read"):
+            return self.tiles[name].whole()
+
+    def discard(self, name: Name) -> None:
+        """Delete a tile after this step. No other step may read it from now on."""
+        self.used_up.add(self.tiles[name].digest)
 
     def write(self, tile: TileRef | Name, values: NDArray[Any]) -> None:
         """Leave `values` for later steps. A store in memory keeps the array itself, so do not change it."""

@@ -1,4 +1,4 @@
-"""Cholesky, LU and triangular solves on the host, in place where LAPACK allows. See `blas` for the calls."""
+"""Factorisations and triangular solves on the host, in place where LAPACK allows. See `blas` for calls."""
 
 from __future__ import annotations
 
@@ -48,6 +48,17 @@ def getrf(a: NDArray[Any], padding: float | None) -> tuple[NDArray[Any], NDArray
     work, swaps, info = by_columns(a, padding), np.zeros(2 * a.shape[1], np.int32), np.zeros((), np.int64)
     call(PREFIXES[a.dtype] + "getrf", *work.shape, work, _leading(work.T), swaps, info)
     return work, swaps[swaps > 0] - 1  # LAPACK counts from 1, in integers of 32 or 64 bits
+
+
+def geqrt(a: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], NDArray[Any]]:
+    """R, V and T, where a = (I − V·T·Vᴴ)·[R; 0]. V has its ones and zeros."""
+    (m, n), k, work = a.shape, min(a.shape), by_columns(a, None)
+    t, space = np.zeros((k, k), a.dtype, "F"), np.empty(k * n, a.dtype)
+    call(PREFIXES[a.dtype] + "geqrt", m, n, k, work, _leading(work.T), t, k, space, 0)
+    r, v = np.triu(work[:k]), work[:, :k]
+    v[:k] = np.tril(v[:k], -1)
+    np.fill_diagonal(v, 1)
+    return r, v, np.triu(t)
 
 
 def by_columns(a: NDArray[Any], padding: float | None) -> NDArray[Any]:

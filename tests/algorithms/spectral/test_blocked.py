@@ -115,7 +115,8 @@ def test_stable_for_any_spectrum(kind, shape, dtype):
     with tiles_of(16, 61, dtype, rotating=False):
         assert_qr(a, *on_tiles(*linalg.qr(a)))
     with tiles_of(16, 61, dtype):
-        assert_svd(a, *on_tiles(*linalg.svd(a)))
+        for method in ("auto", "jacobi"):
+            assert_svd(a, *on_tiles(*linalg.svd(a, method=method)))
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*zip(PUBLIC, FLOATS * 2, strict=True)])
@@ -206,11 +207,17 @@ def test_cut_offs():
     assert_same(x, np.linalg.lstsq(a, b, rcond=1e-6)[0], terms=1e8)
 
 
-def test_a_rank_that_is_plainly_full_takes_no_rotations(tmp_path):
+def test_a_rank_that_is_plainly_full_takes_no_svd(tmp_path):
     a, b = values((200, 60)), values(200, seed=1)
     with tiles_of(20, 60, "f8"):
         report = daskblas.to_zarr(linalg.lstsq(a, b)[0], tmp_path / "x")
     assert report.flops < 1.2 * 2 * a.size * 60
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((50, 41), "f8"), ((41, 50), "c8")])
+def test_block_jacobi(shape, dtype):
+    with tiles_of(16, 41, dtype):
+        assert_svd(a := values(shape, dtype), *on_tiles(*linalg.svd(a, method="jacobi")))
 
 
 def test_bad_input():
@@ -225,7 +232,7 @@ def test_bad_input():
         with pytest.raises(linalg.LinAlgError, match="too large for float64"):
             linalg.svdvals(np.full((60, 60), 1e307)).compute()
     x = da.ones((2000, 2000), chunks=20)
-    with budget("200kB"), no_computing(), pytest.raises(BudgetError, match="tiles 32 wide") as caught:
+    with budget("200kB"), no_computing(), pytest.raises(BudgetError, match="needs 518 kB") as caught:
         linalg.qr(x)
     with budget(caught.value.needed):
         linalg.qr(x)

@@ -1,4 +1,5 @@
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import daskblas
 from daskblas import linalg
-from daskblas.algorithms.spectral import graph, lanczos
+from daskblas.algorithms.spectral import band_tasks, lanczos
 from daskblas.errors import ShapeError, UsageError
 from tests.algorithms.spectral.test_blocked import (
     KINDS,
@@ -20,7 +21,18 @@ from tests.algorithms.spectral.test_blocked import (
     spectrum,
     tiles_of,
 )
-from tests.helpers import FLOATS, assert_same, budget, folder, load, no_computing, presented, store, values
+from tests.helpers import (
+    FLOATS,
+    assert_same,
+    budget,
+    folder,
+    load,
+    no_computing,
+    presented,
+    store,
+    values,
+    with_spectrum,
+)
 
 
 def hermitian(w, dtype="f8"):
@@ -65,10 +77,13 @@ def test_any_chunking_triangle_and_subset(data, n, lower, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("kind", KINDS)
-def test_jacobi_is_stable_for_any_spectrum(kind, dtype):
+def test_tiles_are_stable_for_any_spectrum(kind, dtype):
     a, lower = hermitian(spectrum(kind, 75, dtype) * (-1) ** np.arange(75), dtype), dtype in ("f4", "c16")
     with tiles_of(19, 75, dtype):
-        assert_eigh(a, *on_tiles(*linalg.eigh(np.tril(a) if lower else np.triu(a), lower=lower)))
+        for method in ("auto", "jacobi"):
+            assert_eigh(
+                a, *on_tiles(*linalg.eigh(np.tril(a) if lower else np.triu(a), lower=lower, method=method))
+            )
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*zip(PUBLIC, (FLOATS[1:] + FLOATS[:1]) * 2, strict=True)])
@@ -78,6 +93,15 @@ def test_public_matrices(name, dtype):
     a = a + a.conj().T
     with tiles_of(max(8, len(a) // 4 + 1), len(a), a.dtype):
         assert_eigh(a, *dask.compute(*linalg.eigh(a)))
+
+
+def test_jacobi_finds_the_small_values_of_a_badly_scaled_matrix():
+    units = np.random.default_rng(0).permutation(np.logspace(0, -6, 64))
+    a = with_spectrum((64, 64), np.linspace(1, 3, 64)) * units
+    wanted, _, _, scales, *_ = scipy.linalg.lapack.dgejsv(a, joba=0, jobu=3, jobv=3)
+    with tiles_of(16, 64, "f8"):
+        s, w = on_tiles(linalg.svdvals(a, method="jacobi"), linalg.eigvalsh(a.T @ a, method="jacobi"))
+    np.testing.assert_allclose([s, w[::-1] ** 0.5], [wanted * scales[0] / scales[1]] * 2, rtol=1e-13)
 
 
 def test_tiles_give_what_lapack_gives():
@@ -98,7 +122,9 @@ def test_tiles_give_what_lapack_gives():
         (np.r_[-1e9, -1e9, np.ones(398)] * 1e100, "c16", (0, 3)),
     ],
 )
-def test_a_few_pairs_at_one_end_take_less_than_a_sweep(w, dtype, subset, tmp_path):
+def test_a_few_pairs_at_one_end_are_found_by_lanczos(w, dtype, subset, tmp_path, monkeypatch):
+    monkeypatch.setattr(lanczos, "passes_worth_trying", lambda *_: 100)
+    monkeypatch.setattr(band_tasks, "first_panel", None)
     a = hermitian(w, dtype)
     with budget(lanczos.lanczos_bytes(400, 22, a.itemsize)):
         w, v = linalg.eigh(a, subset_by_index=subset)
@@ -108,14 +134,19 @@ def test_a_few_pairs_at_one_end_take_less_than_a_sweep(w, dtype, subset, tmp_pat
     assert_eigh(a, load(tmp_path / "w"), load(tmp_path / "v"), (subset[0], subset[1] + 1))
 
 
-def test_where_lanczos_fails_jacobi_takes_over_or_it_raises(monkeypatch):
-    monkeypatch.setattr(lanczos, "MOST_PASSES", 2)
+def test_where_lanczos_fails_the_reduction_takes_over(monkeypatch):
+    monkeypatch.setattr(lanczos, "passes_worth_trying", lambda *_: 2)
     a = hermitian(values(300, seed=3))
     with budget("1.6MB"):
         assert_eigh(a, *on_tiles(*linalg.eigh(a, subset_by_index=[299, 299])), (299, 300))
-        monkeypatch.setattr(graph, "_MOST_SPARE_BLOCKS", 2)
-        with pytest.raises(linalg.LinAlgError, match="did not converge in 2 passes"):
-            linalg.eigvalsh(a, subset_by_index=[0, 0]).compute()
+
+
+def test_lanczos_is_tried_for_no_longer_than_a_reduction_takes():
+    a = da.ones((6000, 6000), chunks=1000)
+    with budget("500MB"):
+        few, every = (daskblas.explain(linalg.eigvalsh(a, subset_by_index=x)) for x in ([0, 9], None))
+    assert "Lanczos" in few.algorithm and "Lanczos" not in every.algorithm
+    assert few.flops < 2 * every.flops
 
 
 def test_chunks_of_the_other_triangle_need_not_exist(tmp_path):

@@ -1,33 +1,27 @@
-"""The steps that put eigenpairs and singular triplets in order, and choose their signs."""
+"""The signs, or complex phases, that make eigenvectors and singular vectors unique."""
 
 from __future__ import annotations
 
 import numpy as np
 
-from daskblas.algorithms.spectral import lanczos
 from daskblas.algorithms.tsqr.from_r import joined_peaks, peaks
-from daskblas.engine.tiles.matrix import TileRef
+from daskblas.engine.tiles.dag import Read, TileDag
+from daskblas.engine.tiles.matrix import TileMatrix, TileRef
 from daskblas.engine.tiles.results import SIGNS
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels.householder import phases
 from daskblas.kernels.rotations import double
 
 
-def sort_singular_values(ctx: StepContext, values: str) -> None:
-    order = np.argsort(-ctx.vector(values), kind="stable")
-    ctx.record(s=ctx.unscaled(ctx.vector(values)[order]), s_order=order)
+def add_signs(dag: TileDag, a: TileMatrix, singular_values: str | None) -> None:
+    """Write the vector `SIGNS` for the columns of `a`."""
+    for j in a.cols:
+        reads: list[Read] = [*a.column(j), *filter(None, [singular_values])]
+        args = a.column(j), j, a.box(0, j)[1], singular_values
+        dag.add(SIGNS, _find_signs, *args, reads=reads, writes=[SIGNS])
 
 
-def sort_eigenvalues(ctx: StepContext, values: str, subset: slice) -> None:
-    order = np.argsort(ctx.vector(values), kind="stable")[subset]
-    ctx.record(w=ctx.unscaled(ctx.vector(values)[order]), w_order=order)
-
-
-def choose_values(ctx: StepContext) -> None:
-    ctx.record(chosen=ctx.vector(lanczos.VALUES if ctx.number(lanczos.FOUND) else "w"))
-
-
-def find_signs(
+def _find_signs(
     ctx: StepContext, tiles: list[TileRef], j: int, span: range, singular_values: str | None
 ) -> None:
     """The factors that make the first largest entry of each column in `span` positive.
