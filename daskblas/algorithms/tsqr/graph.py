@@ -24,6 +24,8 @@ from daskblas.core import grid as g
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, token_of
 
+_LARGE_FACTOR_BYTES = 2**21
+
 
 class WantedOutput(NamedTuple):
     """Output `number` of a `FromR`; if `long`, Q times that, or with `transposed` the transpose of that."""
@@ -116,7 +118,9 @@ class TsqrGraph:
     def coefficients(self, outputs: TaskRef, unsigned_only: bool = False) -> list[Task]:
         """For each leaf, an argument that becomes the Cᵢ with (Q·C)ᵢ = Qᵢ·Cᵢ. C is the first of `outputs`."""
         graph, name = self._graph, f"tsqr-{'probe' if unsigned_only else 'down'}-{self._token}"
-        numbers = itertools.count(1)
+        numbers, place = itertools.count(1), {leaf.address: i for i, leaf in enumerate(self._leaves)}
+        # Large coefficients are made only just ahead of the first tile that needs them.
+        is_large = not unsigned_only and self._leaves[0].r_bytes >= _LARGE_FACTOR_BYTES
         args = tasks.root_coefficients, self._root.r, outputs, unsigned_only
         top = graph.add((name, 0), replace(self._joining, cost=None), *args)
         if not unsigned_only:
@@ -127,7 +131,9 @@ class TsqrGraph:
                 return [c]
             # [C₁; …; Cₖ] = Q₁…ₖ·C
             addresses, factors, _ = zip(*node.children, strict=True)
-            split = graph.add((name, next(numbers)), self._joining, tasks.split, addresses, c, *factors)
+            turn = in_turn(place[node.address] - 1, len(place)) if is_large else EAGER
+            tag = replace(self._joining, priority=turn)
+            split = graph.add((name, next(numbers)), tag, tasks.split, addresses, c, *factors)
             return [x for i, child in enumerate(node.children) for x in below(child, _item(split, i))]
 
         return below(self._root, top)

@@ -131,7 +131,7 @@ class _TwoPasses:
             ahead = plan.prefetch * (1 - 1 / (len(cuts) - 1))
             work = KernelCall(kernel, n, is_single(qr.dtype), len(cuts) - 1, ahead, caveat=caveat)
             tag = Tag(in_turn(i, len(starts) - 1), plan.first_memory, cost, recycles=True, work=work)
-            sizes = len(rows), min(len(rows), n) * n * qr.dtype.itemsize
+            sizes = len(rows), tasks.r_entries(len(rows), n) * qr.dtype.itemsize
             yield LeafTask((name, i), addresses[first] >> plan.leaf_level, task, tag, self.factor, *sizes)
 
     def _flops(self, rows: range, times: int) -> Cost:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from daskblas.kernels.buffers import recycled
 from daskblas.kernels.cpu.blas import flops_per_term
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import (
+    MANY_COLUMNS,
     BlockQr,
     HouseholderQr,
     Matrix,
@@ -85,7 +87,7 @@ class TsqrLeaf:
 
 
 class RFactor(NamedTuple):
-    """What a node gives in the first pass: the R of the `rows` rows below it."""
+    """What a node gives in the first pass: the R of the `rows` rows below it, perhaps `_packed`."""
 
     r: Matrix
     rows: int
@@ -104,6 +106,26 @@ class Coefficients(NamedTuple):
 def flops(dtype: np.dtype[Any], rows: int, columns: int, times: int) -> int:
     """Of factoring (`times` = `columns`), or of multiplying by `times` columns. The tree is not counted."""
     return flops_per_term(dtype) * rows * columns * times
+
+
+def r_entries(rows: int, n: int) -> int:
+    """The size of the R of so many rows, as tasks hand it on."""
+    return n * (n + 1) // 2 if rows >= n >= MANY_COLUMNS else min(rows, n) * n
+
+
+def _packed(r: Matrix) -> Matrix:
+    """A large triangle as a vector, by columns: the workers hold every R until the second pass."""
+    return r if r_entries(*r.shape) == r.size else r.T[np.tri(len(r), dtype=bool)]
+
+
+def _unpacked(r: Matrix) -> Matrix:
+    if r.ndim == 2:
+        return r
+    n = math.isqrt(2 * len(r))
+    full = np.zeros((n, n), r.dtype, "F")
+    full.T[np.tri(n, dtype=bool)] = r
+    full[:, _lost_in(full)] = np.nan
+    return full
 
 
 def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNode:
@@ -175,7 +197,7 @@ def _marked(r: Matrix, lost: Matrix) -> Matrix:
 def factor_leaf(leaf: TsqrLeaf) -> RFactor:
     """The name of this function goes into the names of stored partial results."""
     lost = np.zeros(leaf.columns, bool)
-    return RFactor(_marked(_factored(leaf, False, lost).r, lost), len(leaf.rows))
+    return RFactor(_packed(_marked(_factored(leaf, False, lost).r, lost)), len(leaf.rows))
 
 
 def factor_and_keep_q(leaf: TsqrLeaf) -> RFactor:
@@ -199,21 +221,23 @@ def read_square(leaf: TsqrLeaf) -> RFactor:
 
 
 def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool) -> QrNode:
-    return fold(zip(addresses, (QrNode(child.r.copy("F")) for child in children), strict=True), with_q)
+    nodes = (QrNode(x.r.copy("F") if x.r.ndim == 2 else _unpacked(x.r)) for x in children)
+    return fold(zip(addresses, nodes, strict=True), with_q)
 
 
 def join(addresses: Sequence[int], *children: RFactor) -> RFactor:
     with phase("kernel"):
-        lost = np.any([_lost_in(child.r) for child in children], 0)
+        lost = np.any([_lost_in(_unpacked(child.r)) for child in children], 0)
         if lost.any():
-            children = tuple(child._replace(r=np.where(lost, 0, child.r)) for child in children)
+            children = tuple(child._replace(r=np.where(lost, 0, _unpacked(child.r))) for child in children)
         r = _stacked(addresses, children, with_q=False).r
-        return RFactor(_marked(r, lost), sum(child.rows for child in children))
+        return RFactor(_packed(_marked(r, lost)), sum(child.rows for child in children))
 
 
 def apply_to_r(from_r: FromR, root: RFactor, *small: Matrix) -> Outputs:
-    with holding(root.r.nbytes), HOST.working(from_r.flops(len(root.r), root.r.dtype)):
-        outputs = from_r(root.r, root.rows, *small)
+    r = _unpacked(root.r)
+    with holding(r.nbytes), HOST.working(from_r.flops(len(r), r.dtype)):
+        outputs = from_r(r, root.rows, *small)
     if warning := from_r.warning(outputs):
         warn_user(warning, LinAlgWarning)
     return outputs
@@ -244,16 +268,17 @@ def columns_of(given: Coefficients, columns: slice) -> Coefficients:
 
 def witness(root: Coefficients) -> str:
     """A digest that tells whether the tiles of two runs come from the same factorisation."""
-    return hashlib.sha256(root.r.tobytes() + root.c.tobytes()).hexdigest()
+    return hashlib.sha256(_unpacked(root.r).tobytes() + root.c.tobytes()).hexdigest()
 
 
 def split(addresses: Sequence[int], given: Coefficients, *children: RFactor) -> list[Coefficients]:
     """The coefficients of a join's children, from its own."""
     if not given.c.shape[1]:
-        return [Coefficients(child.r, np.empty((len(child.r), 0), given.c.dtype)) for child in children]
+        empty = np.empty((0, 0), given.c.dtype)
+        return [Coefficients(empty, empty)] * len(children)
     with phase("kernel"):
         node = _stacked(addresses, children, with_q=True)
-        below = descend(node, reconciled(node.r, given.r, given.c))
+        below = descend(node, reconciled(node.r, _unpacked(given.r), given.c))
         return [Coefficients(child.r, c) for child, (_, c) in zip(children, below, strict=True)]
 
 
@@ -266,7 +291,7 @@ def _blocks_of(
         return
     node = _factored(leaf, with_q=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize + held_bytes(leaf.inputs)):
-        below = descend(node, reconciled(node.r, given.r, given.c, whole))
+        below = descend(node, reconciled(node.r, _unpacked(given.r), given.c, whole))
         for rows, (block, c) in zip(g.spans(leaf.blocks), below, strict=True):
             yield rows, block, c
 

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 
+import daskblas
 from daskblas import linalg
 from daskblas.algorithms.tsqr import tasks
 from daskblas.algorithms.tsqr.tree import trees
@@ -91,6 +92,24 @@ def test_a_good_fit():
     b = a @ values((N, 2)) + 1e-9 * np.sin(np.arange(48_000)).reshape(-1, 2)
     x = linalg.lstsq(da.from_array(a, (2000, N)), b)[0].compute()
     np.testing.assert_allclose(x, np.linalg.lstsq(a, b)[0], rtol=0, atol=1e-13)
+
+
+def test_nan_in_a_right_hand_side_spoils_only_its_column():
+    a, b = values((4000, N)), values((4000, 2), seed=1)
+    b[3000, 0] = np.nan
+    with budget("30MB", 4):
+        x = linalg.lstsq(da.from_array(a, (500, N)), b)[0].compute()
+    assert np.isnan(x[:, 0]).all()
+    np.testing.assert_allclose(x[:, 1], np.linalg.lstsq(a, b[:, 1])[0], rtol=0, atol=1e-14)
+
+
+def test_the_plan_counts_the_packed_factors(tmp_path):
+    with budget("150MB", 2):
+        s = linalg.svdvals(store(tmp_path / "a", values((24_000, N)), (1000, N)))
+        planned, counted = daskblas.explain(s), daskblas.to_zarr(s, tmp_path / "s")
+    assert counted.bytes_written > 4 * N * N
+    for name in ("flops", "bytes_read", "bytes_written"):
+        assert getattr(counted, name) == pytest.approx(getattr(planned, name), rel=0.05)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
