@@ -16,7 +16,7 @@ extra_css: [site.css]
 nav:
   - Home: index.md
   - Start: [quickstart.md, jobs.md, dask.md]
-  - Routines: [products.md, linalg.md, solvers.md, stencils.md]
+  - Routines: [products.md, linalg.md, spectra.md, solvers.md, stencils.md]
   - Jobs: [pca.md, models.md, xarray.md]
   - Running: [operands.md, sparse.md, storage.md, clusters.md, gpu.md, dashboard.md]
   - Reference: [api.md, reference.md, formats.md]

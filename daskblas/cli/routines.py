@@ -197,7 +197,7 @@ def pair(text: str) -> list[int]:
     return [low, high]
 
 
-def distances(text: str) -> list[float]:
+def numbers(text: str) -> list[float]:
     return [float(part) for part in text.split(",")]
 
 
@@ -207,10 +207,13 @@ def distances(text: str) -> list[float]:
     OutputArgument("--v", "OUT", "where to write the eigenvectors, as columns"),
     switch("--upper", help="read the upper triangle, not the lower"),
     Option("--subset-by-index", "LO,HI", "only these pairs, both included; 0 is the lowest", type=pair),
+    Option("--subset-by-value", "LO,HI", "only the pairs with LO < w <= HI", type=numbers),
+    InputArgument("--b", "B", "a positive definite matrix, for the generalised problem"),
 )
 def eigh(args: Namespace) -> Outputs:
     """Find the eigenpairs of a symmetric or Hermitian zarr array. Run it again to resume."""
-    options = {"lower": not args.upper, "subset_by_index": args.subset_by_index}
+    options = {"lower": not args.upper, "subset_by_index": args.subset_by_index, "b": args.b}
+    options["subset_by_value"] = args.subset_by_value
     return [linalg.eigvalsh(args.a, **options), None] if args.v is None else linalg.eigh(args.a, **options)
 
 
@@ -230,7 +233,7 @@ GRID = (
         type=_number_or_place,
     ),
     InputArgument("--fixed", "MASK", "a zarr array of booleans: cells that keep their value"),
-    Option("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=distances, default=[1.0]),
+    Option("--spacing", "H", "one distance, or one an axis: 0.1,0.2", type=numbers, default=[1.0]),
     Option(
         "--boundary", "KIND", "fixed, periodic or reflect, or one an axis: fixed,reflect", default="fixed"
     ),

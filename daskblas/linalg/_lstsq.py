@@ -49,7 +49,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
 
     A tall problem takes one pass over `a` and `b`; a wide one takes a second for x. As in NumPy, the work is
     done in double precision whatever the dtype. If the small factor R of `a` is too large for a task, the
-    work is done on tiles in scratch. `s` then takes block Jacobi: leave it uncomputed unless you need it.
+    work is done on tiles in scratch. `s` then takes as long again: leave it uncomputed unless you need it.
 
     If `b` has more than 64 columns and more than min(m, n), it is read in strips of columns, once and with
     no scratch. x and the residuals then have its column chunks.
@@ -94,7 +94,7 @@ def lstsq(a: ArrayLike, b: ArrayLike, *, rcond: float | None = None) -> Results:
         As in `qr`.
     LinAlgError
         When a result is computed, if `a` or a vector `b` holds NaN or infinity, or a column's norm
-        overflows. On tiles, also if block Jacobi does not converge, x overflows, or the rank is not full and
+        overflows. On tiles, also if an iteration does not converge, x overflows, or the rank is not full and
         the shortest solution cannot be found accurately.
 
     Warns

@@ -146,6 +146,9 @@ def test_eigh(run):
     assert_same(load("v") * load("w") @ load("v").T, a)
     assert run("eigh a --w low --subset-by-index 0,2")[0] == 0
     assert_same(load("low"), np.sort(np.diag(a))[:3])
+    store("b", 2 * np.eye(len(a)), (4, 4))
+    assert run("eigh a --b b --w halves --subset-by-value 0,inf")[0] == 0
+    assert_same(load("halves"), np.sort(np.diag(a)) / 2)
 
 
 def test_poisson(run, tmp_path):
