@@ -66,9 +66,9 @@ def fingerprint_of(
     found: dict[Source, str | None] = {}
 
     def digest_of(described: Any) -> str:
-        if formerly and hasattr(described, "formerly"):
-            with suppress(BudgetError, UsageError):
-                described = described.formerly() or described
+        with suppress(BudgetError, UsageError):
+            while formerly and hasattr(described, "formerly") and (older := described.formerly()):
+                described = older
         return digest(described.describe(name_of))
 
     def name_of(source: Source) -> str | None:

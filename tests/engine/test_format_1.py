@@ -22,6 +22,7 @@ from tests.format_1 import (
     opened,
     rounding,
 )
+from tests.helpers import budget
 
 # A run warns when it starts again.
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
@@ -166,3 +167,21 @@ def test_a_checkpoint_goes_on(name, state, restored, root, tmp_path):
         assert not seen and times(out) == before
     else:
         assert seen[0] == len(residuals) - 1 + 20 > 20
+
+
+def test_a_result_of_a_matrix_with_many_columns_is_known_again(tmp_path):
+    """Its blocks are taller now, and the fingerprint has their tree."""
+    released = "75843167bf85f12d94794466fd7c2ec830c74a656212c54d8b8abd2c884a27be"
+    with budget("400MB"):
+        s = daskblas.linalg.svdvals(np.eye(24000, 384, dtype="f4"))
+        daskblas.to_zarr(s, tmp_path)
+        document = json.loads((tmp_path / "zarr.json").read_text())
+        assert released not in document["attributes"]["daskblas"]
+        document["attributes"]["daskblas"] = {
+            "format": 1,
+            "complete": True,
+            "run": "0",
+            "fingerprint": released,
+        }
+        (tmp_path / "zarr.json").write_text(json.dumps(document))
+        assert daskblas.to_zarr(s, tmp_path).tasks == 0

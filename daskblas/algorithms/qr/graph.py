@@ -19,7 +19,6 @@ class TiledQr(Method):
     """Its results are "q" and "r"."""
 
     label: ClassVar[str] = "Qr"
-    rotates: ClassVar[bool] = False
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix:
         qr = QrFactors(dag, "qr", *inputs)

@@ -27,7 +27,7 @@ _ROTATION_TILES = 48  # twelve matrices of two blocks' width, in double precisio
 
 def plan_jacobi(inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool) -> BlockedPlan:
     per_entry = _ROTATION_TILES * np.result_type(dtype, np.float64).itemsize
-    plan = plan_blocked(inputs, dtype.itemsize, times.machine, mirrored, per_entry)
+    plan = plan_blocked(inputs, dtype.itemsize, times.machine, mirrored, per_entry, shares_rows=False)
     blocks = g.ceil_div(min(inputs[0].shape), plan.side)
     check_tasks(most_sweeps(blocks) * blocks * (blocks - 1) / 2)
     check_qr_tasks(plan, inputs[0].shape)

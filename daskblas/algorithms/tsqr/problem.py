@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -48,12 +49,17 @@ class TallQr:
     tree: ReductionTree = field(default=ReductionTree((0, 0), 1))
     device: Device | None = None
     """If there is a Q. `pinned` sets these two."""
+    with_short_blocks: Callable[[], TallQr] | None = field(default=None, compare=False, repr=False)
+    """Gives it with the tree that it has in the fingerprints of format 1."""
 
-    def pinned(self, chunks: g.Edges, machine: Machine) -> TallQr:
+    def pinned(self, chunks: g.Edges, machine: Machine, may_be_tall: bool = True) -> TallQr:
         """With the first tree that fits, and a device. These decide the rounding, so no later plan changes
         them: Q must fit R wherever each is computed. The tree follows the stored chunks, or else `chunks`.
         """
-        first = self.parts[0].operand
+        first, formerly = (
+            self.parts[0].operand,
+            partial(self.pinned, chunks, machine, False) if may_be_tall else None,
+        )
         if any(isinstance(leaf.source, Stored) and not first.is_broadcast(leaf) for leaf in first.leaves):
             chunks, is_derived = layout_of(first, "").grids[0][0], False
         elif is_derived := first.main is not None and isinstance(behind(first.main.source), Operand):
@@ -64,8 +70,8 @@ class TallQr:
         slots: Machine | None = machine_for(self.operands, machine)
         while slots is not None:
             device = None if widths == [None] else slots.steady_device
-            for width, tree in itertools.product(widths, trees(chunks, self.columns)):
-                found = replace(self, tree=tree, device=device)
+            for width, tree in itertools.product(widths, trees(chunks, self.columns, may_be_tall)):
+                found = replace(self, tree=tree, device=device, with_short_blocks=formerly)
                 with suppress(BudgetError):
                     if is_derived:
                         replace(found, long_columns=width).planned(Graph(slots, Scratch(scratch_root()), ""))

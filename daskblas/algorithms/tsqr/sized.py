@@ -62,6 +62,9 @@ class TsqrResult:
     def describe(self, name_of: Namer) -> list[Any]:
         return [*self.qr.describe(name_of), self.index, self.shape, self.transposed]
 
+    def formerly(self) -> TsqrResult | None:
+        return replace(self, qr=self.qr.with_short_blocks()) if self.qr.with_short_blocks else None
+
     def build(self, graph: Graph, sink: Sink) -> None:
         machine = graph.machine
         if self.qr.device == "gpu" and not machine.gpu_slots:

@@ -64,10 +64,12 @@ def plan_blocked(
     mirrored: bool = False,
     bytes_per_entry: int = 0,
     narrowed: Callable[[int], int] = lambda side: side,
+    shares_rows: bool = True,
 ) -> BlockedPlan:
     """`bytes_per_entry` is what a step holds for each entry of a tile, if that is more than in a QR.
 
-    `narrowed` may take a narrower side than the one that it is offered.
+    `narrowed` may take a narrower side than the one that it is offered. With `shares_rows`, a tall matrix
+    gets wider tiles, since its rows keep the workers busy.
     """
     long, short = sorted(inputs[0].shape, reverse=True)
     per_entry, vectors = max(_QR_TILES * item_bytes, bytes_per_entry), short * (64 + 3 * PROBES * item_bytes)
@@ -75,12 +77,16 @@ def plan_blocked(
         raise too_large(inputs[0].shape, needed, machine)
     # A sweep of block Jacobi over p blocks keeps about p / 4 tasks busy.
     shared = min(_WIDEST, max(_NARROWEST, g.ceil_div(short, min(4 * machine.slots, 24))))
+    if shares_rows:
+        shared = max(shared, min(_WIDEST, short // 2, math.isqrt(long * short // (16 * machine.slots**2))))
     few = max(g.ceil_div(short, _FEW_BLOCKS), math.isqrt(long * short // _FEW_TILES))
     side = min(math.isqrt((machine.memory - vectors) // per_entry), max(shared, few))
     side = narrowed(g.ceil_div(short, g.ceil_div(short, side)) if side < short else side)
     tiles = g.ceil_div(long, side) * g.ceil_div(short, side)
     check_tasks(tiles)
     leaf = min(32, max(4, g.ceil_div(tiles, 2 * machine.slots)))
+    if shares_rows:
+        leaf = min(leaf, max(4, g.ceil_div(long, side * machine.slots)))
     for lanes in (machine.lanes(max(x.buffer_bytes for x in inputs)), 1):
         loads = [_load(x, side, item_bytes, lanes, machine, mirrored) for x in inputs]
         memory = max(vectors + per_entry * side**2, *(memory for _, memory in loads))

@@ -70,7 +70,7 @@ class Method(ABC):
         self, inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mirrored: bool
     ) -> BlockedPlan:
         """The plan by which an unfinished run of format 1 has named its notes."""
-        return self.plan(inputs, dtype, times, mirrored)
+        return plan_blocked(inputs, dtype.itemsize, times.machine, mirrored, shares_rows=False)
 
     @abstractmethod
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:

@@ -300,7 +300,7 @@ def test_bad_arguments():
         linalg.qr([["a"]])
     assert [linalg.qr(np.eye(2, dtype=t), mode="r").dtype for t in ("?", "i1", "f2")] == ["f8", "f8", "f4"]
     x = da.ones((3000, 500), chunks=(20, 20))
-    with budget("100kB"), no_computing(), pytest.raises(BudgetError, match="tiles 8 wide") as caught:
+    with budget("100kB"), no_computing(), pytest.raises(BudgetError, match="work on the tiles") as caught:
         linalg.qr(x)
     with budget(2 * caught.value.needed):
         linalg.qr(x)
