@@ -73,7 +73,8 @@ def eigh(
         lowest eigenvalue. By default all are given, and k = n.
     subset_by_value : pair of float, optional
         ``(lo, hi)`` gives the pairs with lo < w ≤ hi; either may be infinite. The shapes depend on the
-        eigenvalues, so **the call computes those at once**. It takes no stack.
+        eigenvalues, so **the call computes those at once**, and turns the interval into indices. It takes
+        no stack.
     method : {"auto", "jacobi"}, default "auto"
         "jacobi" uses block Jacobi on tiles, whatever the size. It takes many times as long, but gets more
         digits of the small eigenvalues of a badly scaled positive definite matrix.
@@ -143,14 +144,13 @@ def eigh(
 
     if interval is not None:
         values = pairs(subset, vectors=False).compute()
-        subset = range(*np.searchsorted(values.astype(float), interval, side="right"))
-        w = da.from_array(values[subset.start : subset.stop], chunks=-1)
+        with np.errstate(over="ignore"):
+            subset = range(*np.searchsorted(values, np.array(interval, values.dtype), side="right"))
         if eigvals_only:
-            return w
-    found = pairs(subset, not eigvals_only)
+            return da.from_array(values[subset.start : subset.stop], chunks=-1)
     if eigvals_only:
-        return found
-    w, v = found if interval is None else (w, found[1])
+        return pairs(subset, vectors=False)
+    w, v = pairs(subset, vectors=True)
     return w, v if y is None or not subset else solution(back, y, argument(v, "v", machine), machine)
 
 

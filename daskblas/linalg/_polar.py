@@ -42,7 +42,7 @@ def polar(a: ArrayLike, side: str = "right") -> Pair:
         Its columns are orthonormal, or its rows if m < n. No such matrix is nearer to `a`. It is unique only
         if `a` has full rank.
     p : dask.array.Array, shape (..., n, n) for "right" and (..., m, m) for "left"
-        It is exactly Hermitian, and positive semidefinite to rounding.
+        It is Hermitian and positive semidefinite to rounding.
 
     Raises
     ------

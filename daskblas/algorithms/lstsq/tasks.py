@@ -25,6 +25,7 @@ RANK, FULL, MISSED = "rank", "full", "missed"
 """Vectors. `MISSED` has the lengths of the columns of c − S·y, unless the rank is `FULL`."""
 SHARES = "shares"  # for each column of B, the length of its part in the directions that are kept
 MOST_POWERS = 16
+_ALIKE = 100  # columns whose lengths differ by less than this factor
 _LEAST_SHARE = 0.02  # the probes have less than this along a given direction once in 10¹⁶ times
 
 
@@ -104,11 +105,15 @@ def weigh(ctx: StepContext) -> None:
     """A column that is independent of the rest has one coefficient in all solutions, whatever it weighs.
 
     Long ones would stand in for a very short one by way of their rounding errors, so it counts as long.
+    The others keep their weights, as a column that seems independent may have a small share.
     """
     units, per_unit = ctx.vector("units"), ctx.vector("per_unit")
     if len(units) > 1:
         is_dependent = 1 - ctx.vector(SHARES) ** 2 > INVOLVED
-        units = np.where(is_dependent, units, units[is_dependent].max(initial=0) or units.max())
+        longest = units[is_dependent].max(initial=0) or units.max()
+        is_alike = (units >= longest / _ALIKE) & (units / _ALIKE <= longest)
+        units = np.where(is_dependent | is_alike, units, longest)
+    units = units / (units.max() or 1)
     ctx.record(weights=units, per_weight=units * per_unit)
 
 

@@ -4,6 +4,7 @@ For an SVD the columns of X are made orthogonal. For eigenvectors the columns of
 together until Vᴴ·A·V is diagonal, which is two-sided Jacobi without its updates of rows.
 
 A pair that is already uncoupled is left alone, and a sweep that rotates nothing is the proof of convergence.
+That test is relative to the norm. So for the sake of small values, one more sweep may then rotate all pairs.
 """
 
 from __future__ import annotations
@@ -43,6 +44,7 @@ class _JacobiJob:
     heights: tuple[int, ...]
     widths: tuple[int, ...]
     hermitian: bool
+    polishes: bool
 
     def vector(self, word: str) -> str:
         return f"{self.label} {word}"
@@ -62,7 +64,7 @@ def most_sweeps(blocks: int) -> int:
 
 
 def diagonalised(
-    dag: TileDag, label: str, stack: Sequence[TileMatrix], hermitian: bool
+    dag: TileDag, label: str, stack: Sequence[TileMatrix], hermitian: bool, polishes: bool = False
 ) -> tuple[list[TileMatrix], str]:
     """The `stack` times a unitary matrix, and the vector that has the values of its columns, in no order.
 
@@ -70,7 +72,7 @@ def diagonalised(
     That matrix, or A, must be square and have a norm that is not far from 1.
     """
     heights = tuple(len(span) for x in stack for span in g.spans(x.grid[0]))
-    job = _JacobiJob(label, heights, tuple(map(len, g.spans(stack[0].grid[1]))), hermitian)
+    job = _JacobiJob(label, heights, tuple(map(len, g.spans(stack[0].grid[1]))), hermitian, polishes)
     blocks, slots = stack[0].cols, dag.graph.machine.slots
     done, values = job.vector("done"), job.vector("values")
     versions: dict[int, Name] = dict.fromkeys(blocks, ("start",))
@@ -79,7 +81,7 @@ def diagonalised(
         dag.add(f"{label}-start", _start, job, sources, j, reads=sources, writes=[job.block(versions[j], j)])
     # Each block meets its partners in the order of the row-cyclic method; pairs of one sum can run at once.
     pairs = sorted(itertools.combinations(blocks, min(2, len(blocks))), key=sum)
-    sweeps, measured_rows = most_sweeps(len(blocks)), len(blocks) * (1 + hermitian)
+    sweeps, measured_rows = most_sweeps(len(blocks)) + 2 * polishes, len(blocks) * (1 + hermitian)
     terms_per_entry = sum(job.widths) / (2 - hermitian) + sum(heights)
     # A sweep ends by handing on all tiles, as whole blocks for the next sweep and singly for the results.
     ends = [(label, "end", j, *row) for j in blocks for row in [(), *np.ndindex(len(heights))]]
@@ -120,6 +122,11 @@ def _limits(ctx: StepContext, job: _JacobiJob) -> tuple[float, float, float]:
     return norm, tolerance, worst
 
 
+def _times_converged(ctx: StepContext, job: _JacobiJob) -> int:
+    """It is 1 during the sweep that polishes, and 2 afterwards."""
+    return int(ctx.vectors.get((job.vector("converged"), 0), [0])[0])
+
+
 def _rotate(
     ctx: StepContext, job: _JacobiJob, pair: tuple[int, ...], versions: list[Name], version: Name
 ) -> None:
@@ -148,7 +155,7 @@ def _rotate(
             values, off = rotations.coupling(h, gram=not job.hermitian)
         norm, tolerance, _ = _limits(ctx, job)
         norm = max(norm, off / 2, float(np.abs(values).max()))
-        rotates = off > tolerance * float(np.finfo(ctx.dtype).eps) * norm
+        rotates = off > tolerance * float(np.finfo(ctx.dtype).eps) * norm * (_times_converged(ctx, job) != 1)
         ctx.record_part((job.vector("visit"), *version), [off, norm, rotates])
         for j, span in zip(pair, g.spans(tuple(cuts)), strict=True):
             ctx.record_part((job.vector("seen"), *version, j), values[span.start : span.stop])
@@ -186,7 +193,12 @@ def _end_sweep(ctx: StepContext, job: _JacobiJob, versions: list[Name], last_swe
         )
     values = [ctx.vectors[job.vector("seen"), *version, j] for j, version in enumerate(versions)]
     ctx.record_part((job.vector("limits"), 0), [norm, tolerance, worst])
-    ctx.record_part((job.vector("done"), 0), not rotated.any())
+    times = _times_converged(ctx, job)
+    if job.polishes:
+        ctx.record_part((job.vector("converged"), 0), 2 if times else not rotated.any())
+    ctx.record_part(
+        (job.vector("done"), 0), not rotated.any() and bool(times or last_sweep or not job.polishes)
+    )
     ctx.record_part((job.vector("values"), 0), np.concatenate(values))
     for (j, version), row in itertools.product(enumerate(versions), range(len(job.heights))):
         ctx.hand_on(job.tile(version, j, row), job.tile(("end",), j, row))

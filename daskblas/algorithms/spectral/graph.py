@@ -54,7 +54,7 @@ class TiledSvd(TwoStageMethod):
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> TileMatrix | Signed | str:
         if continues_jacobi(dag):
-            return JacobiSvd(self.signs, self.keep).build(dag, wanted, *inputs)
+            return JacobiSvd(self.signs, self.keep, polishes=False).build(dag, wanted, *inputs)
         [a] = inputs
         svd = TallSvd(dag, a.adjoint if a.is_wide else a, self.keep)
         if wanted == "s":
@@ -89,7 +89,7 @@ class TiledEigh(TwoStageMethod):
 
     def build(self, dag: TileDag, wanted: str, *inputs: TileMatrix) -> Signed | str:
         if continues_jacobi(dag):
-            return JacobiEigh(self.first, self.stop).build(dag, wanted, *inputs)
+            return JacobiEigh(self.first, self.stop, polishes=False).build(dag, wanted, *inputs)
         [a], subset = inputs, range(self.first, self.stop)
 
         def by_reduction() -> TileMatrix | None:

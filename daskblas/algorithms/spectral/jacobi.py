@@ -34,9 +34,9 @@ def plan_jacobi(inputs: list[Layout], dtype: np.dtype[Any], times: StepTimes, mi
     return plan
 
 
-def add_singular_values(dag: TileDag, r: TileMatrix) -> TileMatrix:
+def add_singular_values(dag: TileDag, r: TileMatrix, polishes: bool = False) -> TileMatrix:
     """Write the vectors "s" and "s_order". In that order, the columns that are returned are those of V·S."""
-    [w], values = diagonalised(dag, "jacobi", [rescaled(dag, "unit", r.adjoint, SCALE)], hermitian=False)
+    [w], values = diagonalised(dag, "jacobi", [rescaled(dag, "unit", r.adjoint, SCALE)], False, polishes)
     dag.add("sort", _sort_singular_values, values, reads=[values], writes=["s", "s_order"])
     return w
 
@@ -48,6 +48,7 @@ class JacobiSvd(Method):
     label: ClassVar[str] = "JacobiSvd"
     signs: bool
     keep: int
+    polishes: bool = True
 
     plan = staticmethod(plan_jacobi)
 
@@ -55,7 +56,7 @@ class JacobiSvd(Method):
         [a] = inputs
         tall = a.adjoint if a.is_wide else a
         # tall = Q·R, and block Jacobi turns Rᴴ into V·S
-        w = add_singular_values(dag, QrFactors(dag, "qr", tall).r)
+        w = add_singular_values(dag, QrFactors(dag, "qr", tall).r, self.polishes)
         if wanted == "s":
             return "s"
         w = rescaled(dag, "sorted", w, order="s_order", width=self.keep)
@@ -78,6 +79,7 @@ class JacobiEigh(Method):
     label: ClassVar[str] = "JacobiEigh"
     first: int
     stop: int
+    polishes: bool = True
 
     plan = staticmethod(plan_jacobi)
 
@@ -85,7 +87,7 @@ class JacobiEigh(Method):
         [a], subset = inputs, slice(self.first, self.stop)
         # [I; A]·V = [V; V·diag(w)]
         stack = [TileMatrix.identity(a.grid[0]), rescaled(dag, "unit", a, SCALE)]
-        [v, _], values = diagonalised(dag, "jacobi", stack, hermitian=True)
+        [v, _], values = diagonalised(dag, "jacobi", stack, True, self.polishes)
         dag.add("sort", _sort_eigenvalues, values, subset, reads=[values], writes=["w", "w_order"])
         if wanted == "w":
             return "w"

@@ -193,7 +193,7 @@ def test_a_changed_input_is_decomposed_afresh(tmp_path, scratch):
 
 
 def test_too_few_sweeps_raise(monkeypatch, scratch):
-    monkeypatch.setattr(block_jacobi, "most_sweeps", lambda blocks: 2)
+    monkeypatch.setattr(block_jacobi, "most_sweeps", lambda blocks: 0)
     with tiles_of(20, 80, "f8"):
         for x in (linalg.svdvals(A, method="jacobi"), linalg.eigvalsh(S, method="jacobi")):
             with pytest.raises(linalg.LinAlgError, match="did not converge in 2 sweeps"):

@@ -95,11 +95,12 @@ def test_public_matrices(name, dtype):
         assert_eigh(a, *dask.compute(*linalg.eigh(a)))
 
 
-def test_jacobi_finds_the_small_values_of_a_badly_scaled_matrix():
+@pytest.mark.parametrize("side", [16, 400])
+def test_jacobi_finds_the_small_values_of_a_badly_scaled_matrix(side):
     units = np.random.default_rng(0).permutation(np.logspace(0, -6, 64))
     a = with_spectrum((64, 64), np.linspace(1, 3, 64)) * units
     wanted, _, _, scales, *_ = scipy.linalg.lapack.dgejsv(a, joba=0, jobu=3, jobv=3)
-    with tiles_of(16, 64, "f8"):
+    with tiles_of(side, 64, "f8"):
         s, w = on_tiles(linalg.svdvals(a, method="jacobi"), linalg.eigvalsh(a.T @ a, method="jacobi"))
     np.testing.assert_allclose([s, w[::-1] ** 0.5], [wanted * scales[0] / scales[1]] * 2, rtol=1e-13)
 

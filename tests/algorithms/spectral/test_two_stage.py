@@ -8,6 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.linalg
+import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -19,7 +20,7 @@ from daskblas.kernels.cpu import tridiagonal
 from tests.algorithms.spectral import families
 from tests.algorithms.spectral.families import THRESHOLD, general, hermitian, many_tiles, ratios
 from tests.algorithms.spectral.test_blocked import _in_one_thread, on_tiles  # noqa: F401
-from tests.helpers import FLOATS, assert_same, budget, load, no_computing, values
+from tests.helpers import FLOATS, assert_same, budget, load, no_computing, store, values
 
 
 @pytest.mark.parametrize(
@@ -100,7 +101,33 @@ def test_subsets_from_the_middle(memory, tmp_path):
 def test_an_interval_has_its_upper_end_only():
     a = np.diag(np.arange(5, dtype="f4"))
     assert linalg.eigvalsh(a, subset_by_value=(1, 3)).compute().tolist() == [2, 3]
-    assert linalg.eigvalsh(a, subset_by_value=(1 - 1e-12, 3 - 1e-12)).compute().tolist() == [1, 2]
+    assert_same(
+        linalg.eigvalsh(a / 10, subset_by_value=(0.2, 0.4)),
+        scipy.linalg.eigvalsh(a / 10, subset_by_value=(0.2, 0.4)),
+    )
+
+
+def test_the_pairs_of_an_interval_fit_each_other_even_if_the_input_changes(tmp_path):
+    a = hermitian("random", 30, "f8")
+    w, v = linalg.eigh(store(tmp_path, a, (10, 10)), subset_by_value=(0, np.inf))
+    zarr.open_array(tmp_path)[:] = a = a @ a
+    w, v = dask.compute(w, v)
+    assert_same(a @ v, v * w)
+
+
+@pytest.mark.filterwarnings("ignore:a has rank")
+def test_the_shortest_solution_where_a_null_vector_fades_out():
+    a, b = np.eye(70) - np.triu(np.ones((70, 70)), 1), values(70)
+    with budget("110kB"):
+        assert_same(on_tiles(linalg.lstsq(a, b)[0])[0], np.linalg.lstsq(a, b)[0], terms=1e4)
+
+
+def test_the_pseudo_inverse_of_a_huge_matrix_without_full_rank():
+    a = values((80, 60)) * np.logspace(-15, 0, 60)
+    with budget("100kB"):
+        assert_same(
+            on_tiles(linalg.pinv(a * 1e304, rtol=1e-3))[0] * 1e304, np.linalg.pinv(a, 1e-3), terms=1e4
+        )
 
 
 def test_only_the_vectors_of_a_subset_cost_anything():
