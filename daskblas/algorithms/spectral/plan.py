@@ -23,11 +23,12 @@ CHASE_SLOWNESS = 3.5
 """How many times as long a multiply-add takes in bulge chasing as in a product."""
 _WIDEST_VECTORS = 2048  # wider blocks gain nothing
 _NARROWEST_SHARED = 256
+_FEWEST_TILES = 12  # along a side, for even shares; but a QR gains more from wide ones
 _LARGEST_LEAF = 1024
-_MOST_SWEEPS = 128
+_FEW_SWEEPS, _MOST_SWEEPS = 32, 128  # more make quicker products, but with more zeros in them
 _BYTES_PER_ROW = 400  # of a merge's vectors and lists
 _HOP_SECONDS = 0.02  # from the end of one step to the start of the next, on another worker
-_THIN = 40  # a product with b columns takes the time of b + 40
+_THIN = 12  # a product with b columns takes the time of b + 12
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,14 @@ def plan_two_stage(
 
     def narrowed(side: int) -> int:
         """A round side, with which each worker gets vectors, and which leaves room for a fair band."""
-        side = _round(min(side, n, _WIDEST_VECTORS, max(_NARROWEST_SHARED, n // slots)))
+        side = _round(
+            min(
+                side,
+                n,
+                _WIDEST_VECTORS,
+                max(_NARROWEST_SHARED, n // max(slots, 1 if has_qr else _FEWEST_TILES)),
+            )
+        )
         while side > LEAST_SIDE and needed(side, max(1, side // 8)) > memory:
             side = _round(side - 1)
         if not bands(side):
@@ -157,7 +165,7 @@ def plan_two_stage(
         **vars(replace(tiles, task_memory=max(most, tiles.task_memory))),
         band=b,
         classes=q,
-        sweeps=min(_MOST_SWEEPS, max(1, b // 2)),
+        sweeps=min(_MOST_SWEEPS, max(1, b // 4, min(b // 2, _FEW_SWEEPS))),
         lapack_size=half(side),
         height=height,
         width=width,
