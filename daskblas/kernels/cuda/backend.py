@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,10 +18,7 @@ from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import HOST, Array, Backend, Buffer
-from daskblas.kernels.cpu.lapack import by_columns
-from daskblas.kernels.cpu.qr import gather, space_for
-from daskblas.kernels.cuda import sparse, stencil
-from daskblas.kernels.householder import BlockQr, Matrix
+from daskblas.kernels.cuda import lapack, qr, sparse, stencil
 
 _HERMITIAN_STRIPS = 8
 
@@ -76,17 +73,6 @@ class _PinnedBuffer(Buffer):
         self._cupy.cuda.get_current_stream().synchronize()
 
 
-class _DeviceQr(BlockQr):
-    """Q stays on the device. R joins the others on the host."""
-
-    def __init__(self, gpu: Cuda, q: Array, r: Array) -> None:
-        self._gpu, self._q, self.r = gpu, q, np.asfortranarray(gpu.get(r))
-
-    def times(self, c: Matrix, out: Matrix) -> None:
-        coefficients = self._gpu.put(np.ascontiguousarray(c, self._q.dtype))
-        self._gpu.get_into(self._q @ coefficients, out)
-
-
 def or_on_host(kernel: Callable[..., Any]) -> Any:
     """Where a kernel of the GPU returns `NotImplemented`, the host's of the same name does the work."""
 
@@ -106,14 +92,14 @@ class Cuda(Backend):
     def __init__(self) -> None:
         self.cupy = importlib.import_module("cupy")
         self._cublas = importlib.import_module("cupy.cublas")
-        self._errstate = importlib.import_module("cupyx").errstate
+        self.errstate = importlib.import_module("cupyx").errstate
         self.memory: int = self.cupy.cuda.runtime.memGetInfo()[1]
         self._try_out()
 
     def _try_out(self) -> None:
         """CuPy loads cuBLAS, cuSOLVER and its compiler on first use, and any of them may be missing."""
         a, gram = np.array([[3.0, 1.0], [4.0, 2.0], [0.0, 5.0]]), np.zeros((2, 2))
-        q, r = self._qr(self.put(a), with_q=True)
+        q, r = qr.reduced_qr(self, self.put(a), with_q=True)
         with self.resident(gram, is_zero=True) as c:
             self.gemm(c, r.T, r.T)
         if not (np.allclose(self.get(q @ r), a) and np.allclose(gram, a.T @ a)):
@@ -170,55 +156,11 @@ class Cuda(Backend):
             c[start:stop, :stop] += product
             del product
 
-    @or_on_host
-    def potrf(self, a: Matrix) -> int:
-        try:
-            with self._errstate(linalg="raise"):  # otherwise a failure of cuSOLVER is ignored
-                a[...] = self.get(self.cupy.linalg.cholesky(self.put(a)))
-        except np.linalg.LinAlgError:
-            return NotImplemented  # CuPy does not say at which minor, but LAPACK does
-        return 0
-
-    @or_on_host
-    def trsm(self, x: Matrix, t: Matrix, left: bool, lower: bool, unit: bool) -> None:
-        x, t, lower = (x, t, lower) if left else (x.T, t.T, not lower)
-        solve = importlib.import_module("cupyx.scipy.linalg").solve_triangular
-        x[...] = self.get(solve(self.put(t), self.put(x), lower=lower, unit_diagonal=unit, overwrite_b=True))
-
-    @or_on_host
-    def getrf(self, a: Matrix, padding: float | None) -> tuple[Matrix, NDArray[Any]]:
-        """For a matrix of full column rank."""
-        if padding is not None:
-            return NotImplemented
-        # With spare rows no pivot is zero, and if none of them is picked they change nothing.
-        work = self.put(by_columns(a, float(np.finfo(a.dtype).tiny)))
-        factor = importlib.import_module("cupyx.scipy.linalg").lu_factor
-        packed, swaps = map(self.get, factor(work, overwrite_a=True, check_finite=False))
-        if swaps.max() >= len(a) or not np.isfinite(packed.diagonal()).all():
-            return NotImplemented
-        return packed[: len(a)], swaps
-
+    potrf = or_on_host(lapack.potrf)
+    trsm = or_on_host(lapack.trsm)
+    getrf = or_on_host(lapack.getrf)
+    geqrf = or_on_host(qr.geqrf)
+    geqrf_spaces = qr.geqrf_spaces
     sweep = or_on_host(stencil.sweep)
     csrmm = or_on_host(sparse.csrmm)
     csrgram = or_on_host(sparse.csrgram)
-
-    @or_on_host
-    def geqrf(self, pieces: Sequence[Matrix], space: Buffer, with_q: bool) -> BlockQr | None:
-        """By cuSOLVER's Householder reflections. Its failure is raised: both passes must round alike."""
-        m, n = len(pieces[0]), sum(piece.shape[1] for piece in pieces)
-        if not (m and n):
-            return NotImplemented
-        if not gather(pieces, slice(None), space.host[: m * n].reshape(m, n), check=True):
-            return None
-        return _DeviceQr(self, *self._qr(space.send(m * n).reshape(m, n), with_q))
-
-    def geqrf_spaces(self, rows: Sequence[int], n: int, dtype: np.dtype[Any], with_q: bool) -> list[Buffer]:
-        """Each Q stays on the device, so all blocks travel through one buffer."""
-        return [self.buffer(max(space_for(m, n, dtype) for m in rows), dtype)] * len(rows)
-
-    def _qr(self, a: Array, with_q: bool) -> tuple[Array, Array]:
-        """Q, or None, and R. Both forms run the same `geqrf`, so they give the same R."""
-        with self._errstate(linalg="raise"):
-            if with_q:
-                return self.cupy.linalg.qr(a, mode="reduced")
-            return None, self.cupy.linalg.qr(a, mode="r")
