@@ -28,8 +28,21 @@ def _panel_width(n: int) -> int:
 class QrNode:
     """A node of the tree, with the R of all rows below it. Its parent overwrites that."""
 
+    children: tuple[QrNode, ...] = ()
+
     def __init__(self, r: Matrix) -> None:
         self.r = r
+
+    def joined(self, bottom: QrNode, with_q: bool) -> QrNode:
+        """The parent of this node and of the one below it."""
+        return StackedQr(self, bottom)
+
+    def without_q(self) -> QrNode:
+        return QrNode(self.r)
+
+    def split(self, c: Matrix) -> tuple[Matrix, Matrix]:
+        """Q·c, cut into the coefficients of the two children. `c` may be overwritten."""
+        raise NotImplementedError
 
 
 class BlockQr(QrNode):
@@ -107,7 +120,6 @@ class StackedQr(QrNode):
         del top.r, bottom.r
 
     def split(self, c: Matrix) -> tuple[Matrix, Matrix]:
-        """Q·c, cut into the coefficients of the two children. `c` may be overwritten."""
         if self._stacked is not None:
             both = np.empty((len(self._stacked.reflectors.v), c.shape[1]), c.dtype)
             self._stacked.times(c, both)
@@ -126,13 +138,13 @@ def fold(nodes: Iterable[tuple[int, QrNode]], keep: bool) -> QrNode:
 
     def join() -> None:
         (_, bottom), (address, top) = stack.pop(), stack.pop()
-        pair = StackedQr(top, bottom)
-        stack.append((address, pair if keep else QrNode(pair.r)))
+        pair = top.joined(bottom, keep)
+        stack.append((address, pair if keep else pair.without_q()))
 
     for address, node in nodes:
         while len(stack) > 1 and stack[-2][0] ^ stack[-1][0] < stack[-1][0] ^ address:
             join()
-        stack.append((address, node if keep else QrNode(node.r)))
+        stack.append((address, node if keep else node.without_q()))
         del node
     while len(stack) > 1:
         join()
@@ -141,7 +153,7 @@ def fold(nodes: Iterable[tuple[int, QrNode]], keep: bool) -> QrNode:
 
 def descend(node: QrNode, c: Matrix) -> Iterator[tuple[Any, Matrix]]:
     """The nodes that were folded into `node`, in order, each with its own coefficients."""
-    if isinstance(node, StackedQr):
+    if node.children:
         for child, own in zip(node.children, node.split(c), strict=True):
             yield from descend(child, own)
     else:

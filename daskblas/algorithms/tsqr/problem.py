@@ -70,7 +70,8 @@ class TallQr:
         slots: Machine | None = machine_for(self.operands, machine)
         while slots is not None:
             device = None if widths == [None] else slots.steady_device
-            for width, tree in itertools.product(widths, trees(chunks, self.columns, may_be_tall)):
+            candidates = trees(chunks, self.columns, may_be_tall, slots.steady_device == "gpu")
+            for width, tree in itertools.product(widths, candidates):
                 found = replace(self, tree=tree, device=device, with_short_blocks=formerly)
                 with suppress(BudgetError):
                     if is_derived:

@@ -19,9 +19,10 @@ from daskblas.core.grid import Edges
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.errors import LinAlgError
-from daskblas.kernels.backend import HOST
+from daskblas.kernels.backend import HOST, Array, Backend, Buffer
 from daskblas.kernels.buffers import recycled
 from daskblas.kernels.cpu.blas import flops_per_term
+from daskblas.kernels.cuda.qr import DeviceNode
 from daskblas.kernels.dispatch import current_backend
 from daskblas.kernels.householder import (
     MANY_COLUMNS,
@@ -35,7 +36,7 @@ from daskblas.kernels.householder import (
     reconciled,
 )
 from daskblas.operands.expression import Operand
-from daskblas.operands.reading import empty_for, read, read_whole
+from daskblas.operands.reading import memory_order, read, read_whole
 from daskblas.operands.source import Inputs
 from daskblas.storage.lanes import prefetched
 
@@ -128,8 +129,24 @@ def _unpacked(r: Matrix) -> Matrix:
     return full
 
 
+def _panel_buffer(backend: Backend, operand: Operand, rows: int) -> Buffer:
+    size = rows * operand.shape[1]
+    if backend.is_device:
+        return backend.buffer(size, operand.dtype.newbyteorder("="))
+    return Buffer(recycled((size,), operand.dtype))
+
+
+def _as_panel(flat: Array, operand: Operand, rows: int) -> Array:
+    n = operand.shape[1]
+    return flat.reshape(rows, n) if memory_order(operand) == [0, 1] else flat.reshape(n, rows).T
+
+
+def _r_of(node: QrNode) -> Matrix:
+    return np.asfortranarray(current_backend().get(node.r))
+
+
 def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNode:
-    """The tree of the leaf's blocks. One panel is factored while the next is read.
+    """The tree of the leaf's blocks. One panel is factored while the next is read and sent.
 
     The columns that pass NaN and hold some are marked in `lost`.
 
@@ -138,17 +155,20 @@ def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNod
     backend, n, blocks, panels = current_backend(), leaf.columns, g.spans(leaf.blocks), g.spans(leaf.panels)
     spaces = backend.geqrf_spaces([len(rows) for rows in blocks], n, leaf.dtype, with_q)
     buffers = [
-        [empty_for(part.operand, (max(map(len, panels)), part.operand.shape[1])) for part in leaf.parts]
+        [_panel_buffer(backend, part.operand, max(map(len, panels))) for part in leaf.parts]
         for _ in range(min(1 + leaf.prefetch, len(panels)))
     ]
 
-    def filled(rows: range, group: list[Matrix]) -> tuple[range, list[Matrix]]:
-        for part, buffer in zip(leaf.parts, group, strict=True):
-            if (out := buffer[: len(rows)]).size:
-                read(part.operand, (rows, range(out.shape[1])), out, leaf.inputs, leaf.lanes)
-        return rows, group
+    def filled(rows: range, group: list[Buffer]) -> tuple[range, list[Array]]:
+        panel = []
+        for x, buffer in zip((part.operand for part in leaf.parts), group, strict=True):
+            if size := len(rows) * x.shape[1]:
+                out = _as_panel(buffer.host[:size], x, len(rows))
+                read(x, (rows, range(x.shape[1])), out, leaf.inputs, leaf.lanes)
+            panel.append(_as_panel(buffer.send(size), x, len(rows)))
+        return rows, panel
 
-    def factors(arriving: Iterator[tuple[range, list[Matrix]]]) -> Iterator[QrNode]:
+    def factors(arriving: Iterator[tuple[range, list[Array]]]) -> Iterator[QrNode]:
         covered, panel = next(arriving)
         for rows, space in zip(blocks, spaces, strict=True):
             if rows.stop > covered.stop:
@@ -157,12 +177,13 @@ def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNod
             with backend.working(flops(leaf.dtype, len(rows), n, n)):
                 block = backend.geqrf(pieces, space, with_q)
                 if block is None:
+                    pieces = list(map(backend.get, pieces))
                     _clear_or_refuse(leaf.parts, pieces, rows.start, lost)
                     block = backend.geqrf(pieces, space, with_q)
             assert block is not None
             yield block
 
-    nbytes = spaces[0].host.nbytes + held_bytes(leaf.inputs) + sum(x.nbytes for xs in buffers for x in xs)
+    nbytes = held_bytes(leaf.inputs) + sum(x.host.nbytes for x in itertools.chain(spaces[:1], *buffers))
     with (
         holding(nbytes),
         prefetched(map(filled, panels, itertools.cycle(buffers)), leaf.prefetch) as arriving,
@@ -197,7 +218,7 @@ def _marked(r: Matrix, lost: Matrix) -> Matrix:
 def factor_leaf(leaf: TsqrLeaf) -> RFactor:
     """The name of this function goes into the names of stored partial results."""
     lost = np.zeros(leaf.columns, bool)
-    return RFactor(_packed(_marked(_factored(leaf, False, lost).r, lost)), len(leaf.rows))
+    return RFactor(_packed(_marked(_r_of(_factored(leaf, False, lost)), lost)), len(leaf.rows))
 
 
 def factor_and_keep_q(leaf: TsqrLeaf) -> RFactor:
@@ -221,7 +242,10 @@ def read_square(leaf: TsqrLeaf) -> RFactor:
 
 
 def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool) -> QrNode:
-    nodes = (QrNode(x.r.copy("F") if x.r.ndim == 2 else _unpacked(x.r)) for x in children)
+    """Joins round alike within a leaf and above it, since both are on the task's back end."""
+    backend = current_backend()
+    factors = (x.r.copy("F") if x.r.ndim == 2 else _unpacked(x.r) for x in children)
+    nodes = (DeviceNode(backend, r) if backend.is_device else QrNode(r) for r in factors)
     return fold(zip(addresses, nodes, strict=True), with_q)
 
 
@@ -230,7 +254,7 @@ def join(addresses: Sequence[int], *children: RFactor) -> RFactor:
         lost = np.any([_lost_in(_unpacked(child.r)) for child in children], 0)
         if lost.any():
             children = tuple(child._replace(r=np.where(lost, 0, _unpacked(child.r))) for child in children)
-        r = _stacked(addresses, children, with_q=False).r
+        r = _r_of(_stacked(addresses, children, with_q=False))
         return RFactor(_packed(_marked(r, lost)), sum(child.rows for child in children))
 
 
@@ -278,8 +302,9 @@ def split(addresses: Sequence[int], given: Coefficients, *children: RFactor) -> 
         return [Coefficients(empty, empty)] * len(children)
     with phase("kernel"):
         node = _stacked(addresses, children, with_q=True)
-        below = descend(node, reconciled(node.r, _unpacked(given.r), given.c))
-        return [Coefficients(child.r, c) for child, (_, c) in zip(children, below, strict=True)]
+        below = descend(node, reconciled(_r_of(node), _unpacked(given.r), given.c))
+        get = current_backend().get
+        return [Coefficients(child.r, get(c)) for child, (_, c) in zip(children, below, strict=True)]
 
 
 def _blocks_of(
@@ -291,7 +316,7 @@ def _blocks_of(
         return
     node = _factored(leaf, with_q=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize + held_bytes(leaf.inputs)):
-        below = descend(node, reconciled(node.r, _unpacked(given.r), given.c, whole))
+        below = descend(node, reconciled(_r_of(node), _unpacked(given.r), given.c, whole))
         for rows, (block, c) in zip(g.spans(leaf.blocks), below, strict=True):
             yield rows, block, c
 

@@ -5,8 +5,9 @@ and its chunks alone. Tasks are subtrees: any cluster then gets the same bits, a
 are computed apart.
 
 Rows are cut into *bands* of whole chunks, and bands into *blocks* of at most 16 MB or so, or of up to nine
-rows for each of many columns. A block's address is its band's number followed by the bits of its place in the
-band. At level l, blocks whose addresses agree but for the last l bits form one node.
+rows for each of many columns; for GPUs, of up to 270 MB. A block's address is its band's number followed by
+the bits of its place in the band. At level l, blocks whose addresses agree but for the last l bits form one
+node.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _MOST_ELEMENTS = 2**21
 _MOST_ROWS = 16384
 _ROWS_PER_COLUMN = 9  # half of this makes the joins a small part of the work, and allows Cholesky QR
 _FEWEST_BLOCKS = 4
+_MOST_ELEMENTS_ON_GPU = 2**25
+_MOST_ROWS_ON_GPU = 2**18
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +79,9 @@ class ReductionTree:
         return hashlib.sha256(np.append(self.edges, self.addresses).astype("<i8").tobytes()).hexdigest()
 
 
-def trees(chunks: Edges, columns: int, may_be_tall: bool = True) -> Iterator[ReductionTree]:
+def trees(
+    chunks: Edges, columns: int, may_be_tall: bool = True, on_gpu: bool = False
+) -> Iterator[ReductionTree]:
     """The tree for rows chunked at `chunks`; then ones of smaller blocks, for budgets that cannot hold those.
 
     >>> next(trees((0, 100, 200, 20_000, 20_100), 128)).edges.tolist()
@@ -88,6 +93,9 @@ def trees(chunks: Edges, columns: int, may_be_tall: bool = True) -> Iterator[Red
     tall = min(max(_ROWS_PER_COLUMN * n, _MOST_ROWS // 2), chunks[-1] // _FEWEST_BLOCKS)
     if may_be_tall and n >= MANY_COLUMNS and tall > most:
         most = least = tall
+    if may_be_tall and on_gpu:
+        large = min(_MOST_ROWS_ON_GPU, _MOST_ELEMENTS_ON_GPU // n, chunks[-1] // _FEWEST_BLOCKS)
+        most = least = max(most, large)
     while True:
         yield ReductionTree(_bands(chunks, min(least, most // 2)), most)
         if most == 2 * n:
