@@ -17,7 +17,7 @@ from distributed import get_worker
 from daskblas.cluster.events import reporting
 from daskblas.cluster.frames import guard_profiler
 from daskblas.cluster.memory import GPU_RESOURCE, check_fits
-from daskblas.core.cost import KernelCall
+from daskblas.core.cost import KernelCall, task_gains_on_gpu
 from daskblas.core.machine import Device
 from daskblas.core.summary import Cost
 from daskblas.kernels.buffers import drop_spare_buffers
@@ -45,7 +45,10 @@ class Tag:
     affinity: float | None = None
     """A place from 0 to 1 along the threads of all workers. Tasks with the same run on one worker."""
     device: Device | None = None
-    """Where its kernels run. A `Graph` fills in its own; otherwise None means the host."""
+    """Where its kernels run. A `Graph` fills in its own; otherwise None means the host.
+
+    With "auto", they run on the worker's GPU if it has one and the cost model says that this gains.
+    """
     work: KernelCall | None = None
     """Without it, the time of a task that has flops cannot be predicted."""
     alone: bool = False
@@ -76,7 +79,7 @@ class TaggedTask(Task):
         return "TaggedTask", self.key, sorted(map(str, self.dependencies))
 
     def __call__(self, values: Any = ()) -> Any:
-        device = self.tag.device or "cpu"
+        device, threads = self.tag.device or "cpu", self.tag.threads
         try:
             worker = get_worker()
         except ValueError:
@@ -86,12 +89,14 @@ class TaggedTask(Task):
             check_fits(self.tag.memory, worker.memory_manager.memory_limit, f"worker {worker.name}")
             if device == "auto" and worker.state.total_resources.get(GPU_RESOURCE) == 0:
                 device = "cpu"
+            threads = min(threads, worker.state.nthreads)
+        if device == "auto" and not task_gains_on_gpu(self.tag.cost, self.tag.memory, threads):
+            device = "cpu"
         if not self.tag.recycles:
             drop_spare_buffers()
         task = partial(run_on, device, self.tag.memory, partial(super().__call__, values))
         if self.tag.cost is None:
             return task()
-        threads = self.tag.threads if worker is None else min(self.tag.threads, worker.state.nthreads)
         with reporting(self.key, worker), blas_threads_at_most(threads, self.tag.alone):
             return task()
 

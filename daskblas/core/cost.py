@@ -12,9 +12,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskblas.core.machine import Machine
+from daskblas.core.machine import Device, Machine
 from daskblas.core.rates import Price
 from daskblas.core.summary import Cost
+
+GPU_FLOPS_PER_SECOND = 2e12
+"""Between cards for games and for data centres, in double precision."""
+BUS_BYTES_PER_SECOND = 10e9
+GPU_LATENCY_SECONDS = 1e-3
+"""What a task spends on buffers, launches and waiting for streams, whatever its size."""
 
 
 def seconds(
@@ -43,6 +49,30 @@ def seconds(
         + steps * machine.step_seconds
         + tasks * machine.task_seconds
     )
+
+
+def gpu_gains(flops: float, nbytes: float, threads: int = 1) -> bool:
+    """Whether a typical GPU does this work sooner than `threads` cores, if `nbytes` must cross the bus.
+
+    >>> [gpu_gains(2 * n**3, 3 * 8 * n**2) for n in (100, 1000)]
+    [False, True]
+    """
+    on_gpu = GPU_LATENCY_SECONDS + nbytes / BUS_BYTES_PER_SECOND + flops / GPU_FLOPS_PER_SECOND
+    return on_gpu < flops / (threads * Machine.flops_per_second)
+
+
+def task_gains_on_gpu(cost: Cost | None, memory: int, threads: int) -> bool:
+    """If its flops are not known, a task counts as the product of float64 squares that fills its `memory`."""
+    if cost is None or not cost.flops:
+        return gpu_gains(2 * (memory / 24) ** 1.5, memory, threads)
+    moved = cost.bytes_read + cost.bytes_received + cost.bytes_written + cost.bytes_evaluated
+    # A cost lacks a result that stays in memory. A task that moves nothing has its matrix on the device.
+    return gpu_gains(cost.flops, moved and max(moved, memory), threads)
+
+
+def steady_device_for(machine: Machine, flops: float, nbytes: float) -> Device:
+    """`Machine.steady_device` for a whole routine, whose tasks cannot each ask whether a GPU gains."""
+    return "cpu" if machine.device == "auto" and not gpu_gains(flops, nbytes) else machine.steady_device
 
 
 class KernelCall(NamedTuple):

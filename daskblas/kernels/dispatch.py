@@ -16,6 +16,7 @@ from daskblas.core.summary import format_bytes
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels.backend import HOST, Backend
 from daskblas.kernels.cuda.backend import Cuda
+from daskblas.kernels.cuda.memory import is_out_of_memory, share_rmm_pool
 
 T = TypeVar("T")
 
@@ -23,24 +24,38 @@ _NO_DEVICE = ("cudaErrorNoDevice", "cudaErrorInsufficientDriver")
 _lock = threading.Lock()
 
 
+class Busy(str):
+    """The reason why a GPU cannot be opened now, although it may be later."""
+
+
 @cache
 def _opened() -> Cuda | str:
     try:
+        share_rmm_pool()
         with metering(Meter()):
             return Cuda()
     except Exception as error:
+        if is_out_of_memory(error):
+            raise  # past the cache
         if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
             return "CuPy is not installed: install daskblas with its extra cuda12 or cuda13"
-        reason = f"{type(error).__name__}: {error}"
-        if not any(name in reason for name in _NO_DEVICE):
-            warnings.warn(f"daskblas cannot use the GPU ({reason})", RuntimeWarning, stacklevel=1)
-        return reason
+        return _reason(error)
+
+
+def _reason(error: Exception) -> str:
+    reason = f"{type(error).__name__}: {error}"
+    if not any(name in reason for name in _NO_DEVICE):
+        warnings.warn(f"daskblas cannot use the GPU ({reason})", RuntimeWarning, stacklevel=1)
+    return reason
 
 
 def local_gpu() -> Cuda | str:
     """The GPU of this process, or the reason why it has none."""
     with _lock:
-        return _opened()
+        try:
+            return _opened()
+        except (MemoryError, RuntimeError) as error:
+            return Busy(_reason(error))
 
 
 @dataclass
@@ -80,8 +95,8 @@ def run_on(device: Device, memory: int, task: Callable[[], T]) -> T:
     try:
         try:
             return task()
-        except MemoryError as error:  # what the allocators of CuPy and RMM raise
-            if not request.granted:
+        except Exception as error:
+            if not (request.granted and is_out_of_memory(error)):
                 raise
             if device == "gpu":
                 raise BudgetError(

@@ -27,7 +27,7 @@ TILE_TEMPORARY_BYTES = 16
 def accumulate(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], alpha: int = 1) -> None:
     """c += alpha · a·bᵀ over stacks of matrices, modulo the range of c's dtype (`or` for booleans)."""
     for start in range(0, a.shape[-1], _DEEPEST):
-        a_part, b_part = a[..., start : start + _DEEPEST], b[..., start : start + _DEEPEST]
+        a_part, b_part = (_reducible(x[..., start : start + _DEEPEST]) for x in (a, b))
         bound = a_part.shape[-1] * _magnitude(a_part) * _magnitude(b_part)
         if bound == 0:
             continue
@@ -42,6 +42,11 @@ def accumulate(c: NDArray[Any], a: NDArray[Any], b: NDArray[Any], alpha: int = 1
                 _add_product(c, a_digit, b_digit, alpha << (a_shift + b_shift))
                 del b_digit
             del a_digit
+
+
+def _reducible(x: NDArray[Any]) -> NDArray[Any]:
+    """CuPy reduces an array that is not contiguous in a single block of threads."""
+    return x if isinstance(x, np.ndarray) or x.flags.forc else x.copy()
 
 
 def _magnitude(x: NDArray[Any]) -> int:

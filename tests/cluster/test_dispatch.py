@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
+from unittest import mock
 
 import dask
 import dask.array as da
@@ -14,7 +16,10 @@ from distributed import Client, SchedulerPlugin, Worker
 import daskblas
 from daskblas import linalg
 from daskblas.cluster.machine import current_machine
-from daskblas.cluster.plugins import tagging
+from daskblas.cluster.plugins import tagging, workers
+from daskblas.core.cost import steady_device_for, task_gains_on_gpu
+from daskblas.core.machine import Machine
+from daskblas.core.summary import Cost
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels import dispatch
 from tests import standin
@@ -95,6 +100,81 @@ def test_a_gpu_that_does_not_work_is_not_used(fake_gpu, monkeypatch, fault):
         assert_same(daskblas.matmul(A, A), A @ A)
     with device("gpu"), pytest.raises(UsageError, match=r"libcublas|came out wrong"):
         daskblas.matmul(A, A)
+
+
+def test_auto_uses_the_gpu_only_where_it_gains():
+    a = values((800, 800))
+    with standin.installed(always_gains=False) as gpu:
+        assert_same(daskblas.matmul(A, A), A @ A)
+        assert_same(daskblas.matmul(a, a[0]), a @ a[0], 800)
+        assert_same(linalg.svdvals(A), np.linalg.svd(A, compute_uv=False))
+        assert not gpu.counts
+        assert_same(daskblas.matmul(a, a), a @ a, 800)
+        assert gpu.counts.pop("gemm")
+        on_device = da.from_array(standin.arrays.asarray(A), asarray=False)
+        assert_same(daskblas.matmul(on_device, A).compute().get(), A @ A)
+        assert gpu.counts["gemm"]
+
+
+@pytest.mark.parametrize(
+    ("cost", "memory", "gains"),
+    [
+        pytest.param(Cost(2 * 10**9, bytes_read=8 * 10**9), 10**8, False, id="matrix times vector"),
+        pytest.param(Cost(2 * 10**9), 8 * 10**9, True, id="kept matrix times vector"),
+        pytest.param(Cost(2 * 10**8, bytes_read=160_000), 8 * 10**8, False, id="outer product"),
+        pytest.param(Cost(), 10**5, False, id="small, of unknown work"),
+        pytest.param(Cost(), 10**9, True, id="large, of unknown work"),
+    ],
+)
+def test_what_the_model_says_of_a_task(cost, memory, gains):
+    assert task_gains_on_gpu(cost, memory, 1) == gains
+
+
+@pytest.mark.parametrize(
+    ("name", "gpus", "devices"), [("auto", 2, "cpu gpu"), ("auto", 1, "cpu cpu"), ("gpu", 2, "gpu gpu")]
+)
+def test_a_routine_that_must_round_alike_decides_once(name, gpus, devices):
+    machine = Machine(10**9, 2, device=name, gpu_slots=gpus)
+    assert [steady_device_for(machine, n**3, 8 * n**2) for n in (100, 10_000)] == devices.split()
+
+
+def test_cupy_shares_the_pool_of_rmm(fake_gpu):
+    for pool in (0, fake_gpu.memory - 1000):
+        with standin.rmm(pool), device("gpu"):
+            dispatch._opened.cache_clear()
+            assert_same(daskblas.matmul(A, A), A @ A)
+        assert (fake_gpu.allocator is not None) == bool(pool)
+
+
+@pytest.mark.parametrize("status", [None, "CUBLAS_STATUS_NOT_INITIALIZED", "CUSOLVER_STATUS_INTERNAL_ERROR"])
+def test_no_room_to_pin_or_for_a_handle_counts_as_a_full_gpu(x, tmp_path, monkeypatch, status):
+    with standin.installed() as gpu:
+        if status:
+            monkeypatch.setattr(
+                sys.modules["cupy.cublas"], "gemm", mock.Mock(side_effect=RuntimeError(status))
+            )
+        gpu.can_pin = bool(status)
+        assert daskblas.to_zarr(daskblas.matmul(x, x), tmp_path / "c").retries
+        assert_same(load(tmp_path / "c"), A @ A)
+        with device("gpu"), pytest.raises(BudgetError, match="GPU has no room"):
+            daskblas.matmul(x, x).compute()
+
+
+def test_other_failures_of_a_gpu_are_raised(fake_gpu, monkeypatch):
+    failure = RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+    monkeypatch.setattr(sys.modules["cupy.cublas"], "gemm", mock.Mock(side_effect=failure))
+    with pytest.raises(RuntimeError, match="cudaErrorIllegalAddress"):
+        daskblas.matmul(A, A).compute()
+
+
+def test_a_gpu_that_was_full_when_first_tried_is_used_later(fake_gpu):
+    dispatch._opened.cache_clear()
+    fake_gpu.taken = fake_gpu.memory
+    with pytest.warns(RuntimeWarning, match="cannot use the GPU .*Out of memory"):
+        assert_same(daskblas.matmul(A, A), A @ A)
+    fake_gpu.taken = 0
+    with device("gpu"):
+        assert_same(daskblas.matmul(A, A), A @ A)
 
 
 def test_work_that_no_tiling_fits_on_the_gpu(tmp_path):
@@ -261,6 +341,18 @@ def test_a_task_waits_for_a_gpu_that_comes_but_not_for_ever(fake_gpu, x, monkeyp
         monkeypatch.setattr(dispatch, "local_gpu", lambda: "it is gone")
         with pytest.raises(UsageError, match=r"planned for a GPU runs where there is none \(it is gone"):
             late.compute()
+
+
+@pytest.mark.filterwarnings("ignore:daskblas cannot use the GPU")
+def test_a_worker_offers_its_gpu_once_that_has_room(fake_gpu, monkeypatch):
+    monkeypatch.setattr(workers, "_SECONDS_BETWEEN_TRIES", 0.01)
+    dispatch._opened.cache_clear()
+    fake_gpu.taken = fake_gpu.memory
+    with in_process():
+        assert not current_machine().gpu_slots
+        fake_gpu.taken = 0
+        while not current_machine().gpu_slots:
+            time.sleep(0.01)
 
 
 def test_workers_of_unequal_memory(no_cupy, x, tmp_path):

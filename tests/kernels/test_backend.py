@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 
+from daskblas.kernels import integers
 from daskblas.kernels.backend import HOST, Backend
 from daskblas.kernels.cuda.backend import Cuda, or_on_host
 from daskblas.kernels.dispatch import current_backend, run_on
 from tests.helpers import assert_same, values
+from tests.standin import arrays
 
 
 @pytest.fixture
@@ -27,6 +29,20 @@ def test_a_new_kernel_runs_on_the_host_until_a_gpu_takes_it(cuda, monkeypatch):
     monkeypatch.setattr(Cuda, "scal", or_on_host(scal), raising=False)
     assert cuda.scal(np.ones(3), 2).tolist() == [102] * 3
     assert cuda.scal(np.ones(2), alpha=2).tolist() == [2] * 2
+
+
+@pytest.mark.parametrize("dtype", ["i1", "i8"])
+def test_a_gpu_reduces_only_contiguous_integers(cuda, monkeypatch, dtype):
+    """CuPy would give any other array to a single block of threads."""
+    contiguous = []
+    for name in ("min", "max", "any"):
+        reduce = getattr(arrays.ndarray, name)
+        monkeypatch.setattr(arrays.ndarray, name, lambda x, f=reduce: contiguous.append(x.flags.forc) or f(x))
+    a = values((9, 8), dtype).T
+    with cuda.resident(got := np.zeros((4, 6), "i8")) as c:
+        integers.accumulate(c, cuda.put(a)[2:6], cuda.put(a)[:6])
+    np.testing.assert_array_equal(got, a[2:6].astype("i8") @ a[:6].T)
+    assert contiguous and all(contiguous)
 
 
 def test_lapack_names_the_minor_at_which_a_gpu_fails(cuda, fake_gpu):

@@ -11,6 +11,10 @@ class OutOfMemoryError(MemoryError):
     pass
 
 
+class CUDARuntimeError(RuntimeError):
+    pass
+
+
 class RaceError(AssertionError):
     pass
 
@@ -20,10 +24,18 @@ class Gpu:
         self.memory, self.used, self.peak = memory, 0, 0
         self.taken = 0
         """What other programs hold."""
+        self.pool, self.allocator = 0, None
+        """What RMM holds, and CuPy can use only through RMM's allocator."""
+        self.can_pin = True
         self.counts, self.faults = Counter(), []
         self.lock = threading.RLock()
         self.null_stream = Stream(null=True)
         self.pinned = weakref.WeakSet()
+
+    @property
+    def free(self):
+        shares_pool = self.allocator is RMM_ALLOCATOR
+        return self.memory - self.taken - self.used - (0 if shares_pool else self.pool)
 
     def count(self, **amounts):
         with self.lock:
@@ -36,10 +48,15 @@ class Gpu:
 
 
 gpu = None
+RMM_ALLOCATOR = object()
+
+
+def set_allocator(allocator=None):
+    gpu.allocator = allocator
 
 
 def memGetInfo():
-    return gpu.memory - gpu.used - gpu.taken, gpu.memory
+    return min(gpu.free, gpu.memory - gpu.taken - gpu.pool), gpu.memory
 
 
 def get_current_stream(device_id=-1):
@@ -67,7 +84,7 @@ class Allocation:
     def __init__(self, nbytes):
         self._gpu, self._home, self._queued = gpu, get_current_stream(), {}
         with gpu.lock:
-            if gpu.used + gpu.taken + nbytes > gpu.memory:
+            if nbytes > gpu.free:
                 raise OutOfMemoryError(f"Out of memory allocating {nbytes:,} bytes")
             self.nbytes = nbytes
             gpu.used += nbytes
@@ -92,6 +109,8 @@ class Allocation:
 
 class PinnedMemory:
     def __init__(self, size, flags=0):
+        if not gpu.can_pin:
+            raise CUDARuntimeError("cudaErrorMemoryAllocation: out of memory")
         self.size = size
 
 

@@ -30,7 +30,7 @@ def _compiled(code, name, options):
         subprocess.run([COMPILER, *flags, *defines, source, "-o", library], check=True)
         loaded = ctypes.CDLL(str(library))
     loaded.parameter.restype = ctypes.c_char_p
-    return loaded, [loaded.parameter(i).decode() for i in range(loaded.parameters())]
+    return loaded, [loaded.parameter(i).decode().replace("7Flushed", "f") for i in range(loaded.parameters())]
 
 
 def _argument(value, mangled):

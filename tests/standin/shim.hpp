@@ -2,6 +2,7 @@
 // __syncthreads to the next, in an order that keeps reversing: a missing barrier gives wrong values.
 #include <ucontext.h>
 
+#include <cmath>
 #include <cstddef>
 #include <cstdlib>
 #include <typeinfo>
@@ -76,6 +77,24 @@ inline int launch(void (*body)(), const Index *sizes, void **values) {
 #define __syncthreads() shim::wait(__LINE__)
 
 inline double atomicAdd(double *address, double value) { return std::exchange(*address, *address + value); }
+
+// A float under CuPy's -ftz=true: a denormal counts as zero, except in the instructions that are named below.
+struct Flushed {
+    float exact;
+    Flushed() = default;
+    Flushed(float value) : exact(value) {}
+    operator double() const { return std::fpclassify(exact) == FP_SUBNORMAL ? 0 : exact; }
+};
+#define float Flushed
+
+#define ROUNDED(name, op)                                                    \
+    inline Flushed name(Flushed a, Flushed b) { return a.exact op b.exact; } \
+    inline double name(double a, double b) { return a op b; }
+ROUNDED(add, +)
+ROUNDED(sub, -)
+ROUNDED(mul, *)
+inline double widened(Flushed a) { return a.exact; }
+inline double widened(double a) { return a; }
 
 #define EXPORT(kernel)                                                           \
     extern "C" int parameters() { return shim::count(kernel); }                  \

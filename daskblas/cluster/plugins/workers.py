@@ -8,13 +8,16 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from distributed import Reschedule, WorkerPlugin, get_worker
+from distributed import Reschedule, Status, WorkerPlugin, get_worker
 
 from daskblas.cluster import memory
 from daskblas.cluster.memory import GPU_RESOURCE, OWNERS_GPU_RESOURCE, RESOURCE
 from daskblas.cluster.plugins.versions import version_check
-from daskblas.kernels.dispatch import local_gpu
+from daskblas.kernels.dispatch import Busy, local_gpu
 from daskblas.storage import halting
+
+_DEVICE_PLUGIN = "daskblas-device"
+_SECONDS_BETWEEN_TRIES = 5.0
 
 
 async def offer_memory(worker: Any) -> None:
@@ -32,6 +35,13 @@ async def offer_device(worker: Any) -> None:
             await worker.set_resources(**{GPU_RESOURCE: declared[OWNERS_GPU_RESOURCE]})
         elif not isinstance(gpu := await asyncio.to_thread(local_gpu), str):
             await worker.set_resources(**{GPU_RESOURCE: memory.usable_device_bytes(gpu.memory)})
+        elif isinstance(gpu, Busy):
+            worker.loop.call_later(_SECONDS_BETWEEN_TRIES, _offer_device_again, worker)
+
+
+async def _offer_device_again(worker: Any) -> None:
+    if _DEVICE_PLUGIN in worker.plugins and worker.status not in (Status.closing, Status.closed):
+        await offer_device(worker)
 
 
 def _plugin(label: str, function: Callable[[Any], Any]) -> WorkerPlugin:
@@ -53,7 +63,7 @@ def _plugin(label: str, function: Callable[[Any], Any]) -> WorkerPlugin:
 
 
 memory_plugin = partial(_plugin, "daskblas-memory", offer_memory)
-device_plugin = partial(_plugin, "daskblas-device", offer_device)
+device_plugin = partial(_plugin, _DEVICE_PLUGIN, offer_device)
 
 
 def _cancellation_check() -> halting.Check | None:

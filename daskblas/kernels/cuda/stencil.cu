@@ -1,4 +1,4 @@
-// Several steps of a stencil in one launch. `cuda_stencil.py` prepares the arguments, and defines
+// Several steps of a stencil in one launch. `stencil.py` prepares the arguments, and defines
 // REAL (float or double), CELLS (of a region) and THREADS (of a block).
 //
 // A block loads a region into shared memory: its core, and a rim as deep as the steps reach. It steps there,
@@ -8,9 +8,9 @@
 typedef REAL real;
 typedef long long index_t;
 
-#ifdef __CUDA_ARCH__
+#ifdef __CUDACC__  // without CUDA, whatever runs this source supplies these four
 // Plain operators would be fused into multiply-adds, and CuPy has them flush tiny floats to zero.
-#define ROUNDED(name, op)                                                       \
+#define ROUNDED(name)                                                           \
     __device__ __forceinline__ float name(float a, float b) {                   \
         float c;                                                                \
         asm(#name ".rn.f32 %0, %1, %2;" : "=f"(c) : "f"(a), "f"(b));            \
@@ -21,13 +21,18 @@ typedef long long index_t;
         asm(#name ".rn.f64 %0, %1, %2;" : "=d"(c) : "d"(a), "d"(b));            \
         return c;                                                               \
     }
-#else
-#define ROUNDED(name, op) \
-    __device__ __forceinline__ real name(real a, real b) { return a op b; }
+ROUNDED(add)
+ROUNDED(sub)
+ROUNDED(mul)
+
+// A plain conversion would flush them too.
+__device__ __forceinline__ double widened(float a) {
+    double c;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(c) : "f"(a));
+    return c;
+}
+__device__ __forceinline__ double widened(double a) { return a; }
 #endif
-ROUNDED(add, +)
-ROUNDED(sub, -)
-ROUNDED(mul, *)
 
 // A row of the table `axes`. Positions count from the window's first cell.
 enum { LENGTH, STRIDE, RADIUS, INNER_START, INNER_STOP, FROZEN, WRAPS, OWN_START, OWN_STOP, ORIGIN, GRID, CORE,
@@ -158,7 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sweep(
             if (boosts) {
                 const real earlier = next[here];
                 value = add(earlier, mul(boosts[step], add(sub(kept, earlier), mul(omega, change))));
-                if (is_own(Z, z) && is_own(Y, y) && is_own(X, x)) sum += (scale * change) * (scale * change);
+                const double scaled = scale * widened(change);
+                if (is_own(Z, z) && is_own(Y, y) && is_own(X, x)) sum += scaled * scaled;
             } else if (is_damped) {
                 value = add(kept, mul(omega, change));
             }

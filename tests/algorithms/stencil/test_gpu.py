@@ -79,6 +79,15 @@ def test_tiny_floats_are_not_flushed_to_zero(gpu):
     same_bits(daskblas.jacobi(u, 20).compute(), wanted)
 
 
+def test_tiny_residuals_are_not_flushed_to_zero(gpu):
+    u, f, options = np.zeros(20, "f4"), np.full(20, 1e-39, "f4"), {"rtol": 1e-2, "check_every": 10}
+    got = daskblas.solve_poisson(u, f, **options)
+    with on_cpu():
+        wanted = daskblas.solve_poisson(u, f, **options)
+    assert 0 < wanted.residuals[-1] < np.finfo("f4").tiny and got.steps == wanted.steps
+    np.testing.assert_allclose(got.residuals, wanted.residuals, rtol=1e-12)
+
+
 @pytest.mark.parametrize(("shape", "boundary"), [((40,), "fixed"), ((12, 9), ("fixed", "periodic"))])
 def test_poisson_takes_the_steps_of_the_host(gpu, shape, boundary):
     u, f, mask = values(shape), values(shape, seed=1), values(shape, "?", seed=2)
