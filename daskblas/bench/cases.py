@@ -160,6 +160,8 @@ def _workloads(shrink: _Shrink) -> list[Case]:
         case("W5-long", problems.lstsq(*taller), alone),
         case("W6-large", problems.jacobi(side(25_000), side(25_000), steps), alone),
         case("W6-stepwise", problems.jacobi(n, n, shrink.steps(10), stepwise=True)),
+        case("W7-mixed", problems.mixed_solve(side(12288), definite=True)),
+        case("W8-mixed", problems.mixed_solve(n, definite=False)),
         case("W7-large", problems.cholesky(side(24576)), alone),
     ]
 

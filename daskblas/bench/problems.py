@@ -145,6 +145,23 @@ def solve(n: Axis) -> Problem:
     )
 
 
+def mixed_solve(n: Axis, definite: bool) -> Problem:
+    kind, plain = "pos" if definite else "gen", solve(n)
+    by_cholesky = partial(scipy.linalg.cho_factor, check_finite=False)
+    return Problem(
+        f"solve in mixed precision with a {'positive definite' if definite else 'general'} {n[0]} x {n[0]}",
+        [inputs.definite(*n), plain.inputs[1]] if definite else plain.inputs,
+        {
+            "daskblas": partial(daskblas.linalg.solve, assume_a=kind, precision="mixed"),
+            "ram": (lambda a, b: scipy.linalg.cho_solve(by_cholesky(a), b, check_finite=False))
+            if definite
+            else np.linalg.solve,
+        },
+        checks.solve,
+        is_stored=False,
+    )
+
+
 def jacobi(
     rows: Axis, columns: Axis, steps: int, stepwise: bool = False, dask_chunks: int | None = None
 ) -> Problem:

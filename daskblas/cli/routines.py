@@ -171,10 +171,13 @@ _KINDS = "general, or by its upper triangle: positive definite, symmetric, Hermi
     _X,
     Option("--assume-a", None, _KINDS, choices=["gen", "pos", "sym", "her", "cholesky"], default="gen"),
     switch("--lower", help="read the lower triangle instead"),
+    Option(
+        "--precision", None, "mixed factors in single and refines", choices=["full", "mixed"], default="full"
+    ),
 )
 def solve(args: Namespace) -> Outputs:
     """Solve A X = B for a square zarr array. Run it again to resume."""
-    x = linalg.solve(args.a, args.b, assume_a=args.assume_a, lower=args.lower)
+    x = linalg.solve(args.a, args.b, assume_a=args.assume_a, lower=args.lower, precision=args.precision)
     if args.assume_a == "cholesky":
         check_triangle(args.a, args)
     return [x]

@@ -267,6 +267,8 @@ def report_of(
     phases = {name: float(counts.get(f"seconds_{name}", 0)) for name in PHASES}
     figures: dict[str, Any] = {name: getattr(plan, name) for name in _AS_PLANNED}
     figures |= {name: int(counts.get(name, 0)) for name in ("tasks", "retries", *METERED)}
+    if counts.get("solves_in_double"):
+        figures["algorithm"] += "; refinement did not converge, so it factored again in double precision"
     return Report(
         task_memory_bytes=int(counts.get("peak_bytes", 0)),
         seconds=seconds,

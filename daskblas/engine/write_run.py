@@ -34,6 +34,7 @@ from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.opened import warn
 from daskblas.operands.upstream import everything_read, opened_arrays
 from daskblas.storage.encoding import structure_of
+from daskblas.storage.folder import Folder
 from daskblas.storage.group import GroupOutput
 from daskblas.storage.halting import halting_threads
 from daskblas.storage.labels import Labels
@@ -66,7 +67,8 @@ def _plan_of(wanted: Sequence[tuple[Any, Mapping[str, Any]]], share: Any) -> Pla
         document = new_document(recipe.shape, recipe.dtype, _default_chunks(x, machine), options)
         writer = Writer(LocalFolder("."), structure_of(document), run=str(number))
         jobs.append((recipe, writer, np.ones([len(edges) - 1 for edges in writer.grid], bool)))
-    return WriteGraph(jobs, machine, share=share).timed_plan()
+    beside = None if machine.shares_scratch else LocalFolder(".")
+    return WriteGraph(jobs, machine, share=share, beside=beside).timed_plan()
 
 
 class _Wanted(NamedTuple):
@@ -161,18 +163,29 @@ class WriteRun:
             layout = recipe.shape, recipe.dtype, _default_chunks(x, machine), options, labels, variables
             output.prepare(*layout, overwrite=self.overwrite, resume=self.resume)
             jobs.append((recipe, output.writer, output.missing))
+        self._beside = None if machine.shares_scratch else self._place_beside()
         partials: set[str] = set()
         if use_partials and all(x.is_resuming for x in outputs) and not all(x.is_done for x in outputs):
-            partials = partials_in(journal_of(x.writer.run for x in outputs))
+            partials = partials_in(journal_of((x.writer.run for x in outputs), self._beside))
         try:
             is_old = any(x.is_resuming and x.earlier.get("format") == 1 for x in outputs)
-            work = WriteGraph(jobs, machine, partials, self.share, began_in_format_1=is_old)
+            work = WriteGraph(jobs, machine, partials, self.share, is_old, self._beside)
         except BudgetError as error:
             replan = partial(_plan_of, [(x.x.array, x.options) for x in wanted], self.share)
             advise(error, replan, sum(x.array.nbytes for x in arguments))
             raise
         check_some_worker_fits(work.plan.task_memory_bytes)
         return work, recipes
+
+    def _place_beside(self) -> Folder | None:
+        """The folder that holds an output, which all workers must see, if scratch can be kept there."""
+        folder = min((locate(x[1], None, self.storage_options) for x in self.requests), key=lambda x: x.token)
+        if folder.takes_any_key and (parent := folder.parent()):
+            with suppress(StoreError):
+                parent[0].check_writable()
+                parent[0].check_deletable()
+                return parent[0]
+        return None
 
     def _wanted(self, value: Any, url: Any, component: str | None, machine: Machine) -> list[_Wanted]:
         """The arrays that tasks write for one request. The group of a Dataset is added to `_groups`."""
@@ -241,7 +254,7 @@ class WriteRun:
         """
         runs = [output.earlier.get("run") for output in self._outputs]
         if all(runs) and any(x.is_resuming or not x.earlier.get("complete") for x in self._outputs):
-            journal_of(map(str, runs)).remove_leftover()
+            journal_of(map(str, runs), self._beside).remove_leftover()
 
 
 def _default_chunks(x: Argument, machine: Machine) -> Shape:

@@ -33,8 +33,8 @@ from daskblas.operands.sources.formula import Formula
 from daskblas.operands.sources.stored import Stored
 from daskblas.operands.upstream import opened_arrays, reads_by_dask
 from daskblas.storage.bucket import requests_for_stamps
+from daskblas.storage.folder import Folder
 from daskblas.storage.journal import Journal
-from daskblas.storage.locate import locate
 from daskblas.storage.record import metadata_bytes
 from daskblas.storage.remote import KEYS_PER_PAGE
 from daskblas.storage.scratch import Scratch
@@ -45,16 +45,21 @@ WriteJob = tuple[Recipe, Writer, NDArray[np.bool_]]
 """What to compute, where it goes, and which objects of that output are still missing."""
 
 
-def journal_of(runs: Iterable[str]) -> Journal:
+def journal_of(runs: Iterable[str], root: Folder | None = None) -> Journal:
     """The scratch for outputs with these `run`s in their records, under a name that a rerun finds again."""
-    return Journal(scratch_root(), token_of(sorted(runs)))
+    return Journal(root or scratch_root(), token_of(sorted(runs)))
+
+
+def _sharing_scratch(machine: Machine) -> Machine:
+    return replace(machine, shares_scratch=True, larger=machine.larger and _sharing_scratch(machine.larger))
 
 
 class WriteGraph:
     """What `to_zarr` runs and `explain` describes. Building it touches no store.
 
     `partials` names the partial results that earlier attempts at the run have left. `share` may give other
-    recipes, which read an operand once, by the `id` of those that would each read it.
+    recipes, which read an operand once, by the `id` of those that would each read it. `beside` is a place for
+    the scratch that all workers see, where the usual one may not be.
 
     Attributes
     ----------
@@ -75,17 +80,19 @@ class WriteGraph:
         partials: Collection[str] = (),
         share: Callable[[Iterable[Any], Machine], dict[int, Recipe]] = lambda *_: {},
         began_in_format_1: bool = False,
+        beside: Folder | None = None,
     ) -> None:
         self._share = share
         self._recipes, self._partials = [recipe for recipe, _, _ in jobs], partials
         self._writers = [writer for _, writer, _ in jobs]
         self._stored = stored_in(self._recipes)
         self._inputs = [source.array for source in self._stored if isinstance(source, Stored)]
-        self._journal = journal_of(writer.run for writer in self._writers)
+        self._journal = journal_of((writer.run for writer in self._writers), beside)
         self._journal.began_in_format_1 = began_in_format_1
         operands = [x for recipe in self._recipes for x in recipe.operands]
         with without_collecting():
-            machine_for(operands, machine).first_fit(partial(self._build, jobs))
+            machine = machine_for(operands, machine)
+            (_sharing_scratch(machine) if beside else machine).first_fit(partial(self._build, jobs))
 
     def _new_graph(self, machine: Machine) -> Graph:
         salt = token_of(str(self._journal.folder))
@@ -197,7 +204,7 @@ class WriteGraph:
         inputs = [*self._inputs, *opened_arrays([self.graph])]
         stores = {array.folder.kind for array in inputs}
         if any(layer.uses_scratch for layer in self._layers):
-            stores.add(locate(scratch_root()).kind)
+            stores.add(self._journal.folder.kind)
         encodings = [x.encoding for x in inputs] + [x.encoding for x in self._writers]
         seconds, caveats = forecast(self.needed, self.tags, self._machine, stores, encodings)
         return replace(self.plan, seconds=seconds, caveat="; ".join(caveats), _store=rates.store)

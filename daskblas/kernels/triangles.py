@@ -42,10 +42,13 @@ def frobenius(x: Matrix) -> float:
 def potrf(a: Matrix) -> int:
     """Overwrite the lower triangle of `a`, whose rows or columns are contiguous, with L, and clear the rest.
 
-    Returns 0, or the order of the first leading minor that is not positive definite.
+    Returns 0, or the order of the first leading minor that is not positive definite. Here and in `trsm`, the
+    arrays may be on the back end already.
     """
     with (backend := current_backend()).working(flops(a.dtype, len(a) ** 3 / 6)):
         info = backend.potrf(a)
+        if not isinstance(a, np.ndarray):
+            return info
         clear_upper(a)
     finite = np.isfinite(a.diagonal())  # OpenBLAS takes NaN for positive
     return info or (0 if finite.all() else int(finite.argmin()) + 1)
@@ -62,7 +65,7 @@ def trsm(x: Matrix, t: Matrix, *, left: bool, lower: bool, unit: bool = False) -
     """Overwrite `x`, whose rows are contiguous, with T⁻¹·x if `left`, else x·T⁻¹; T is a triangle of `t`."""
     if not x.size:
         return
-    t = t.astype(x.dtype, copy=not t.flags.forc)
+    t = t if t.dtype == x.dtype and t.flags.forc else t.astype(x.dtype)
     with (backend := current_backend()).working(flops(x.dtype, x.size * len(t) / 2)):
         backend.trsm(x, t, left, lower, unit)
 

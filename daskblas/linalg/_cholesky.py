@@ -11,9 +11,9 @@ from daskblas.algorithms.triangular.graph import Solve
 from daskblas.algorithms.triangular.tasks import Sweep
 from daskblas.cluster.budgets import with_budget_advice
 from daskblas.cluster.machine import current_machine
-from daskblas.engine.tiles.dag import Stage
 from daskblas.engine.tiles.inputs import InputMatrix, Triangle
 from daskblas.engine.tiles.results import MatrixView, stage_result
+from daskblas.engine.tiles.square_stage import SquareStage
 from daskblas.linalg._square import (
     given,
     is_lower,
@@ -208,5 +208,5 @@ def _factor_view(lower: Any) -> MatrixView:
     return MatrixView("cholesky", Triangle(is_lower(lower)))
 
 
-def triangle_of(x: Argument, lower: Any) -> Stage | InputMatrix:
+def triangle_of(x: Argument, lower: Any) -> SquareStage | InputMatrix:
     return stage_behind(x, _factor_view(lower)) or given(x, Triangle(is_lower(lower)))

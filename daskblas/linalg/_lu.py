@@ -17,7 +17,7 @@ from daskblas.cluster.machine import current_machine
 from daskblas.engine.recipes import lazy_result
 from daskblas.engine.tiles.inputs import WHOLE, Triangle
 from daskblas.engine.tiles.results import MatrixView, VectorView, stage_result
-from daskblas.errors import DtypeError, ShapeError
+from daskblas.errors import DtypeError, ShapeError, UsageError
 from daskblas.linalg._assumptions import LU_SWEEPS, inverse_of, kind_of
 from daskblas.linalg._square import (
     given,
@@ -216,6 +216,7 @@ def solve(
     assume_a: str | None = "gen",
     *,
     lower: bool = False,
+    precision: str = "full",
 ) -> da.Array:
     """Solve A·x = b for a square matrix, lazily.
 
@@ -237,6 +238,11 @@ def solve(
         - "cholesky": `a` is not A but its Cholesky factor, such as one that was stored. See `cho_solve`.
     lower : bool, default False
         For "pos", "sym", "her" and "cholesky", read only the lower triangle of `a` instead of the upper.
+    precision : {"full", "mixed"}, default "full"
+        "mixed" factors in single precision, and refines x against `a` until its backward error is that of
+        double precision. Where that fails, as from a condition number of about 10⁶ on, it factors again in
+        double, and the report of `to_zarr` says so. It changes nothing where it cannot gain: for single
+        precision, a triangle, a stack of small matrices, or a `b` with more than n / 16 columns.
 
     Returns
     -------
@@ -250,7 +256,7 @@ def solve(
     DtypeError
         If an array is not dense, or has a dtype that LAPACK cannot work in.
     UsageError
-        If `assume_a` has another value, or `lower` is a string.
+        If `assume_a` or `precision` has another value, or `lower` is a string.
     BudgetError
         If no task fits the memory that `daskblas.memory` allows.
     LinAlgError
@@ -275,10 +281,14 @@ def solve(
     """
     if sym_pos is not None:
         warnings.warn("The sym_pos keyword is deprecated: use assume_a='pos'", FutureWarning, stacklevel=2)
+    if not isinstance(precision, str) or precision not in ("full", "mixed"):
+        raise UsageError(f"precision must be 'full' or 'mixed', not {precision!r}")
     machine, kind = current_machine(), "pos" if sym_pos else kind_of(assume_a)
     x = square(a, "a", machine)
     y = right_hand_side(b, x, machine)
-    return solution(inverse_of(x, kind, lower, working_dtype(x, y)), x, y, machine)
+    return solution(
+        inverse_of(x, kind, lower, working_dtype(x, y)), x, y, machine, mixed=precision == "mixed"
+    )
 
 
 @with_budget_advice

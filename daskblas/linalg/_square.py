@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -10,12 +11,13 @@ import numpy as np
 
 from daskblas.algorithms.triangular.band_graph import Solution
 from daskblas.algorithms.triangular.graph import Solve
+from daskblas.algorithms.triangular.refinement import MixedSolve, gains_from_single
 from daskblas.core.machine import Machine
 from daskblas.engine.recipes import lazy_result, recipe_of
-from daskblas.engine.tiles.dag import Stage
 from daskblas.engine.tiles.inputs import WHOLE, InputMatrix, Triangle
-from daskblas.engine.tiles.results import MatrixView, StageResult, VectorView
-from daskblas.errors import ShapeError, UsageError
+from daskblas.engine.tiles.results import MatrixView, StageResult, VectorView, stage_result
+from daskblas.engine.tiles.square_stage import SquareStage
+from daskblas.errors import BudgetError, ShapeError, UsageError
 from daskblas.linalg._tall import ArrayLike, matrix
 from daskblas.operands.arguments import Argument, argument
 from daskblas.operands.expression import Pick
@@ -74,16 +76,27 @@ def pair(value: Any, name: str) -> tuple[Any, Any]:
     return value[0], value[1]
 
 
-def stage_behind(x: Argument, view: MatrixView | VectorView) -> Stage | None:
+def stage_behind(x: Argument, view: MatrixView | VectorView) -> SquareStage | None:
     """If `x` is this view of a factorisation, its tiles can be used with no detour through chunks."""
     recipe = recipe_of(x)
-    return recipe.stage if isinstance(recipe, StageResult) and recipe.view == view else None
+    stage = recipe.stage if isinstance(recipe, StageResult) and recipe.view == view else None
+    return stage if isinstance(stage, SquareStage) else None
 
 
 def solution(
-    inverse: Solve, a: Argument, b: Argument | None, machine: Machine, triangle: Triangle = WHOLE
+    inverse: Solve,
+    a: Argument,
+    b: Argument | None,
+    machine: Machine,
+    triangle: Triangle = WHOLE,
+    mixed: bool = False,
 ) -> da.Array:
     """A⁻¹·b, from the stage that gives A⁻¹. With no `b`, the inverse. Of `b`, `triangle` is read."""
     stage, chunks = replace(inverse, b=given(b, triangle) if b else None), (b or a).chunks
-    recipe = Solution(stage, MatrixView("solve-result", WHOLE), tuple(map(sum, chunks)), stage.dtype)
-    return lazy_result(recipe, recipe.view.label, chunks, machine)
+    view = MatrixView("solve-result", WHOLE)
+    if mixed and gains_from_single(stage, machine.memory):
+        with suppress(BudgetError):
+            return stage_result(MixedSolve(stage), view, chunks, machine)
+    return lazy_result(
+        Solution(stage, view, tuple(map(sum, chunks)), stage.dtype), view.label, chunks, machine
+    )

@@ -30,6 +30,7 @@ T = TypeVar("T")
 _OWN_AXES = {"a": 2, "A": 2, "c": 2, "lu": 2, "b": 2, "piv": 1, "tol": 0, "atol": 0, "rtol": 0}
 """By parameter, how many axes it has in a call for one matrix. Those before them are the stack's."""
 _PAIRS = {"c_and_lower": ("c", "lower"), "lu_and_piv": ("lu", "piv")}
+_HINTS = {"precision"}  # small matrices gain nothing from these
 _SHARE_OF_A_LARGE_MATRIX = 1 / 4  # of a task's memory, for the work on it
 _MOST_FACTORED_AGAIN = 16  # rows; a larger matrix is factored once for a whole stack of right-hand sides
 
@@ -159,7 +160,7 @@ class _Stack:
         """None if the routine has no kernel, or that lacks a parameter which the caller has used."""
         if (routine := self.function.__name__) not in KERNELS or next(iter(self.axes.values())) < 2:
             return None
-        (kernel, cubes), others = KERNELS[routine], self.given.keys() - self.arrays.keys()
+        (kernel, cubes), others = KERNELS[routine], self.given.keys() - self.arrays.keys() - _HINTS
         known = inspect.signature(kernel).parameters
         if any(self.given[x] is not self.parameters[x].default for x in others if x not in known):
             return None

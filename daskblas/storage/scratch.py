@@ -68,10 +68,10 @@ class Scratch:
     _heartbeats: HeartbeatThread | None = None
     _created = False
 
-    def __init__(self, root: str, name: str | None = None) -> None:
+    def __init__(self, root: str | Folder, name: str | None = None) -> None:
         """With a `name`, `create` adopts whatever an earlier run of that name has left."""
         self.name = name or uuid.uuid4().hex
-        self.root = locate(root)
+        self.root = root if isinstance(root, Folder) else locate(root)
         self.folder: Folder = self.root.child(PREFIX + self.name)
 
     def __repr__(self) -> str:

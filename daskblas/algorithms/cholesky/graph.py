@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 
 from daskblas.algorithms.cholesky import tasks
-from daskblas.algorithms.cholesky.plan import plan_cholesky
+from daskblas.algorithms.cholesky.blocks import cholesky_in_blocks
+from daskblas.algorithms.cholesky.plan import BlockPlan, plan_cholesky
 from daskblas.core.layout import Layout
 from daskblas.engine.tiles.dag import Read, TileDag
 from daskblas.engine.tiles.matrix import TileMatrix, TileRef
@@ -27,6 +28,9 @@ class Cholesky(SquareStage):
 
     def build(self, dag: TileDag, out: TileMatrix) -> None:
         factor = out if self.a.triangle.lower else out.adjoint
+        if isinstance(dag.plan, BlockPlan):
+            cholesky_in_blocks(dag, dag.plan, self.a, factor)
+            return
         for j in factor.cols:
             n = factor[j, j].shape[0]
             # L[j, j]·L[j, j]ᴴ = A[j, j] − Σ L[j, k]·L[j, k]ᴴ

@@ -24,6 +24,10 @@ def stored_box(factor: TileMatrix, i: int, j: int) -> g.Box:
     return factor.box(j, i) if factor.transposed else factor.box(i, j)
 
 
+def not_definite(a: InputMatrix, order: int) -> LinAlgError:
+    return LinAlgError(f"{a.name} is not positive definite: its leading minor of order {order} is not")
+
+
 def _summed(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> Matrix:
     """The sum so far, or A[i, j], less L[i, part]·L[j, part]ᴴ.
 
@@ -53,8 +57,7 @@ def potrf(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, 
     with holding(tile.nbytes):
         lower = tile.T if factor.transposed and j == 0 else tile
         if minor := triangles.potrf(lower):
-            order = factor.grid[0][j] + minor
-            raise LinAlgError(f"{a.name} is not positive definite: its leading minor of order {order} is not")
+            raise not_definite(a, factor.grid[0][j] + minor)
         ctx.write(factor[j, j], lower.T if factor.transposed else lower)
 
 

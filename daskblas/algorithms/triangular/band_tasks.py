@@ -60,7 +60,7 @@ def _context(job: BandJob, inputs: Inputs, below: StepOutput | None) -> StepCont
     return ctx
 
 
-def _substitute(ctx: StepContext, job: BandJob, x: Matrix, cols: range | None) -> None:
+def substitute(ctx: StepContext, job: BandJob, x: Matrix, cols: range | None) -> None:
     """Overwrite `x` with the solution for it."""
 
     def blocks() -> Iterator[tuple[Sweep, range, range, Matrix]]:
@@ -114,7 +114,7 @@ def solve_band(
             else:
                 job.b.unchecked(ctx)((range(n), cols), x)
             excused = tasks.nonfinite_columns(x)
-        _substitute(ctx, job, x, cols)
+        substitute(ctx, job, x, cols)
         tasks.check_overflow(x, excused)
     return x
 
@@ -141,6 +141,6 @@ def check_accuracy(job: BandJob, inputs: Inputs, below: StepOutput) -> None:
     ctx, shape = _context(job, inputs, below), (job.edges[-1], PROBES)
     with holding(ctx.nbytes):
         tasks.fill_probes(ctx, g.whole(shape), x := np.empty(shape, ctx.dtype))
-        _substitute(ctx, replace(job, exchange=None), x, None)
+        substitute(ctx, replace(job, exchange=None), x, None)
     ctx.record(probe=triangles.frobenius(x))
     tasks.warn_if_inaccurate(ctx)

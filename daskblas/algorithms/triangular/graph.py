@@ -17,10 +17,11 @@ from daskblas.core import grid as g
 from daskblas.core.layout import bytes_once
 from daskblas.engine.graph import Graph
 from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiles.dag import FinishedStage, Read, Stage, TileDag
+from daskblas.engine.tiles.dag import ALWAYS, Condition, FinishedStage, Read, TileDag
 from daskblas.engine.tiles.inputs import InputMatrix
 from daskblas.engine.tiles.matrix import Access, TileMatrix, TileRef
 from daskblas.engine.tiles.plan import StepTimes, TilePlan, split_sum
+from daskblas.engine.tiles.square_stage import SquareStage
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
@@ -33,7 +34,7 @@ class Solve:
     Rows are exchanged "before" or "after" the sweeps: as `pivots` say, or as the factorisation did.
     """
 
-    factor: Stage | InputMatrix
+    factor: SquareStage | InputMatrix
     sweeps: tuple[Sweep, ...]
     b: InputMatrix | None
     n: int
@@ -84,14 +85,16 @@ class Solve:
         )
         return SweepProblem(*sizes, factor, layouts.get("b"), bool(self.exchange), held)
 
-    def factored(self, graph: Graph) -> FinishedStage | None:
+    def factored(self, graph: Graph, condition: Condition = ALWAYS) -> FinishedStage | None:
         """Add the factorisation, unless the factor is given."""
-        return None if isinstance(self.factor, InputMatrix) else self.factor.add_to(graph)
+        return None if isinstance(self.factor, InputMatrix) else self.factor.add_to(graph, condition)
 
-    def add_to(self, graph: Graph) -> FinishedStage:
-        return self.add_after(graph, self.factored(graph))
+    def add_to(self, graph: Graph, condition: Condition = ALWAYS) -> FinishedStage:
+        return self.add_after(graph, self.factored(graph, condition), condition)
 
-    def add_after(self, graph: Graph, below: FinishedStage | None) -> FinishedStage:
+    def add_after(
+        self, graph: Graph, below: FinishedStage | None, condition: Condition = ALWAYS
+    ) -> FinishedStage:
         k = self.k
 
         def plan_for(*operands: Operand) -> TilePlan:
@@ -115,7 +118,7 @@ class Solve:
         words = len(self.sweeps) * self.n**2 * k / math.sqrt(graph.machine.memory / self.dtype.itemsize)
         once = sum(bytes_once(layout_of(x.operand, "")) // (1 + (x is given)) for x in (given, stage.b) if x)
         least_bytes = max(once, int(words * self.dtype.itemsize) * (not plan.held_bytes))
-        dag = TileDag.of(graph, "solve", stage, plan, least_bytes, below)
+        dag = TileDag.of(graph, "solve", stage, plan, least_bytes, below, condition)
         if not dag.is_sketch:
             solve_graph(dag, job, below, stage.pivots)
         check = tasks.warn_if_inaccurate if self.probed else None

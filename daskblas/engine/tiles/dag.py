@@ -7,11 +7,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from dask.task_spec import TaskRef
 
+from daskblas.cluster.notices import warn_user
 from daskblas.cluster.tags import EAGER, Tag
 from daskblas.core import grid as g
 from daskblas.core.cost import KernelCall, is_single
@@ -19,7 +21,7 @@ from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.tiles.matrix import IDENTITY, ZERO, Access, TileGroup, TileMatrix, TileRef, TileRun
 from daskblas.engine.tiles.plan import TilePlan
-from daskblas.engine.tiles.steps import StepCall, collect, finish_stage, run_step
+from daskblas.engine.tiles.steps import StepCall, collect, finish_stage, only_vector, run_step
 from daskblas.engine.tiles.store import StepContext, TileStore
 from daskblas.kernels.triangles import flops
 from daskblas.operands.results import Described
@@ -44,6 +46,18 @@ class FinishedStage:
     matrix: TileMatrix
     held_bytes: int
     """Of its tiles, if they are in memory."""
+
+
+class Condition(NamedTuple):
+    """For stages of which only one may be needed."""
+
+    may_fail: bool = False
+    """A `LinAlgError` does not end the run: the stage then has the number `FAILED`, and no matrix."""
+    unless: tuple[TaskRef, str] | None = None
+    """An earlier stage, and its number that makes this one do nothing. Plans count on that."""
+
+
+ALWAYS = Condition()
 
 
 class Stage(Described, Protocol):
@@ -72,6 +86,7 @@ class TileDag:
         identity: str,
         token: str,
         least_bytes: int,
+        condition: Condition = ALWAYS,
     ) -> None:
         self.graph, self.routine, self.plan, self.store, self.dtype = graph, routine, plan, store, store.dtype
         self._identity, self._token = identity[:12], token
@@ -87,9 +102,16 @@ class TileDag:
         self._collectors: dict[Any, TaskRef] = {}
         self._always_read: tuple[str, ...] = ()
         self._unless: tuple[str, ...] = ()
+        self._condition = condition
+        if condition.unless:
+            stage, flag = condition.unless
+            # The flag alone: the two stages may have the same names for their tiles and vectors.
+            ref = graph.add(f"{routine}-flag-{token}", Tag(EAGER, 0), only_vector, stage, flag)
+            self._unless, self._vector_writers[flag] = (flag,), [ref]
+            self._steps.append(ref)
         graph.uses_scratch |= store.scratch is not None
         graph.resumes |= store.scratch is not None
-        if token not in graph.lower_bounds:
+        if token not in graph.lower_bounds and not condition.unless:
             graph.algorithms.append(plan.describe(routine))
             graph.lower_bounds[token] = least_bytes
 
@@ -102,6 +124,7 @@ class TileDag:
         plan: TilePlan,
         least_bytes: int,
         below: FinishedStage | None = None,
+        condition: Condition = ALWAYS,
     ) -> TileDag:
         """For a stage that writes each tile once. It may go on from the stage `below`."""
         scratch = None if plan.held_bytes else graph.scratch
@@ -110,11 +133,18 @@ class TileDag:
         identity = token_of(stage.describe(lambda s: s.token), plan.rows, plan.cols, plan.lookahead)
         device, tiles = graph.with_device(Tag(0, 0)).device, g.count((plan.rows, plan.cols))
         token = token_of(stage.describe(by_token), repr(plan), below and below.ref.key, graph.salt, device)
-        dag = cls(graph, routine, plan, store, identity, token, least_bytes)
+        token = token if condition == ALWAYS else token_of(token, repr(condition))
+        dag = cls(graph, routine, plan, store, identity, token, least_bytes, condition)
         caveat = "a factorisation's steps are timed as products, which are quicker"
         work = KernelCall("gemm", g.largest((plan.rows,))[0], is_single(stage.dtype), caveat=caveat)
         dag._tag = replace(dag._tag, threads=graph.machine.threads if tiles == 1 else 1, work=work)
         dag._below = below
+        if plan.slowdown > 1 and not condition.unless:
+            advice = (
+                f"{routine} keeps small tiles in memory, and may take {plan.slowdown:.0f} times as long as "
+                "it need: set daskblas.scratch to storage that all workers share"
+            )
+            dag.add("advice", _warn, advice)
         dag.sketch_if_large(tiles)
         return dag
 
@@ -156,7 +186,7 @@ class TileDag:
             tag = Tag(
                 -EAGER * turn,
                 max(memory, like.memory),
-                access.cost + self._own_cost(writes, terms, reuses),
+                Cost() if self._condition.unless else access.cost + self._own_cost(writes, terms, reuses),
                 like.threads,
                 affinity=affinity,
                 device=like.device,
@@ -164,7 +194,7 @@ class TileDag:
                 scratch=graph.scratch.name,
                 shapes=graph.shapes,
             )
-            step = StepCall(name, function, args, self._unless, ends_round)
+            step = StepCall(name, function, args, self._unless, ends_round, self._condition.may_fail)
             graph.add(key, tag, run_step, self.store, step, graph.inputs(access.regions), *access.steps)
         self._steps.append(ref := TaskRef(key))
         for x in writes:
@@ -211,7 +241,7 @@ class TileDag:
         for x in writes:
             if isinstance(x, _SIZED) and (size := x.size):
                 entries, tiles = entries + size, tiles + (x.tiles if isinstance(x, TileGroup) else 1)
-        note = NOTE_BYTES + NOTE_BYTES_PER_TILE * tiles * store.rewrites
+        note = NOTE_BYTES + NOTE_BYTES_PER_TILE * max(0, tiles - (not store.rewrites))
         nbytes, requests = round(entries * self.dtype.itemsize), tiles + 1 + 2 * store.resumes
         return Cost(work, 0, nbytes + note * store.resumes, requests, bytes_reused=nbytes * reuses)
 
@@ -269,9 +299,20 @@ class TileDag:
         graph, below, held = self.graph, self._below, self.plan.held_bytes
         token = token_of(self._token, result) if result else self._token
         tag = Tag(EAGER, held + (below.held_bytes if below else 0))
+        if last and self._condition.unless:
+            last = partial(_unless, self._condition.unless[1], last)
         # The word "seal" is hashed into the names of stored notes, so it stays.
         args = self.store, f"{self._identity} seal", matrix.label, last, *([below.ref] if below else [])
         ref = graph.add(f"{self.routine}-seal-{token}", tag, finish_stage, *args, *self._steps)
         witness = graph.add(f"{self.routine}-digest-{token}", tag, operator.attrgetter("digest"), ref)
         graph.witnesses.append(witness.key)
         return FinishedStage(ref, self.store, matrix, held)
+
+
+def _unless(flag: str, function: Callable[[StepContext], None], ctx: StepContext) -> None:
+    if not np.any(ctx.vectors.get((flag, 0))):
+        function(ctx)
+
+
+def _warn(_: StepContext, advice: str) -> None:
+    warn_user(advice, RuntimeWarning)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,7 @@ _LEANER = 0.8
 _SCRATCH_GAIN = 1.5  # how many times quicker its tiles must be, for scratch to be used where memory would do
 _LOCAL_BYTES_PER_SECOND = 2e9
 _BRIEF_SECONDS = 0.25  # about what Dask takes to pass a few tiles among workers and to find the idle ones
+_MUCH_SLOWER, _NOTICEABLE_SECONDS = 2, 1.0
 _PACKING = 150  # a product of tiles of side b takes the time of b²·(b + 150) multiply-adds
 
 
@@ -90,6 +91,8 @@ class TilePlan:
     """Of all tiles, if they stay in memory; else 0."""
     lanes: int
     task_memory: int
+    slowdown: float = field(default=1, repr=False, compare=False, kw_only=True)
+    """How many times as long it takes as with a scratch that all workers see, if that is much longer."""
 
     def describe(self, routine: str) -> str:
         rows, cols = g.largest((self.rows, self.cols))
@@ -155,7 +158,7 @@ class PlanSearch:
         self._lanes = {machine.lanes(max((x.buffer_bytes for x in self._layouts), default=0)), 1}
         self._best: TilePlan | None = None
         self._rank: tuple[bool, float, int] = True, math.inf, 0
-        self._leanest = math.inf
+        self._leanest = self._quickest = math.inf
 
     def rules_out(self, steps: int, in_a_chain: int) -> bool:
         """Whether merely starting this many steps takes longer than the best plan so far."""
@@ -169,6 +172,7 @@ class PlanSearch:
 
     def choices(self, seconds: float, tile_bytes: float) -> Iterable[tuple[int, int]]:
         """The `held_bytes` and `lanes` with which a plan of this length would be the best so far."""
+        self._quickest = min(self._quickest, seconds)
         places = [math.ceil(tile_bytes)] * (tile_bytes <= self._room) + [0]
         for held, lanes in itertools.product(places, sorted(self._lanes, reverse=True)):
             if (*self._price(seconds / (1 if held else self._slack), not held), -lanes) < self._rank:
@@ -196,4 +200,8 @@ class PlanSearch:
     def best(self) -> TilePlan:
         if self._best is None:
             raise too_small(self._leanest, self._times.machine, Target(()), *self._layouts)
+        is_last_resort, seconds, _ = self._rank
+        is_slow = seconds > _MUCH_SLOWER * self._quickest + _NOTICEABLE_SECONDS
+        if is_slow and not (is_last_resort or self._times.machine.shares_scratch):
+            return replace(self._best, slowdown=seconds / self._quickest)
         return self._best

@@ -12,7 +12,7 @@ from daskblas.core.layout import Layout, bytes_once
 from daskblas.core.machine import Device, Machine
 from daskblas.engine.graph import Graph
 from daskblas.engine.tiers.choice import Reads
-from daskblas.engine.tiles.dag import FinishedStage, TileDag
+from daskblas.engine.tiles.dag import ALWAYS, Condition, FinishedStage, TileDag
 from daskblas.engine.tiles.inputs import InputMatrix
 from daskblas.engine.tiles.matrix import FACTOR, TileMatrix
 from daskblas.engine.tiles.plan import StepTimes, TilePlan
@@ -67,13 +67,13 @@ class SquareStage(ABC):
         )
         return replace(self, a=self.a.with_operand(operand)), plan
 
-    def add_to(self, graph: Graph) -> FinishedStage:
+    def add_to(self, graph: Graph, condition: Condition = ALWAYS) -> FinishedStage:
         (stage, plan), item = self.planned(graph), self.dtype.itemsize
         once = bytes_once(layout_of(stage.a.operand, "a")) // (1 if self.a.triangle.lower is None else 2)
         moved = int(self.least_words(plan.rows[-1], graph.machine.memory / item) * item)
         out = self.matrix(plan)
         with graph.on(self.device_on(graph.machine)):
-            dag = TileDag.of(graph, self.routine, stage, plan, max(once, moved))
+            dag = TileDag.of(graph, self.routine, stage, plan, max(once, moved), condition=condition)
             if not dag.is_sketch:
                 stage.build(dag, out)
         return dag.finish(out)

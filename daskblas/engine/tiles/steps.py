@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +16,9 @@ from daskblas.errors import LinAlgError
 from daskblas.operands.source import Inputs
 from daskblas.storage.journal import Name, StoredTile, Vectors, read_note, write_note
 from daskblas.storage.scratch import LostScratchError, digest_of
+
+FAILED = "failed"
+"""The number that a step which `may_fail` records in the place of raising, and that later ones pass on."""
 
 _Written = tuple[dict[Name, StoredTile], Vectors]
 
@@ -29,6 +33,7 @@ class StepCall:
     unless: tuple[str, ...]
     ends_round: bool
     """Whether it writes the last of `unless` anew. If that skips it, it repeats the last writer's output."""
+    may_fail: bool = False
 
 
 def run_step(
@@ -42,8 +47,15 @@ def run_step(
                 return replace(setter, name=step.name, rests_on=rests_on)
             return StepOutput(step.name, "skipped", rests_on, {}, {})
     ctx = StepContext(store, inputs, before, note=token_of(step.name, rests_on))
-    written = _from_note(ctx) or _computed(ctx, step)
+    written = _from_note(ctx) or (_attempted if step.may_fail else _computed)(ctx, step)
     return StepOutput(step.name, _digest(*written, *[ctx.note] * store.rewrites), rests_on, *written)
+
+
+def _attempted(ctx: StepContext, step: StepCall) -> _Written:
+    if (FAILED, 0) not in ctx.vectors:
+        with suppress(LinAlgError), np.errstate(all="ignore"):
+            return _computed(ctx, step)
+    return {}, {(FAILED, 0): np.ones(1, bool)}
 
 
 def _computed(ctx: StepContext, step: StepCall) -> _Written:
@@ -104,6 +116,12 @@ def collect(*steps: StepOutput) -> list[StepOutput]:
     """One dependency in the place of many. `finish_stage` still compares what they rest on."""
     consistent_digests(steps)
     return [replace(step, rests_on={}) for step in steps]
+
+
+def only_vector(stage: StepOutput, label: str) -> StepOutput:
+    return replace(
+        stage, tiles={}, vectors={name: x for name, x in stage.vectors.items() if name[0] == label}
+    )
 
 
 def finish_stage(
