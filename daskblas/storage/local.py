@@ -6,18 +6,23 @@ import errno
 import mmap
 import os
 import shutil
+import sys
 import tempfile
 import uuid
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, StoreError
+from daskblas.kernels.buffers import recycled
 from daskblas.storage.folder import Bytes, Folder, Guard, Stamp
 from daskblas.storage.halting import halt_if_unwanted
 from daskblas.storage.lanes import for_each
@@ -28,6 +33,39 @@ _SYNCS_AT_ONCE = 16  # a file system commits those together
 _SMALLEST_HOLE = 2**20
 _MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
 _SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
+_SMALLEST_UNCACHED = 2**20  # bytes; nothing reads ahead of a direct read
+_PAGE = 4096
+_RWF_DONTCACHE = 0x80  # from Linux 6.14 on
+
+_is_scanning = ContextVar("daskblas_scanning", default=False)
+
+
+@contextmanager
+def scanning(nbytes: int) -> Iterator[None]:
+    """The files that are read or written whole in the block are part of one pass over `nbytes`.
+
+    If that is more than the page cache can be expected to keep, they stay out of it: filling and evicting
+    its pages takes several times as long as copying them.
+    """
+    token = _is_scanning.set(2 * nbytes > _host_bytes())
+    try:
+        yield
+    finally:
+        _is_scanning.reset(token)
+
+
+@cache
+def _host_bytes() -> int:
+    return psutil.virtual_memory().total
+
+
+def page_aligned(size: int, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """A flat `recycled` array. A scan can read into it without a copy."""
+    nbytes = size * dtype.itemsize
+    if nbytes < _SMALLEST_UNCACHED:
+        return np.empty(size, dtype)
+    memory = recycled((nbytes + _PAGE,), np.dtype(np.uint8))
+    return memory[-memory.ctypes.data % _PAGE :][:nbytes].view(dtype)
 
 
 class LocalFolder(Folder):
@@ -163,6 +201,9 @@ class LocalFolder(Folder):
         with self._explained("read", key) as path, suppress(FileNotFoundError), open(path, "rb", 0) as file:
             if os.fstat(file.fileno()).st_size != out.nbytes:
                 return False
+            if _is_scanning.get() and _read_uncached(path, out):
+                current_meter().add(requests=1, bytes_read=out.nbytes)
+                return True
             done = 0
             for start in range(0, len(runs), _MOST_VECTORS):
                 done += os.preadv(file.fileno(), runs[start : start + _MOST_VECTORS], done)
@@ -209,16 +250,51 @@ def _write(path: Path, data: Bytes) -> None:
     """A large object of zeros, such as half of those of a triangle, becomes a hole in a sparse file."""
     values = np.frombuffer(data, np.uint8)
     if len(values) < _SMALLEST_HOLE or values[:: len(values) // 1000 | 1].any() or values.max():
-        path.write_bytes(data)
+        if not (_is_scanning.get() and _write_uncached(path, values)):
+            path.write_bytes(data)
         return
     with path.open("wb") as file:
         file.truncate(len(values))
+
+
+def _write_uncached(path: Path, values: NDArray[np.uint8]) -> bool:
+    """The pages are freed as soon as they are written back. False if the system cannot do that."""
+    if sys.platform == "linux":
+        with suppress(OSError, NotImplementedError), path.open("wb", 0) as file:
+            return os.pwritev(file.fileno(), [values.data], 0, _RWF_DONTCACHE) == len(values)
+    return False
 
 
 def _start_writing_back(path: str) -> None:
     """Linux starts on the dirty pages that it is told to drop, and keeps them."""
     with suppress(OSError, AttributeError), open(path, "rb", 0) as file:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _read_uncached(path: str, out: NDArray[Any]) -> bool:
+    """Fill `out` by direct I/O. False if the file is in the page cache, or the system cannot do that."""
+    with suppress(OSError, AttributeError):
+        if out.nbytes < _SMALLEST_UNCACHED or _is_cached(path, out.nbytes // 2):
+            return False
+        size = -(-out.nbytes // _PAGE) * _PAGE
+        in_place = out.flags.c_contiguous and size == out.nbytes and not out.ctypes.data % _PAGE
+        pages = out.reshape(-1) if in_place else page_aligned(size // out.itemsize, out.dtype)
+        with open(os.open(path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
+            if os.preadv(file.fileno(), [pages.view(np.uint8).data], 0) != out.nbytes:
+                return False
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)  # the page that was asked for
+        if not in_place:
+            out[...] = pages[: out.size].reshape(out.shape)
+        return True
+    return False
+
+
+def _is_cached(path: str, offset: int) -> bool:
+    """Of one page. Asking makes Linux fetch it."""
+    with suppress(BlockingIOError), open(path, "rb", 0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        return bool(os.preadv(file.fileno(), [bytearray(1)], offset, os.RWF_NOWAIT))
+    return False
 
 
 def _contiguous_runs(out: NDArray[Any]) -> list[Any]:

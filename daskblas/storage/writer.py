@@ -18,6 +18,7 @@ from daskblas.errors import StoreError
 from daskblas.storage.encoding import Document, Encoding, encoding_of
 from daskblas.storage.folder import Folder, Guard
 from daskblas.storage.lanes import as_they_come, for_each
+from daskblas.storage.local import scanning
 from daskblas.storage.metadata import read_node
 from daskblas.storage.record import Record, fields_in, metadata_bytes, record_in
 
@@ -121,5 +122,5 @@ class Writer:
 
     def _put(self, guard: Guard, part: tuple[Shape, NDArray[Any]]) -> None:
         (index, values), encoding = part, self.encoding
-        with holding(self._bytes_in_flight):
+        with holding(self._bytes_in_flight), scanning(math.prod(encoding.shape) * encoding.dtype.itemsize):
             self.folder.put(encoding.key(index), encoding.object.encode(values, encoding.fill_value), guard)
