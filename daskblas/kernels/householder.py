@@ -86,13 +86,13 @@ class HouseholderQr(BlockQr):
             work, stride = np.empty(width * n, a.dtype), a.strides[1] // a.itemsize if n > 1 else m
             call(PREFIXES[a.dtype] + "geqrt", m, n, width, a, stride, t, width, work, 0)
         self.r, self.reflectors = np.tril(a[:k].T).T, Reflectors(a[:, :k], t)
+        np.copyto(a[:k, :k], 0, where=~np.tri(k, dtype=bool))
+        np.fill_diagonal(a[:k, :k], 1)
 
     def times(self, c: Matrix, out: Matrix) -> None:
         """out[...] = Q·c, as [c; 0] − V·W. That is a third of the work of `gemqrt`, which sees no zeros."""
         v, t = self.reflectors
         width, k = t.shape
-        v[:k] = np.tril(v[:k], -1)
-        np.fill_diagonal(v, 1)
         w = np.empty_like(c, order="C")
         for start in reversed(range(0, k, width)):
             stop = min(start + width, k)

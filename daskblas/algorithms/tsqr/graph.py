@@ -3,7 +3,7 @@
     [A₁]   [Q₁   ]   [R₁]   [Q₁   ]
     [A₂] = [   Q₂] · [R₂] = [   Q₂] · Q₁₂ · R
 
-No Q is kept between the two passes. The way down factors each node again, which is cheaper than storing it.
+The way down factors each node again, which is cheaper than storing its Q. Only leaves may keep theirs.
 """
 
 from __future__ import annotations
@@ -47,6 +47,8 @@ class LeafTask(NamedTuple):
     rows: int = 0
     r_bytes: int = 0
     """If these two are given, its R may be stored for a rerun."""
+    factored: TaskRef | None = None
+    """A `FactoredLeaf` to take R from. Other results on the same leaves then take it from there too."""
 
 
 class _Subtree(NamedTuple):
@@ -75,7 +77,10 @@ class TsqrGraph:
 
     def _factor(self, leaf: LeafTask) -> _Subtree:
         graph, tag, task = self._graph, leaf.tag, Task(None, leaf.factor, leaf.leaf)
-        if leaf.rows and len(self._leaves) > 1 and graph.is_worth_keeping(tag.cost or Cost(), leaf.r_bytes):
+        is_worth_keeping = graph.is_worth_keeping(tag.cost or Cost(), leaf.r_bytes)
+        if leaf.factored is not None:
+            tag, task = self._joining, Task(None, tasks.r_of_factored, leaf.factored)
+        if leaf.rows and len(self._leaves) > 1 and is_worth_keeping:
             tag, r = graph.kept(token_of(leaf.key), tag, leaf.r_bytes, _item(task, 0))
             task = Task(None, tasks.RFactor, r, leaf.rows)
         return _Subtree(leaf.address, graph.add(leaf.key, tag, task.func, *task.args))

@@ -44,6 +44,10 @@ class TsqrProblem:
     def factor_bytes(self) -> int:
         return min(self.tree.bands[-1], self.columns) * self.columns * self.item_bytes
 
+    def q_bytes(self, rows: int, blocks: int) -> float:
+        """The Q of a leaf: of its blocks, and of their joins."""
+        return rows * self.columns * self.item_bytes * _PADDED + 2 * blocks * self.factor_bytes
+
     @property
     def node_bytes(self) -> int:
         """A node's R and its coefficients."""
@@ -121,7 +125,7 @@ def _candidates(problem: TsqrProblem, machine: Machine) -> Iterator[tuple[int, f
                 # Memory: of the first pass, and of the second, which keeps the Q of all blocks of a leaf.
                 streaming = buffers * (2 if prefetch and leaf.count < panel.count else 1) + reading
                 first = streaming + leaf.held + 2 * block + (leaf.blocks.bit_length() + 4) * factor
-                kept = leaf.rows * n * problem.item_bytes * _PADDED + 2 * leaf.blocks * factor
+                kept = problem.q_bytes(leaf.rows, leaf.blocks)
                 work = kept + max(streaming + 3 * factor, 2 * block + 3 * factor, _RECONCILING * factor)
                 tile = leaf.rows * (problem.long_columns or 0) * problem.item_bytes
                 last = work + leaf.held + _TILE_COPIES * tile + 2**depth * problem.node_bytes
@@ -172,6 +176,17 @@ def plan_second_pass(
         except BudgetError:
             needed = min(tiles.task_memory for _, tiles in options)
             raise too_small(needed, machine, target, *problem.parts) from None
+
+
+def kept_q_bytes(problem: TsqrProblem, plan: TsqrPlan, tiles: SecondPassPlan, machine: Machine) -> int:
+    """The bytes of a leaf's Q, if each slot has room beside its task for its share of them all; else 0."""
+    leaves = _TreeLevel(problem, plan.leaf_level, machine)
+    each = math.ceil(problem.q_bytes(leaves.rows, leaves.blocks))
+    starts = np.array(problem.tree.rows(plan.leaf_level))
+    met = int((starts.searchsorted(tiles.rows[1:]) - starts.searchsorted(tiles.rows[:-1], "right")).max()) + 1
+    # A task's memory has room for one. It may have to fetch those that it meets.
+    beside = g.ceil_div(leaves.count, machine.slots) + met - 1
+    return each if tiles.task_memory + beside * each <= machine.memory else 0
 
 
 def _tilings(

@@ -15,7 +15,7 @@ from daskblas.algorithms.tsqr import tasks
 from daskblas.algorithms.tsqr.from_r import WIDE, QrFromR, SvdFromR
 from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph
 from daskblas.algorithms.tsqr.least_squares import LeastSquares
-from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan
+from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan, kept_q_bytes
 from daskblas.algorithms.tsqr.problem import TallQr
 from daskblas.algorithms.tsqr.tree import trees
 from daskblas.cluster.tags import EAGER, Tag, in_turn
@@ -26,11 +26,13 @@ from daskblas.core.machine import Machine
 from daskblas.core.summary import Cost
 from daskblas.engine.graph import Graph, by_token, token_of
 from daskblas.engine.recipes import in_place_of
-from daskblas.engine.sinks import Sink, Tile
+from daskblas.engine.sinks import Sink, StoreSink, Tile
 from daskblas.errors import UsageError
 from daskblas.operands.expression import Operand
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.source import Namer
+
+_KEEPS_Q = "Q waits in memory for R"
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class TsqrResult:
         # Without GPUs, R alone has the leaves of every other routine on the same matrix.
         with graph.on(self.qr.device or (machine.device if machine.gpu_slots else machine.steady_device)):
             qr, (plan, tiles) = self.qr.planned(graph, target if self.long else None)
-            passes = _TwoPasses(qr, plan, graph)
+            passes = _TwoPasses(qr, plan, graph, tiles if isinstance(sink, StoreSink) else None)
             # Stored tiles are found by this name, so the plan keeps its spelling of format 1.
             described = repr(tiles).replace("SecondPassPlan", "TilePlan")
             which = self.index, self.transposed, self.first, self.shape
@@ -87,10 +89,17 @@ class TsqrResult:
                 passes.add_long(self, name, sink, tiles)
 
 
-class _TwoPasses:
-    """Adds the first pass at once: all results of one factorisation share it."""
+def _factored_key(leaf: LeafTask) -> tuple[str, int]:
+    return leaf.key[0].replace("leaf", "factor", 1), leaf.key[1]
 
-    def __init__(self, qr: TallQr, plan: TsqrPlan, graph: Graph) -> None:
+
+class _TwoPasses:
+    """Adds the first pass at once: all results of one factorisation share it.
+
+    `stored` are the tiles of a long result that goes straight to a store.
+    """
+
+    def __init__(self, qr: TallQr, plan: TsqrPlan, graph: Graph, stored: SecondPassPlan | None) -> None:
         self.qr, self.plan, self.graph, self.problem = qr, plan, graph, qr.problem()
         self.token = token_of(qr.describe(by_token), repr(plan), qr.device, graph.salt)
         self.factor, q_bytes = self._leaf_method()
@@ -98,6 +107,10 @@ class _TwoPasses:
         if self.leaves[0].key not in graph.tasks:
             graph.algorithms.append(plan.describe())
             graph.lower_bounds[self.leaves[0].key] = bytes_once(*self.problem.parts)
+        if stored and (nbytes := self._q_bytes_to_keep(stored)):
+            self._add_factored_leaves(nbytes)
+        if _factored_key(self.leaves[0]) in graph.tasks:
+            self.leaves = [x._replace(factored=TaskRef(_factored_key(x))) for x in self.leaves]
         self.tsqr = TsqrGraph(graph, self.token, self.leaves, plan.levels_per_join, plan.join_memory)
         self.outputs = self.tsqr.outputs(qr.from_r, self._root_tag(q_bytes), qr.small)
 
@@ -111,6 +124,20 @@ class _TwoPasses:
             if m <= 2 * n and self.problem.root_bytes + nbytes <= self.graph.machine.memory:
                 return tasks.factor_and_keep_q, nbytes
         return tasks.factor_leaf, 0
+
+    def _q_bytes_to_keep(self, tiles: SecondPassPlan) -> int:
+        """For each leaf. One factorisation of a run may keep its Q, to save reading over a link."""
+        is_local = all(leaf.source.is_local for x in self.qr.parts for leaf in x.operand.leaves)
+        is_taken = _KEEPS_Q in self.graph.algorithms
+        if is_local or is_taken or self.qr.device != "cpu" or self.factor is not tasks.factor_leaf:
+            return 0
+        return kept_q_bytes(self.problem, self.plan, tiles, self.graph.machine)
+
+    def _add_factored_leaves(self, nbytes: int) -> None:
+        self.graph.algorithms.append(_KEEPS_Q)
+        for x in self.leaves:
+            tag = replace(x.tag, memory=self.plan.second_memory + self.plan.held_bytes)
+            self.graph.add(_factored_key(x), tag, tasks.factor_for_both_passes, x.leaf, nbytes)
 
     def _leaves(self) -> Iterator[LeafTask]:
         qr, plan, graph, n = self.qr, self.plan, self.graph, self.qr.columns
@@ -173,21 +200,22 @@ class _TwoPasses:
         across, spans = g.whole(result.shape[::order][1:]), g.spans(tiles.rows)
         columns = slice(result.first, result.first + g.size_of(across))
         c = self.tsqr.coefficients(self._signed())
+        leaves = [x.leaf if x.factored is None else x.factored for x in self.leaves]
         for number, rows in enumerate(spans):
             if (needed := sink.still_needed((rows, *across)[::order])) is None:
                 continue
             # (Q·C)ᵢ = Qᵢ·Cᵢ, for each leaf that the tile meets
             rows = needed[::order][0]
             met = range(bisect_right(leaf_rows, rows.start) - 1, bisect_left(leaf_rows, rows.stop))
-            pairs = [List(self.leaves[i].leaf, Task(None, tasks.columns_of, c[i], columns)) for i in met]
+            pairs = [List(leaves[i], Task(None, tasks.columns_of, c[i], columns)) for i in met]
             cost, threads = self._flops(rows, g.size_of(across)), 1
-            if self.factor is tasks.factor_leaf:
+            work: KernelCall | None = KernelCall("gemm", self.problem.columns, is_single(self.qr.dtype))
+            if self.factor is not tasks.factor_leaf:
+                threads = self.graph.machine.blas_threads(len(spans))
+            elif self.leaves[0].factored is None:
                 again = [self.leaves[i].tag for i in met]
                 cost = sum((tag.cost for tag in again if tag.cost), cost)
                 work = again[0].work and again[0].work._replace(kernel="tsqr_q")
-            else:
-                threads = self.graph.machine.blas_threads(len(spans))
-                work = KernelCall("gemm", self.problem.columns, is_single(self.qr.dtype))
             priority, alone = in_turn(number, len(spans)), len(spans) == 1
             tag = Tag(priority, tiles.task_memory, cost, threads, recycles=True, work=work, alone=alone)
             tile = Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes)

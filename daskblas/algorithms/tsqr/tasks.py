@@ -39,6 +39,7 @@ from daskblas.operands.expression import Operand
 from daskblas.operands.reading import memory_order, read, read_whole
 from daskblas.operands.source import Inputs
 from daskblas.storage.lanes import prefetched
+from daskblas.storage.local import page_aligned, scanning
 
 
 @dataclass(frozen=True)
@@ -95,6 +96,19 @@ class RFactor(NamedTuple):
     q: Reflectors | None = None
 
 
+@dataclass(frozen=True, repr=False)
+class FactoredLeaf:
+    """The tree of a leaf's blocks, with its Q. Given this for its leaf, the second pass reads nothing."""
+
+    leaf: TsqrLeaf
+    node: QrNode
+    nbytes: int
+
+    def __sizeof__(self) -> int:
+        """For Dask, which then brings tasks to it."""
+        return self.nbytes
+
+
 class Coefficients(NamedTuple):
     """What a node needs in the second pass: the R that it gave in the first, and the C of its Q·C."""
 
@@ -133,7 +147,7 @@ def _panel_buffer(backend: Backend, operand: Operand, rows: int) -> Buffer:
     size = rows * operand.shape[1]
     if backend.is_device:
         return backend.buffer(size, operand.dtype.newbyteorder("="))
-    return Buffer(recycled((size,), operand.dtype))
+    return Buffer(page_aligned(size, operand.dtype))
 
 
 def _as_panel(flat: Array, operand: Operand, rows: int) -> Array:
@@ -186,6 +200,7 @@ def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNod
     nbytes = held_bytes(leaf.inputs) + sum(x.host.nbytes for x in itertools.chain(spaces[:1], *buffers))
     with (
         holding(nbytes),
+        scanning(sum(x.operand.size * x.operand.dtype.itemsize for x in leaf.parts)),
         prefetched(map(filled, panels, itertools.cycle(buffers)), leaf.prefetch) as arriving,
     ):
         return fold(zip(leaf.addresses, factors(arriving), strict=True), with_q)
@@ -219,6 +234,16 @@ def factor_leaf(leaf: TsqrLeaf) -> RFactor:
     """The name of this function goes into the names of stored partial results."""
     lost = np.zeros(leaf.columns, bool)
     return RFactor(_packed(_marked(_r_of(_factored(leaf, False, lost)), lost)), len(leaf.rows))
+
+
+def factor_for_both_passes(leaf: TsqrLeaf, nbytes: int) -> FactoredLeaf:
+    return FactoredLeaf(leaf.with_inputs({}), _factored(leaf, with_q=True), nbytes)
+
+
+def r_of_factored(kept: FactoredLeaf) -> RFactor:
+    """What `factor_leaf` gives."""
+    r = _marked(kept.node.r.copy("F"), np.zeros(kept.leaf.columns, bool))
+    return RFactor(_packed(r), len(kept.leaf.rows))
 
 
 def factor_and_keep_q(leaf: TsqrLeaf) -> RFactor:
@@ -308,13 +333,13 @@ def split(addresses: Sequence[int], given: Coefficients, *children: RFactor) -> 
 
 
 def _blocks_of(
-    leaf: TsqrLeaf, given: Coefficients, whole: bool = True
+    leaf: TsqrLeaf, given: Coefficients, whole: bool = True, node: QrNode | None = None
 ) -> Iterator[tuple[range, BlockQr | Reflectors, Matrix]]:
     """For each block of the leaf: its rows, its Q, and its coefficients. `whole` is as in `reconciled`."""
     if given.q is not None:
         yield leaf.rows, given.q, given.c
         return
-    node = _factored(leaf, with_q=True)
+    node = node or _factored(leaf, with_q=True)
     with holding(len(leaf.rows) * leaf.columns * leaf.dtype.itemsize + held_bytes(leaf.inputs)):
         below = descend(node, reconciled(_r_of(node), _unpacked(given.r), given.c, whole))
         for rows, (block, c) in zip(g.spans(leaf.blocks), below, strict=True):
@@ -322,17 +347,18 @@ def _blocks_of(
 
 
 def long_tile(
-    rows: range | None, transposed: bool, ndim: int, *leaves: tuple[TsqrLeaf, Coefficients]
+    rows: range | None, transposed: bool, ndim: int, *given: tuple[TsqrLeaf | FactoredLeaf, Coefficients]
 ) -> Matrix:
     """`rows` of Q·C, or all that the one leaf has; `transposed` or as a vector, if so asked."""
+    leaves = [(x.leaf, c, x.node) if isinstance(x, FactoredLeaf) else (x, c, None) for x, c in given]
     first, q, columns = leaves[0][0], leaves[0][1].q, leaves[0][1].c.shape[1]
     rows, order = first.rows if rows is None else rows, -1 if transposed else 1
     tile = recycled((len(rows), columns)[::order], first.dtype).transpose((0, 1)[::order])
     work = 0 if q is not None and not q.v.size else flops(first.dtype, len(rows), first.columns, columns)
     with holding(tile.nbytes), current_backend().working(work):
-        for leaf, given in leaves if tile.size else ():
+        for leaf, coefficients, node in leaves if tile.size else ():
             whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop
-            for span, block, c in _blocks_of(leaf, given, whole):
+            for span, block, c in _blocks_of(leaf, coefficients, whole, node):
                 wanted = range(max(span.start, rows.start), min(span.stop, rows.stop))
                 if wanted == span:
                     block.times(c, tile[g.within((span,), (rows,))])

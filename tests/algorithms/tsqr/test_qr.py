@@ -18,6 +18,7 @@ from daskblas.algorithms.tsqr import tasks as tsqr_tasks
 from daskblas.errors import BudgetError, DtypeError, ShapeError, UsageError
 from daskblas.kernels import householder
 from daskblas.kernels.cpu.qr import CholeskyQr, factor_block, space_for
+from daskblas.storage import local
 from tests.engine.test_resume import killed_at
 from tests.helpers import (
     FLOATS,
@@ -322,3 +323,30 @@ def test_r_from_a_call_of_its_own_fits_q(tmp_path, memory):
     x = store(tmp_path, a, (500, 7))
     with budget(memory):
         assert_stable(a, daskblas.linalg.qr(x)[0].compute(), daskblas.linalg.qr(x, mode="r").compute())
+
+
+@pytest.mark.parametrize(("chunks", "columns"), [((8192, 32), 32), ((9001, 32), 32), ((600, 256), 512)])
+def test_a_matrix_too_large_for_the_page_cache_bypasses_it(tmp_path, monkeypatch, chunks, columns):
+    a, direct, read_uncached = values((2 * chunks[0], columns)), [], local._read_uncached
+    x = store(tmp_path, a, chunks)
+    wanted = linalg.qr(x, mode="r").compute()
+    monkeypatch.setattr(
+        local, "_read_uncached", lambda *args: direct.append(read_uncached(*args)) or direct[-1]
+    )
+    assert np.array_equal(linalg.qr(x, mode="r").compute(), wanted) and not direct
+    monkeypatch.setattr(local, "_host_bytes", lambda: a.nbytes)
+    assert np.array_equal(linalg.qr(x, mode="r").compute(), wanted) and direct and not any(direct)
+    monkeypatch.setattr(local, "_is_cached", lambda *args: False)
+    assert np.array_equal(linalg.qr(x, mode="r").compute(), wanted)
+    if not any(direct):
+        pytest.skip("this file system has no direct I/O")
+    assert all(direct[len(direct) // 2 :])
+
+
+@pytest.mark.parametrize("flag", [local._RWF_DONTCACHE, 2**29], ids=["known", "refused"])
+def test_a_q_too_large_for_the_page_cache(tmp_path, monkeypatch, flag):
+    monkeypatch.setattr(local, "_host_bytes", lambda: 0)
+    monkeypatch.setattr(local, "_RWF_DONTCACHE", flag)
+    q, r = linalg.qr(HARD)
+    daskblas.to_zarr(q, tmp_path, chunks=(900, 12))
+    assert_stable(HARD, load(tmp_path), r.compute())
