@@ -1,6 +1,6 @@
 """The workloads on one GPU, beside resident cuBLAS and `dask.array` on CuPy. See docs/performance.md.
 
-`python -m asv_bench.benchmarks.gpu` prints the figures, and fails if one misses its target.
+`python -m asv_bench.benchmarks.gpu [G1 ...]` prints the figures, and fails if one misses its target.
 """
 
 from __future__ import annotations
@@ -9,8 +9,10 @@ import logging
 import shutil
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager
+from glob import glob
 from typing import Any
 
 import dask
@@ -19,14 +21,15 @@ import numpy as np
 from distributed import Client, wait
 
 import daskblas
-from daskblas.bench.loops import array_step, stepwise
+from daskblas.bench import checks, problems
+from daskblas.bench.loops import stepwise
 from daskblas.kernels.dispatch import local_gpu
 
-from ._harness import SHRINK, Sample, Workload, check_product, interleaved, timed, write_gaussian
+from ._harness import CONTENDERS, SHRINK, Sample, Workload, interleaved, timed
 
 N, CHUNK = 32768 // SHRINK, 4096 // SHRINK
-TALL, TALL_CHUNKS = (2**23 // SHRINK, 128), (2**18 // SHRINK, 128)
-GRID, STEPS = 16384 // SHRINK, 200
+TALL = 2**23 // SHRINK, 2**18 // SHRINK
+GRID, STEPS = 16384 // SHRINK, max(2, 200 // SHRINK)
 
 
 def cuda_cluster(**options: Any) -> Any:
@@ -56,32 +59,45 @@ def _on_host(x: da.Array) -> da.Array:
     return x.map_blocks(lambda block: block.get(), meta=np.empty((0,) * x.ndim, x.dtype))
 
 
-def _empty_pool() -> None:
-    local_gpu().cupy.get_default_memory_pool().free_all_blocks()
+def _by_url(results: Any) -> dict[str, da.Array]:
+    return {f"out/{i}.zarr": x for i, x in enumerate([results] if isinstance(results, da.Array) else results)}
 
 
-def _compared(client: Client, contenders: dict[str, Callable[[], Sample]]) -> dict[str, Sample]:
-    """After a round that compiles the kernels."""
-    interleaved(contenders, repeats=1)
-    client.run(_empty_pool)
-    return interleaved(contenders)
+def _zarr_to_zarr(problem: problems.Problem, peer: Callable[..., Any] | None = None) -> dict[str, Sample]:
+    """`peer` takes arrays on CuPy. The client's threads make and check the data: the worker has only one."""
+    if isinstance(local_gpu(), str):
+        return {}
+    with dask.config.set(scheduler="threads"):
+        stored = [(x, da.from_zarr(x.write(".", None, "raw"))) for x in problem.inputs]
+        arrays = [array.compute() if x.small else array for x, array in stored]
+        check = problem.checker(*arrays)
 
-
-def _stored(write: Callable[[], Any], check: Callable[[da.Array], None]) -> Callable[[], Sample]:
-    """`write` makes out.zarr."""
-
-    def measure() -> Sample:
+    def measured(write: Callable[[], Any]) -> Sample:
         sample = timed(write)
-        check(da.from_zarr("out.zarr"))
-        shutil.rmtree("out.zarr")
+        with dask.config.set(scheduler="threads"):
+            check(*map(da.from_zarr, sorted(glob("out/*.zarr"))))
+        shutil.rmtree("out")
         return sample
 
-    return measure
+    def ours() -> None:
+        daskblas.to_zarr_many(_by_url(problem.ways["daskblas"](*arrays)))
+
+    def theirs() -> None:
+        results = _by_url(peer(*map(_on_cupy, arrays))).items()
+        dask.compute([_on_host(x).to_zarr(url, compressors=None, compute=False) for url, x in results])
+
+    contenders = {"daskblas": lambda: measured(ours)}
+    if peer and "dask" in CONTENDERS:
+        contenders["dask"] = lambda: measured(theirs)
+    with _one_gpu():
+        return interleaved(contenders)
 
 
-def _resident_cublas(n: int) -> Sample:
+def _resident_cublas(n: int, rows: int) -> Sample:
     gpu = local_gpu()
-    a = gpu.put(np.random.default_rng(0).standard_normal((n, n)))
+    a, strip = gpu.cupy.empty((n, n)), gpu.put(np.random.default_rng(0).standard_normal((rows, n)))
+    for start in range(0, n, rows):
+        a[start : start + rows] = strip[: n - start]
     b, c = a.copy(), gpu.cupy.zeros((n, n))
 
     def product() -> None:
@@ -92,7 +108,20 @@ def _resident_cublas(n: int) -> Sample:
     return timed(product)
 
 
-class G1(Workload):
+class _OnGpu(Workload):
+    targets: tuple[float, ...]
+    """The least value of each figure."""
+
+    def setup(self, results: dict[str, Sample], figure: str) -> None:
+        if not _is_measured(results, figure):
+            raise NotImplementedError  # asv skips the benchmark
+
+
+def _is_measured(results: dict[str, Sample], figure: str) -> bool:
+    return "dask" in results if " dask " in figure else bool(results)
+
+
+class G1(_OnGpu):
     """A 32768³ product whose operands and result are in the worker's host memory."""
 
     params = (["seconds: cublas / daskblas", "seconds: dask / daskblas", "daskblas.seconds"],)
@@ -103,88 +132,91 @@ class G1(Workload):
             return {}
         with _one_gpu() as client:
             a, b = (da.random.default_rng(i).standard_normal((N, N), chunks=CHUNK).persist() for i in (0, 1))
-            wait([a, b])
+            check = checks.product(a, b)
 
             def in_memory(product: Callable[[], da.Array]) -> Sample:
                 kept: list[da.Array] = []
                 sample = timed(lambda: (kept.append(product().persist()), wait(kept)))
-                check_product(a, b, kept[0])
+                check(kept[0])
                 return sample
 
-            return _compared(
-                client,
-                {
-                    "cublas": lambda: client.submit(_resident_cublas, N, pure=False).result(),
-                    "daskblas": lambda: in_memory(lambda: daskblas.matmul(a, b)),
-                    "dask": lambda: in_memory(lambda: _on_host(_on_cupy(a) @ _on_cupy(b))),
-                },
-            )
+            contenders = {
+                "cublas": lambda: client.submit(_resident_cublas, N, CHUNK // 8, pure=False).result(),
+                "daskblas": lambda: in_memory(lambda: daskblas.matmul(a, b)),
+            }
+            if "dask" in CONTENDERS:
+                contenders["dask"] = lambda: in_memory(lambda: _on_host(_on_cupy(a) @ _on_cupy(b)))
+            return interleaved(contenders)
 
 
-class G2(Workload):
-    """The Q of a 2²³ × 128 matrix, zarr to zarr."""
+class G2(_OnGpu):
+    """The QR of a 2²³ × 128 matrix, zarr to zarr."""
 
     params = (["seconds: dask / daskblas", "daskblas.seconds"],)
     targets = (1.0, 0)
 
     def setup_cache(self) -> dict[str, Sample]:
-        if isinstance(local_gpu(), str):
-            return {}
-        with _one_gpu() as client:
-            write_gaussian("tall.zarr", TALL, TALL_CHUNKS, 0)
-            a = da.from_zarr("tall.zarr")
-
-            def check(q: da.Array) -> None:
-                np.testing.assert_allclose((q.T @ q).compute(), np.eye(TALL[1]), atol=1e-12)
-                np.testing.assert_allclose(np.tril((q.T @ a).compute(), -1), 0, atol=1e-9)
-
-            def with_dask() -> None:
-                _on_host(da.linalg.qr(_on_cupy(a))[0]).to_zarr("out.zarr", compressors=None)
-
-            ours = _stored(lambda: daskblas.to_zarr(daskblas.linalg.qr(a)[0], "out.zarr"), check)
-            return _compared(client, {"daskblas": ours, "dask": _stored(with_dask, check)})
+        return _zarr_to_zarr(problems.qr(TALL, 128), da.linalg.qr)
 
 
-class G3(Workload):
+class G3(_OnGpu):
     """200 Jacobi steps on 16384², zarr to zarr."""
 
     params = (["seconds: dask / daskblas", "daskblas.seconds"],)
     targets = (1.0, 0)
 
     def setup_cache(self) -> dict[str, Sample]:
-        if isinstance(local_gpu(), str):
-            return {}
-        with _one_gpu() as client:
-            write_gaussian("u.zarr", (GRID, GRID), CHUNK, 0)
-            u = da.from_zarr("u.zarr")
-            corner = u[: 3 * STEPS, : 3 * STEPS].compute()
-            for _ in range(STEPS):
-                corner = array_step(corner)
-
-            def check(x: da.Array) -> None:
-                np.testing.assert_allclose(x[:STEPS, :STEPS].compute(), corner[:STEPS, :STEPS], atol=1e-13)
-
-            def with_dask() -> None:
-                _on_host(stepwise(_on_cupy(u), STEPS)).to_zarr("out.zarr", compressors=None)
-
-            ours = _stored(lambda: daskblas.to_zarr(daskblas.jacobi(u, STEPS), "out.zarr"), check)
-            return _compared(client, {"daskblas": ours, "dask": _stored(with_dask, check)})
+        return _zarr_to_zarr(
+            problems.jacobi((GRID, CHUNK), (GRID, CHUNK), STEPS), lambda u: stepwise(u, STEPS)
+        )
 
 
-def main() -> int:
-    if isinstance(reason := local_gpu(), str):
-        sys.exit(f"these benchmarks need a GPU ({reason})")
-    missed = 0
-    for workload in (G1(), G2(), G3()):
-        with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            results = workload.setup_cache()
-        for figure, target in zip(workload.params[0], workload.targets, strict=True):
-            value = workload.track_figure(results, figure)
-            missed += value < target
+class G4(_OnGpu):
+    """W3, the Gram matrix of 16384 × 131072 standardised int8, zarr to zarr."""
+
+    params = (["daskblas.seconds"],)
+    targets = (0,)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        return _zarr_to_zarr(problems.kinship((N // 2, CHUNK), (4 * N, CHUNK)))
+
+
+class G5(_OnGpu):
+    """The Cholesky factor of a 32768² matrix, zarr to zarr."""
+
+    params = (["daskblas.seconds"],)
+    targets = (0,)
+
+    def setup_cache(self) -> dict[str, Sample]:
+        return _zarr_to_zarr(problems.cholesky((N, CHUNK)))
+
+
+def _passes(workload: _OnGpu) -> bool:
+    """Prints its figures. A shrunken one has no targets."""
+    with tempfile.TemporaryDirectory() as folder, chdir(folder):
+        results = workload.setup_cache()
+    missed = False
+    for figure, target in zip(workload.params[0], workload.targets, strict=True):
+        if _is_measured(results, figure):
+            value, target = workload.track_figure(results, figure), target * (SHRINK == 1)
             verdict = f" (target {target}{', missed' * (value < target)})" if target else ""
             print(f"{type(workload).__name__}  {figure}: {value:.2f}{verdict}", flush=True)
-    return int(missed > 0)
+            missed |= value < target
+    return not missed
+
+
+def main(names: list[str]) -> int:
+    if isinstance(reason := local_gpu(), str):
+        sys.exit(f"these benchmarks need a GPU ({reason})")
+    workloads, failures = {x.__name__: x() for x in (G1, G2, G3, G4, G5)}, 0
+    for workload in [workloads[name] for name in names or workloads]:
+        try:
+            failures += not _passes(workload)
+        except Exception:  # time on a GPU is scarce, so the others still run
+            traceback.print_exc()
+            failures += 1
+    return int(failures > 0)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))
