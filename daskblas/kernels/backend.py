@@ -15,7 +15,7 @@ overlap because different threads ask for them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -67,6 +67,16 @@ class Backend:
     def resident(self, tile: NDArray[Any], is_zero: bool = False) -> Iterator[Array]:
         """`tile` on the back end, for changing. `tile` itself has the changes once the block is left."""
         yield tile
+
+    @contextmanager
+    def resident_by_rows(
+        self, tile: NDArray[Any], is_zero: bool = False
+    ) -> Iterator[tuple[Array, Callable[[int], int]]]:
+        """`resident` for a stack of matrices, whose rows become final from the top.
+
+        It also gives a function to call with the number of final rows. That says how many `tile` has by now.
+        """
+        yield tile, lambda final: final
 
     @contextmanager
     def working(self, flops: int) -> Iterator[None]:

@@ -9,6 +9,27 @@ from tests.standin import device
 _SCALARS = (bool, int, float, complex, np.generic)
 
 
+class _Memory(device.Allocation):
+    """It also knows which bytes are being written, since the others may be copied out meanwhile."""
+
+    _writes = ()
+
+    def use(self, stream, writes, part=None):
+        with self._gpu.lock:
+            super().use(stream, writes)
+            if writes:
+                self._writes = [*self._unfinished(), (stream, stream.epoch, part)]
+
+    def _unfinished(self):
+        return [(stream, epoch, part) for stream, epoch, part in self._writes if epoch == stream.epoch]
+
+    def copy_out(self, stream, values):
+        with self._gpu.lock:
+            for other, _, part in self._unfinished():
+                if other is not stream and (part is None or np.may_share_memory(part, values)):
+                    raise self._gpu.fault("two streams use one array, and neither has waited for the other")
+
+
 def read(x):
     """The values of an operand of work on the current stream."""
     if isinstance(x, ndarray):
@@ -22,7 +43,7 @@ def read(x):
 def written(x):
     if not isinstance(x, ndarray):
         raise TypeError(f"Unsupported type {type(x)}")
-    x._memory.use(device.get_current_stream(), writes=True)
+    x._memory.use(device.get_current_stream(), writes=True, part=x._values)
     return x._values
 
 
@@ -32,7 +53,7 @@ def made(values):
     if values.dtype.kind not in "biufc" or values.dtype.char in "gG" or not values.dtype.isnative:
         raise ValueError(f"Unsupported dtype {values.dtype}")
     array = object.__new__(ndarray)
-    array._values, array._memory = values, device.Allocation(values.nbytes)
+    array._values, array._memory = values, _Memory(values.nbytes)
     return array
 
 
@@ -79,7 +100,6 @@ def _plain(index):
 
 class ndarray:
     __array_priority__ = 100
-    __array_ufunc__ = None
 
     shape = property(lambda self: self._values.shape)
     dtype = property(lambda self: self._values.dtype)
@@ -107,8 +127,21 @@ class ndarray:
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")
 
+    def __array_ufunc__(self, ufunc, method, *inputs, **kwargs):
+        """CuPy's rules of promotion are not quite NumPy's, so the arguments must have a loop's dtypes."""
+        if method != "__call__" or kwargs or ufunc.signature:
+            return NotImplemented
+        args = [read(x) for x in inputs]
+        given = tuple(np.asarray(x).dtype for x in args)
+        if ufunc.resolve_dtypes((*given, None))[:-1] != given:
+            raise TypeError(f"{ufunc.__name__} has no loop for {given}")
+        with np.errstate(all="ignore"):
+            return made(ufunc(*args, order="C"))
+
     def __array_function__(self, func, types, args, kwargs):
-        """What `dask.array` needs to turn and to join chunks."""
+        """`where`, and what `dask.array` needs to turn and to join chunks."""
+        if func is np.where and len(args) == 3:
+            return made(func(*map(read, args)))
         if func is np.concatenate:
             return made(func([read(x) for x in args[0]], *args[1:], **kwargs))
         if func is np.transpose:
@@ -165,7 +198,7 @@ class ndarray:
 
     def get(self, stream=None, order="C", out=None):
         stream = stream or device.get_current_stream()
-        self._memory.use(stream, writes=False)
+        self._memory.copy_out(stream, self._values)
         if not (self.flags.forc if out is None and order == "A" else self.flags.c_contiguous):
             device.Allocation(self.nbytes)
         if out is None:
@@ -174,7 +207,8 @@ class ndarray:
         if not out.flags.forc:
             raise RuntimeError("`out` cannot be specified when copying to non-contiguous ndarray")
         out[...] = self._values
-        device.gpu.count(bytes_out=self.nbytes)
+        overlaps = stream is not device.get_current_stream()
+        device.gpu.count(bytes_out=self.nbytes, bytes_streamed_out=self.nbytes * overlaps)
         stream.synchronize()
         return out
 

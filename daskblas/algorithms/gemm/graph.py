@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -61,10 +61,15 @@ class GemmGraph:
         cuts = [i * len(segments) // plan.splits for i in range(plan.splits + 1)]
         chains = [segments[start:stop] for start, stop in itertools.pairwise(cuts)]
         threads = self.graph.machine.blas_threads(len(tiles) * plan.splits)
-        for number, tile in enumerate(tiles):
-            self._add_tile(
-                number, tile, chains, Tag(in_turn(number, len(tiles)), plan.task_memory, None, threads)
-            )
+        for turn, number in enumerate(self._order_of(tiles)):
+            tag = Tag(in_turn(turn, len(tiles)), plan.task_memory, None, threads, recycles=self.job.recycles)
+            self._add_tile(number, tiles[number], chains, tag)
+
+    def _order_of(self, tiles: list[TileSpec]) -> Sequence[int]:
+        """The largest first, so that the workers end together, unless Dask's blocks come or go in order."""
+        if not self.sink.takes_parts or any(f.held for x in self.problem.layouts for f in x.footprints):
+            return range(len(tiles))
+        return sorted(range(len(tiles)), key=lambda i: -g.size_of(tiles[i].box) / (1 + tiles[i].diagonal))
 
     def _add_tile(self, number: int, tile: TileSpec, chains: list[list[g.Box]], tag: Tag) -> None:
         # S[s] = α·Σ A[i, k]·B[j, k]ᵀ over the segments k of chain s; the first chain starts from β·C₀[i, j]
@@ -76,7 +81,7 @@ class GemmGraph:
             key, nbytes = (f"gemm-sum-{self.token}", number), self._bytes_of(tile)
 
             def adding(count: int) -> Tag:
-                return replace(tag, priority=EAGER, cost=Cost(bytes_received=count * nbytes))
+                return replace(tag, priority=EAGER, cost=Cost(bytes_received=count * nbytes), recycles=False)
 
             last, task = sum_in_tree(self.graph, key, self.job.kernel, parts, self.plan.fan_in, adding)
         self._deliver(key, tile, last, task, sum((spent for _, _, spent in sums), Cost()))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -12,9 +10,10 @@ import numpy as np
 
 from daskblas.core import grid as g
 from daskblas.core.meter import holding
-from daskblas.kernels.backend import Array, Backend, Buffer
+from daskblas.kernels.backend import Array, Backend
 from daskblas.operands.expression import Operand
-from daskblas.operands.reading import borrow, memory_order, read
+from daskblas.operands.reading import borrow, memory_order
+from daskblas.operands.rings import ring_for
 from daskblas.operands.source import Inputs
 from daskblas.storage.lanes import prefetched
 
@@ -47,28 +46,16 @@ def read_panels(
     nesting = [0, 1, 2] if by_rows else [0, 2, 1]
     if interleaved:
         nesting.sort(key=lambda i: max(map(order.index, groups[i]), default=-1))
-    axes = np.argsort([axis for i in nesting for axis in groups[i]]).tolist()
+    axes = [axis for i in nesting for axis in groups[i]]
+    boxes = [sum((panel[i] for i in nesting), ()) for panel in panels]
     may_borrow = (nb, no, nk) == (0, 1, 1) and not backend.is_device and operand.dtype == dtype
-    is_on_device = backend.is_device and operand.is_view_on_device
+    ring = ring_for(operand.transpose(axes), boxes, dtype, min(1 + ahead, len(panels)), backend)
 
-    def fetch(panel: Panel, buffer: Buffer) -> Array:
-        batch, outer, inner = panel
-        box, stored = batch + outer + inner, [panel[i] for i in nesting]
-        if may_borrow and (lent := borrow(operand, box, inputs)) is not None:
+    def fetch(panel: Panel, box: g.Box) -> Array:
+        if may_borrow and (lent := borrow(operand, sum(panel, ()), inputs)) is not None:
             return lent[None]
-        shape, size = g.shape_of(sum(stored, ())), g.size_of(box)
-        if is_on_device:
-            with buffer.in_place(size) as flat:
-                read(operand, box, flat.reshape(shape).transpose(axes), inputs)
-        else:
-            read(operand, box, buffer.host[:size].reshape(shape).transpose(axes), inputs, lanes)
-            flat = buffer.send(size)
-        return flat.reshape([g.size_of(part) for part in stored]).transpose(np.argsort(nesting).tolist())
+        values = ring.read(box, inputs, lanes).reshape([g.size_of(panel[i]) for i in nesting])
+        return values.transpose(np.argsort(nesting).tolist())
 
-    largest = math.prod(max(map(g.size_of, parts)) for parts in zip(*panels, strict=True))
-    buffers = [backend.buffer(largest, dtype) for _ in range(min(1 + ahead, len(panels)))]
-    with (
-        holding(sum(buffer.host.nbytes for buffer in buffers)),
-        prefetched(map(fetch, panels, itertools.cycle(buffers)), ahead) as values,
-    ):
+    with holding(ring.host_bytes), prefetched(map(fetch, panels, boxes), ahead) as values:
         yield values

@@ -47,6 +47,7 @@ _MOST_FAN_IN = 8
 _MOST_LINKS = 50_000  # in all; a graph of more would take minutes to build and to send
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
 _BLAS_DEPTH = 512  # and gains nothing from deeper panels
+_FRESH_BYTES_PER_SECOND = 1e9  # at which a task's new buffers are faulted in
 _THRIFT = 0.1  # a store is shared and billed: 10% less traffic is worth 1% more time
 # The decisions. A tile's sum is cut into `splits` chains, and each chain into `links` tasks.
 _BATCH, _ROWS, _COLS, _PANELS, _STRIP, _SPLITS, _LINKS = range(7)
@@ -178,7 +179,22 @@ def _reach(layout: Layout, *options: _Options) -> list[tuple[int, Any, Any, list
 
 def _tilings(allowed: Grid, preferred: Sequence[Grid], limit: int) -> list[Grid]:
     aligned = [g.common([allowed, grid]) for grid in preferred]
-    return [x for grid in dict.fromkeys([*aligned, allowed]) for x in g.groupings(grid, limit)]
+    grids = dict.fromkeys([*aligned, allowed])
+    return [tuple(map(_evened, x, grid)) for grid in grids for x in g.groupings(grid, limit)]
+
+
+def _evened(cuts: Edges, allowed: Edges) -> Edges:
+    """As many parts as `cuts` has, of more even lengths if `allowed` has the edges for that.
+
+    >>> _evened((0, 30, 41), (0, 10, 20, 30, 40, 41))
+    (0, 20, 41)
+    """
+    edges, parts = np.array(allowed), len(cuts) - 1
+    if not 1 < parts < len(edges) - 1:
+        return cuts
+    nearest = np.searchsorted((edges[1:] + edges[:-1]) / 2, np.linspace(edges[0], edges[-1], parts + 1))
+    lengths = np.diff(even := edges[nearest])
+    return tuple(even.tolist()) if lengths.min() > 0 and lengths.max() < np.diff(cuts).max() else cuts
 
 
 def _panellings(preferred: Sequence[Grid], machine: Machine, tight: bool) -> list[Grid]:
@@ -238,6 +254,7 @@ class _Search:
         wanted = [np.ones_like(even), np.maximum(1, slots // self.tiles), np.ceil(slots / self.tiles), even]
         per_chain = np.ceil(self.panels.count / np.concatenate(wanted, axis=_SPLITS))
         self.splits = np.ceil(self.panels.count / per_chain)
+        self.longest_chain = per_chain / self.panels.count
         # Dask's blocks are all in memory before a task starts, so it may have to take few panels.
         links = _spread((1, 2, 4, 16, 64, 2**62) if held else (1,), _LINKS)
         self.panels_per_task = np.minimum(np.ceil(per_chain / links), self._most_panels())
@@ -284,7 +301,11 @@ class _Search:
         copies = np.maximum(self.target.tile_copies, np.where(self.links > 1, 2, 1))
         gaps = self.batch.size * self.rows.size * padding(self.cols.size * items.tile)
         tile = tile + gaps
-        product = tile * copies + held + np.maximum(streaming, self.writing)
+        pinned: Any = 0
+        if self.machine.steady_device == "gpu":  # its buffers stay for the next task
+            parts = problem.a.reading_bytes(strip, 0) + problem.b.reading_bytes(panel, 0)
+            pinned = (1 + self.prefetch) * buffers + parts
+        product = tile * copies + held + np.maximum(streaming, pinned + self.writing)
         return np.maximum(product, np.where(self.splits > 1, 3 * tile + self.writing, 0))
 
     def _traffic_seconds(self) -> Any:
@@ -311,7 +332,7 @@ class _Search:
         # The run lasts as long as the busiest slot: whole rounds of tiles, one of them the largest.
         chains = self.tiles * self.splits
         result_size = math.prod(problem.a.shape[: nb + nr]) * math.prod(problem.b.shape[nb : nb + nc])
-        largest = self.tile_bytes / problem.items.tile / result_size / self.splits
+        largest = self.tile_bytes / problem.items.tile / result_size * self.longest_chain
         if self.triangular:  # a diagonal tile is half the work of the others
             full = np.ceil(n * (n - 1) / 2 * self.splits / machine.slots)
             share = np.maximum(2 * full, np.ceil(n * n * self.splits / machine.slots)) * largest
@@ -320,7 +341,9 @@ class _Search:
 
         moving = seconds(machine, sent=self.tile_bytes)
         first_read = self.batch.size * (self.strip_rows + self.cols.size) * self.panels.size * problem.items.a
-        per_chain = self.links * seconds(machine, stored=first_read, tasks=1) + (self.links - 1) * moving
+        fresh = machine.rates.fresh_bytes_per_second if machine.rates else _FRESH_BYTES_PER_SECOND
+        starting = seconds(machine, stored=first_read, tasks=1) + (1 + self.prefetch) * first_read / fresh
+        per_chain = self.links * starting + (self.links - 1) * moving
         per_chain = per_chain + np.log2(self.splits) * (moving + machine.task_seconds)
         writing = seconds(machine, stored=np.ceil(self.tiles / machine.slots) * self.tile_bytes)
         return work * share + np.ceil(chains / machine.slots) * per_chain + writing

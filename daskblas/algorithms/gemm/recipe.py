@@ -123,7 +123,7 @@ class Product:
         graph.lower_bounds[name] = lower_bound_bytes(problem, graph.machine)
         # In the form in which tasks get them, a and b need no longer look alike.
         mirror, c = self.mirror if plan.triangular else Mirror.NONE, rest[0] if rest else None
-        reading = plan.prefetch, plan.read_lanes, plan.strips_ahead
+        reading = plan.prefetch, plan.read_lanes, plan.strips_ahead, graph.machine.steady_device == "gpu"
         job = GemmJob(a, b, c, self.kernel, self.beta, mirror is Mirror.CONJUGATE, self.result_axes, *reading)
         token = token_of(replace(self, a=a, b=b, c=c).describe(by_token), repr(plan), sink.token, graph.salt)
         GemmGraph(graph, sink, token, problem, plan, job, mirror).add_tiles()

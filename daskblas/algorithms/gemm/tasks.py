@@ -19,7 +19,7 @@ from daskblas.core.grid import Box, Edges, Grid
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.kernels.backend import Array, Backend
-from daskblas.kernels.buffers import padding
+from daskblas.kernels.buffers import drop_spare_buffers, padding, recycled
 from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
@@ -41,6 +41,8 @@ class GemmJob:
     prefetch: bool
     lanes: int
     strips_ahead: int = 1
+    recycles: bool = False
+    """Tasks start with the spare buffers of those before them, since they are planned for a GPU."""
 
 
 @dataclass(frozen=True)
@@ -88,8 +90,13 @@ def _summing(
     (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
     backend, add_c = job.kernel.backend(), add_c and job.c is not None
     cols *= job.kernel.planes
-    gap = 0 if backend.is_device else padding(cols * dtype.itemsize) // dtype.itemsize
-    total = np.zeros((batch, rows, cols + gap), dtype)[..., :cols]
+    if backend.is_device:  # it is filled before it is read
+        total = recycled((batch, rows, cols), dtype)
+    else:
+        if job.recycles:
+            drop_spare_buffers()
+        gap = padding(cols * dtype.itemsize) // dtype.itemsize
+        total = np.zeros((batch, rows, cols + gap), dtype)[..., :cols]
     if so_far is not None:
         total[...] = so_far
     with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):
@@ -99,10 +106,10 @@ def _summing(
             if job.beta != 1:
                 total *= job.beta
         with (
-            backend.resident(total, is_zero=so_far is None and not add_c) as sums,
+            backend.resident_by_rows(total, is_zero=so_far is None and not add_c) as (sums, finished),
             closing(_accumulate(job, backend, tile, list(g.boxes(panels)), inputs, sums)) as progress,
         ):
-            yield from ((total, final) for final in progress if not backend.is_device)
+            yield from ((total, finished(final)) for final in progress)
         if tile.diagonal and job.hermitian and dtype.kind == "c":
             np.fill_diagonal(total[0].imag, 0)  # as herk leaves it, which a GPU lacks
         yield total, rows

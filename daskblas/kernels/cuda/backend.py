@@ -1,7 +1,7 @@
 """The back end on a GPU, through CuPy, which is imported only when one is made.
 
-Arithmetic is queued on the thread's current stream, where Dask's own tasks made any CuPy blocks. Panels
-travel on a second stream. Each side waits for its own stream before it hands a buffer to the other.
+Arithmetic is queued on the thread's current stream, where Dask's own tasks made any CuPy blocks. Panels and
+finished rows travel on other streams. Each side waits for its own before it hands an array to the other.
 """
 
 from __future__ import annotations
@@ -10,7 +10,9 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
 from daskblas.kernels.backend import HOST, Array, Backend, Buffer
+from daskblas.kernels.buffers import Pool, keep_spare_buffers
 from daskblas.kernels.cuda import lapack, qr, sparse, stencil
 
 _HERMITIAN_STRIPS = 8
@@ -50,21 +53,30 @@ def on_device(values: NDArray[Any]) -> Array:
     return array
 
 
+def _pinned(cupy: Any, nbytes: int) -> NDArray[np.uint8]:
+    """CuPy's own pool of pinned memory would round up to a power of two, and keep it for ever."""
+    return np.frombuffer(cupy.cuda.PinnedMemoryPointer(cupy.cuda.PinnedMemory(nbytes), 0), np.uint8)
+
+
 class _PinnedBuffer(Buffer):
-    def __init__(self, cupy: Any, size: int, dtype: np.dtype[Any]) -> None:
-        # CuPy's pool of pinned memory would round up to a power of two, and keep it after the task.
-        memory = cupy.cuda.PinnedMemory(max(size, 1) * dtype.itemsize)
-        super().__init__(np.frombuffer(cupy.cuda.PinnedMemoryPointer(memory, 0), dtype, size))
-        self._cupy = cupy
+    """One that is only filled in place takes no memory of the host."""
+
+    def __init__(self, cupy: Any, pool: Pool, size: int, dtype: np.dtype[Any]) -> None:
+        self._cupy, self._pool = cupy, pool
         self._array, self._stream = cupy.empty((size,), dtype), cupy.cuda.Stream(non_blocking=True)
         # The pool hands out memory that queued work may still use, which is safe only on that work's stream.
         cupy.cuda.get_current_stream().synchronize()
+
+    @functools.cached_property
+    def host(self) -> NDArray[Any]:  # type: ignore[override]
+        return self._pool.empty(self._array.size, self._array.dtype)
 
     def send(self, size: int) -> Array:
         part = self._array[:size]
         with phase("device"):
             part.set(self.host[:size], stream=self._stream)
             self._stream.synchronize()
+        keep_spare_buffers()
         return part
 
     @contextmanager
@@ -94,6 +106,7 @@ class Cuda(Backend):
         self._cublas = importlib.import_module("cupy.cublas")
         self.errstate = importlib.import_module("cupyx").errstate
         self.memory: int = self.cupy.cuda.runtime.memGetInfo()[1]
+        self._pinned = Pool(functools.partial(_pinned, self.cupy))
         self._try_out()
 
     def _try_out(self) -> None:
@@ -106,7 +119,7 @@ class Cuda(Backend):
             raise RuntimeError("the QR of a 3 x 2 matrix came out wrong")
 
     def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
-        return _PinnedBuffer(self.cupy, size, dtype)
+        return _PinnedBuffer(self.cupy, self._pinned, size, dtype)
 
     def put(self, values: NDArray[Any]) -> Array:
         return on_device(values)
@@ -123,9 +136,42 @@ class Cuda(Backend):
 
     @contextmanager
     def resident(self, tile: NDArray[Any], is_zero: bool = False) -> Iterator[Array]:
-        array = self.cupy.zeros(tile.shape, tile.dtype) if is_zero else self.put(tile)
-        yield array
+        yield (array := self._starting(tile, is_zero))
         self.get_into(array, tile)
+
+    @contextmanager
+    def resident_by_rows(
+        self, tile: NDArray[Any], is_zero: bool = False
+    ) -> Iterator[tuple[Array, Callable[[int], int]]]:
+        """A thread copies the final rows of a single matrix, while the device works on the others."""
+        array, stream = self._starting(tile, is_zero), self.cupy.cuda.Stream(non_blocking=True)
+        copies: list[Future[int]] = []
+        sent = 0
+
+        def copy(start: int, stop: int) -> int:
+            with phase("device"):
+                array[0, start:stop].get(stream=stream, out=tile[0, start:stop])
+            return stop
+
+        def arrived() -> int:
+            with phase("device"):
+                return copies.pop().result() if copies else sent
+
+        def finished(final: int) -> int:
+            nonlocal sent
+            present = arrived()
+            if len(tile) == 1 and tile.flags.c_contiguous and final > sent:
+                copies.append(thread.submit(copy_context().run, copy, sent, final))
+                sent = final
+            return present
+
+        with ThreadPoolExecutor(1, thread_name_prefix="daskblas-device") as thread:
+            yield array, finished
+            arrived()
+        self.get_into(array[:, sent:], tile[:, sent:])
+
+    def _starting(self, tile: NDArray[Any], is_zero: bool) -> Array:
+        return self.cupy.zeros(tile.shape, tile.dtype) if is_zero else self.put(tile)
 
     @contextmanager
     def working(self, flops: int) -> Iterator[None]:
