@@ -18,6 +18,7 @@ import pytest
 from daskblas.kernels.cpu import blas
 from daskblas.kernels.cuda.backend import Cuda
 from daskblas.kernels.cuda.stencil import kernel_source
+from daskblas.operands.on_device import LOOPS
 from tests import standin
 from tests.helpers import FLOATS, assert_same, values
 from tests.standin import arrays, device
@@ -133,6 +134,16 @@ def test_cupy_has_what_the_stand_in_offers(cublas, module, name):
             assert_accepts(getattr(real, member), value)
 
 
+@pytest.mark.parametrize("name", sorted(LOOPS.keys() - {"where"}))
+def test_cupy_has_numpys_loops_for_the_functions_of_operands(name):
+    ours = getattr(np, name)
+    theirs = getattr(pytest.importorskip("cupy"), ours.__name__)
+    for given, _, result in (x.partition("->") for x in ours.types):
+        if len(set(given)) == 1 and given[0] in LOOPS[name]:
+            chosen = next(x for x in theirs.types if all(map(np.can_cast, given, x)))  # as CuPy chooses
+            assert np.dtype(chosen[-1]) == result
+
+
 def test_a_full_gpu_raises_a_memory_error():
     assert issubclass(pytest.importorskip("cupy").cuda.memory.OutOfMemoryError, MemoryError)
 
@@ -199,4 +210,8 @@ def test_the_stand_in_sees_races(fake_gpu):
     with pytest.raises(device.RaceError, match="host memory changed"):
         stream.synchronize()
     assert (x + 1).get().tolist() == [2, 2, 2]
+    x[:1][...] = 5
+    assert x[1:].get(stream).tolist() == [1, 1]
+    with pytest.raises(device.RaceError, match="two streams"):
+        x[:2].get(stream)
     fake_gpu.faults.clear()
