@@ -47,7 +47,6 @@ _MOST_FAN_IN = 8
 _MOST_LINKS = 50_000  # in all; a graph of more would take minutes to build and to send
 _PACKING = 16  # BLAS spends about this many multiply-adds' time on each element that it packs or updates
 _BLAS_DEPTH = 512  # and gains nothing from deeper panels
-_FRESH_BYTES_PER_SECOND = 1e9  # at which a task's new buffers are faulted in
 _THRIFT = 0.1  # a store is shared and billed: 10% less traffic is worth 1% more time
 # The decisions. A tile's sum is cut into `splits` chains, and each chain into `links` tasks.
 _BATCH, _ROWS, _COLS, _PANELS, _STRIP, _SPLITS, _LINKS = range(7)
@@ -341,9 +340,7 @@ class _Search:
 
         moving = seconds(machine, sent=self.tile_bytes)
         first_read = self.batch.size * (self.strip_rows + self.cols.size) * self.panels.size * problem.items.a
-        fresh = machine.rates.fresh_bytes_per_second if machine.rates else _FRESH_BYTES_PER_SECOND
-        starting = seconds(machine, stored=first_read, tasks=1) + (1 + self.prefetch) * first_read / fresh
-        per_chain = self.links * starting + (self.links - 1) * moving
+        per_chain = self.links * seconds(machine, stored=first_read, tasks=1) + (self.links - 1) * moving
         per_chain = per_chain + np.log2(self.splits) * (moving + machine.task_seconds)
         writing = seconds(machine, stored=np.ceil(self.tiles / machine.slots) * self.tile_bytes)
         return work * share + np.ceil(chains / machine.slots) * per_chain + writing
