@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -37,6 +36,7 @@ from daskblas.kernels.householder import (
 )
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import memory_order, read, read_whole
+from daskblas.operands.rings import ring_for
 from daskblas.operands.source import Inputs
 from daskblas.storage.lanes import prefetched
 from daskblas.storage.local import page_aligned, scanning
@@ -143,16 +143,29 @@ def _unpacked(r: Matrix) -> Matrix:
     return full
 
 
-def _panel_buffer(backend: Backend, operand: Operand, rows: int) -> Buffer:
-    size = rows * operand.shape[1]
-    if backend.is_device:
-        return backend.buffer(size, operand.dtype.newbyteorder("="))
-    return Buffer(page_aligned(size, operand.dtype))
+class _ScanningHost(Backend):
+    """Its buffers are recycled, and a scan reads into them without a copy."""
+
+    def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
+        return Buffer(page_aligned(size, dtype))
 
 
-def _as_panel(flat: Array, operand: Operand, rows: int) -> Array:
-    n = operand.shape[1]
-    return flat.reshape(rows, n) if memory_order(operand) == [0, 1] else flat.reshape(n, rows).T
+class _PanelReader:
+    """Reads a leaf's panels of one operand onto a back end, in the order in which they are stored."""
+
+    def __init__(self, leaf: TsqrLeaf, operand: Operand, backend: Backend) -> None:
+        self._leaf, self._axes, self._columns = leaf, memory_order(operand), range(operand.shape[1])
+        boxes, self._dtype = list(map(self._box, g.spans(leaf.panels))), operand.dtype.newbyteorder("=")
+        count, place = min(1 + leaf.prefetch, len(boxes)), backend if backend.is_device else _ScanningHost()
+        self.ring = ring_for(operand.transpose(self._axes), boxes, self._dtype, count, place)
+
+    def _box(self, rows: range) -> g.Box:
+        return tuple((rows, self._columns)[axis] for axis in self._axes)
+
+    def read(self, rows: range) -> Array:
+        if not (rows and self._columns):
+            return np.empty((len(rows), len(self._columns)), self._dtype)
+        return self.ring.read(self._box(rows), self._leaf.inputs, self._leaf.lanes).transpose(self._axes)
 
 
 def _r_of(node: QrNode) -> Matrix:
@@ -164,23 +177,11 @@ def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNod
 
     The columns that pass NaN and hold some are marked in `lost`.
 
-    Unlike GEMM's `read_panels`, it reads several operands in one thread, and into recycled buffers.
+    Unlike GEMM's `read_panels`, it reads several operands in one thread.
     """
     backend, n, blocks, panels = current_backend(), leaf.columns, g.spans(leaf.blocks), g.spans(leaf.panels)
     spaces = backend.geqrf_spaces([len(rows) for rows in blocks], n, leaf.dtype, with_q)
-    buffers = [
-        [_panel_buffer(backend, part.operand, max(map(len, panels))) for part in leaf.parts]
-        for _ in range(min(1 + leaf.prefetch, len(panels)))
-    ]
-
-    def filled(rows: range, group: list[Buffer]) -> tuple[range, list[Array]]:
-        panel = []
-        for x, buffer in zip((part.operand for part in leaf.parts), group, strict=True):
-            if size := len(rows) * x.shape[1]:
-                out = _as_panel(buffer.host[:size], x, len(rows))
-                read(x, (rows, range(x.shape[1])), out, leaf.inputs, leaf.lanes)
-            panel.append(_as_panel(buffer.send(size), x, len(rows)))
-        return rows, panel
+    readers = [_PanelReader(leaf, part.operand, backend) for part in leaf.parts]
 
     def factors(arriving: Iterator[tuple[range, list[Array]]]) -> Iterator[QrNode]:
         covered, panel = next(arriving)
@@ -197,11 +198,11 @@ def _factored(leaf: TsqrLeaf, with_q: bool, lost: Matrix | None = None) -> QrNod
             assert block is not None
             yield block
 
-    nbytes = held_bytes(leaf.inputs) + sum(x.host.nbytes for x in itertools.chain(spaces[:1], *buffers))
+    nbytes = spaces[0].host.nbytes + held_bytes(leaf.inputs) + sum(x.ring.host_bytes for x in readers)
     with (
         holding(nbytes),
         scanning(sum(x.operand.size * x.operand.dtype.itemsize for x in leaf.parts)),
-        prefetched(map(filled, panels, itertools.cycle(buffers)), leaf.prefetch) as arriving,
+        prefetched(((rows, [x.read(rows) for x in readers]) for rows in panels), leaf.prefetch) as arriving,
     ):
         return fold(zip(leaf.addresses, factors(arriving), strict=True), with_q)
 

@@ -94,3 +94,10 @@ def test_constant_columns_are_dependent_in_the_tallest_blocks(gpu):
     a[:, 2] = values(len(a))
     with pytest.warns(match="rank 2"):
         linalg.lstsq(da.from_array(a, (2**16, 3)), a[:, 2])[0].compute()
+
+
+def test_an_expression_is_evaluated_on_the_device(idle_host, tmp_path):
+    a, mean = values((40_000, 24), "i1"), values((24,))
+    s = linalg.svdvals((store(tmp_path, a, (1000, 24)) - mean) / 3)
+    assert_same(s.compute(), np.linalg.svd((a - mean) / 3, compute_uv=False))
+    assert idle_host.counts["bytes_in"] + idle_host.counts["bytes_out"] <= 1.25 * a.nbytes
