@@ -7,6 +7,7 @@ engine/forecast.py plays a whole graph through with those times. docs/scaling.md
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -73,6 +74,16 @@ def task_gains_on_gpu(cost: Cost | None, memory: int, threads: int) -> bool:
 def steady_device_for(machine: Machine, flops: float, nbytes: float) -> Device:
     """`Machine.steady_device` for a whole routine, whose tasks cannot each ask whether a GPU gains."""
     return "cpu" if machine.device == "auto" and not gpu_gains(flops, nbytes) else machine.steady_device
+
+
+def factoring_gains_on_gpu(shape: tuple[float, ...], item_bytes: int) -> bool:
+    """For a matrix that goes there once, and a factor of its size that returns. Unknown sizes count as large.
+
+    >>> [factoring_gains_on_gpu(shape, 8) for shape in [(200, 200), (10**8, 8), (10**5, 128)]]
+    [False, False, True]
+    """
+    size = math.prod(shape)
+    return math.isnan(size) or gpu_gains(2 * size * min(shape[-2:], default=1), 2 * size * item_bytes)
 
 
 class KernelCall(NamedTuple):

@@ -50,6 +50,8 @@ class Machine:
     rates: Rates | None = field(default=None, repr=False)
     shares_scratch: bool = field(default=True, repr=False)
     """False if some worker may not see the scratch, which is then used only where nothing else fits."""
+    gpu_gains: bool = field(default=True, repr=False)
+    """False for operands that are too small or too thin to be worth factoring on a GPU."""
 
     def with_rates(self, rates: Rates) -> Machine:
         return replace(
@@ -77,7 +79,10 @@ class Machine:
         """One device for tasks that must all round alike, where "auto" would let each choose."""
         if self.device != "auto":
             return self.device
-        return "gpu" if self.gpu_slots >= self.slots else "cpu"
+        return "gpu" if self.gpu_slots >= self.slots and self.gpu_gains else "cpu"
+
+    def with_gpu_gain(self, gains: bool) -> Machine:
+        return replace(self, gpu_gains=gains, larger=self.larger and self.larger.with_gpu_gain(gains))
 
     def balanced(self) -> Machine:
         """The machine to cut work for. If only some slots have GPUs, more tasks let those do more."""

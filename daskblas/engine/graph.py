@@ -23,6 +23,7 @@ from numpy.typing import NDArray
 from daskblas.cluster.annotated import with_annotations
 from daskblas.cluster.machine import active_client, current_machine
 from daskblas.cluster.tags import EAGER, Tag, TaggedTask
+from daskblas.core.cost import factoring_gains_on_gpu
 from daskblas.core.grid import Box, Shape
 from daskblas.core.limits import check_tasks
 from daskblas.core.machine import Device, Machine
@@ -58,9 +59,13 @@ def by_token(source: Source) -> Any:
     return source.identity
 
 
-def machine_for(operands: Iterable[Any], machine: Machine) -> Machine:
-    """Only a worker with a GPU can take CuPy blocks, whatever `daskblas.device` is."""
-    return current_machine("gpu") if machine.device != "gpu" and any_on_device(operands) else machine
+def machine_for(operands: Collection[Any], machine: Machine) -> Machine:
+    """CuPy blocks need a GPU, whatever `daskblas.device` is. Other operands must be worth one."""
+    if machine.device != "gpu" and any_on_device(operands):
+        return current_machine("gpu")
+    if not machine.gpu_slots:
+        return machine
+    return machine.with_gpu_gain(any(factoring_gains_on_gpu(x.shape, x.dtype.itemsize) for x in operands))
 
 
 class Graph:

@@ -17,12 +17,12 @@ import daskblas
 from daskblas import linalg
 from daskblas.cluster.machine import current_machine
 from daskblas.cluster.plugins import tagging, workers
-from daskblas.core.cost import steady_device_for, task_gains_on_gpu
-from daskblas.core.machine import Machine
+from daskblas.core.cost import task_gains_on_gpu
 from daskblas.core.summary import Cost
 from daskblas.errors import BudgetError, UsageError
 from daskblas.kernels import dispatch
 from tests import standin
+from tests.algorithms.test_square import assert_lu
 from tests.conftest import local_cluster
 from tests.helpers import assert_same, assert_stable, budget, load, store, values, with_spectrum
 from tests.stencil_reference import forced, jacobi_steps
@@ -108,6 +108,7 @@ def test_auto_uses_the_gpu_only_where_it_gains():
         assert_same(daskblas.matmul(A, A), A @ A)
         assert_same(daskblas.matmul(a, a[0]), a @ a[0], 800)
         assert_same(linalg.svdvals(A), np.linalg.svd(A, compute_uv=False))
+        assert_lu(A, *dask.compute(*linalg.lu(A)))
         assert not gpu.counts
         assert_same(daskblas.matmul(a, a), a @ a, 800)
         assert gpu.counts.pop("gemm")
@@ -131,11 +132,21 @@ def test_what_the_model_says_of_a_task(cost, memory, gains):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus", "devices"), [("auto", 2, "cpu gpu"), ("auto", 1, "cpu cpu"), ("gpu", 2, "gpu gpu")]
+    ("name", "shape", "on_gpu"),
+    [
+        ("auto", (96, 96), False),
+        ("auto", (50_000, 4), False),
+        ("auto", (4000, 128), True),
+        ("gpu", (9, 9), True),
+    ],
 )
-def test_a_routine_that_must_round_alike_decides_once(name, gpus, devices):
-    machine = Machine(10**9, 2, device=name, gpu_slots=gpus)
-    assert [steady_device_for(machine, n**3, 8 * n**2) for n in (100, 10_000)] == devices.split()
+def test_tasks_that_must_round_alike_decide_together(name, shape, on_gpu):
+    a = values(shape)
+    with standin.installed(always_gains=False) as gpu, device(name):
+        q, r = linalg.qr(da.from_array(a, (2000, -1)))
+        for factor in (q, r):
+            factor.compute()
+            assert bool(gpu.counts.pop("qr", 0)) == on_gpu
 
 
 def test_cupy_shares_the_pool_of_rmm(fake_gpu):
