@@ -132,5 +132,5 @@ def _loop(function: Any, node: Apply) -> tuple[np.dtype[Any], ...]:
     return function.resolve_dtypes((*kinds, None))
 
 
-def _constant(scalar: Scalar, dtype: np.dtype[Any]) -> np.generic:
+def _constant(scalar: Scalar, dtype: np.dtype[Any]) -> Any:
     return np.array(scalar.value, dtype)[()]
