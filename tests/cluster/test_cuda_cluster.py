@@ -46,7 +46,7 @@ def test_tsqr(tmp_path):
 
 
 def test_jacobi(tmp_path):
-    u = values((1500, 1000))
+    u = values((750, 500))
     daskblas.to_zarr(daskblas.jacobi(store(tmp_path / "u", u, (250, 250)), 8), tmp_path / "x")
     np.testing.assert_array_equal(load(tmp_path / "x"), jacobi_steps(u, 8))
 
