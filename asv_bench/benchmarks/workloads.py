@@ -62,18 +62,18 @@ class W6(Tracked):
 
 
 class W7(Tracked):
-    """Cholesky of 12288²."""
+    """Cholesky of 12288², and a solve with it in mixed precision."""
 
-    params = (["W7"], ["daskblas", "dask", "ram"])
+    params = (["W7", "W7-mixed"], ["daskblas", "dask", "ram"])
 
     def setup_cache(self) -> Results:
         return measure(*self.params)
 
 
 class W8(Tracked):
-    """`solve` for a general 8192²."""
+    """`solve` for a general 8192², also in mixed precision."""
 
-    params = (["W8"], ["daskblas", "dask", "ram"])
+    params = (["W8", "W8-mixed"], ["daskblas", "dask", "ram"])
 
     def setup_cache(self) -> Results:
         return measure(*self.params)

@@ -43,13 +43,17 @@ def apply_sweeps(backend: Backend, x: Array, sweeps: Matrix, b: int) -> None:
     count, length = sweeps.shape
     shape = count, b + count - 1
     inside = np.tri(*shape, b - 1, dtype=bool) & ~np.tri(*shape, -1, dtype=bool)
+    space = backend.put(np.empty((count, x.shape[1]), x.dtype))  # fresh memory for each block would be slow
     for start in range(0, length, b):
         rows = min(shape[1], length - start)
         with HOST.working(0):
             vh, vt = _block(sweeps[: min(count, rows), start : start + rows] * inside[:rows, :rows])
         vh, vt, part = backend.put(vh), backend.put(vt), x[start : start + rows]
         with backend.working(flops(x.dtype, 2 * vh.size * x.shape[1])):
-            backend.gemm(part, vt, (vh @ part).T, -1)
+            seen = space[: len(vh)]
+            seen[...] = 0
+            backend.gemm(seen, vh, part.T)
+            backend.gemm(part, vt, seen.T, -1)
 
 
 def _block(rows: Matrix) -> tuple[Matrix, Matrix]:

@@ -30,7 +30,7 @@ from daskblas.storage.journal import Name
 
 MOST_PASSES = 300
 _FEWEST_PASSES = 16
-_NARROWEST_PASS = 64  # with fewer columns, a pass takes as long, since it must read the matrix
+_NARROWEST_PASS = 128  # with fewer columns, a pass takes as long, since it must read the matrix
 FOUND, VALUES = "lanczos found", "lanczos values"
 _BLOCK = ("lanczos", "block")
 _BLOCKS_IN_A_STEP = 24

@@ -34,7 +34,7 @@ MOST_ROUNDS = 12
 """With more, a factorisation in double precision would be about as quick."""
 ENDED, REFINED = "ended", "refined"
 ITERATE, _RIGHT = ("iterate",), ("right-hand sides",)
-_IN_CACHE = 2**15  # elements
+_IN_CACHE = 2**16  # elements
 
 
 @dataclass(frozen=True, repr=False)
@@ -85,6 +85,9 @@ def multiply(ctx: StepContext, job: RefinementJob, number: int, boxes: list[g.Bo
     x, fill = ctx.lend(ITERATE), job.a.unchecked(ctx)
     products, bounds, sizes = np.zeros_like(x), np.zeros(x.shape), np.abs(x)
     spaces = np.empty((2, max(map(g.size_of, boxes), default=0)), ctx.dtype)
+    room = np.empty(
+        min(spaces.shape[1], max(_IN_CACHE, len(x)))
+    )  # fresh memory would take longer than the sums
 
     def blocks() -> Iterator[Matrix]:
         for box, space in zip(boxes, itertools.cycle(spaces), strict=False):
@@ -99,7 +102,8 @@ def multiply(ctx: StepContext, job: RefinementJob, number: int, boxes: list[g.Bo
             ):
                 for top in range(0, len(block), height):
                     strip, first = block[top : top + height], box[0].start + top
-                    rows, magnitudes = slice(first, first + len(strip)), np.abs(strip)
+                    rows = slice(first, first + len(strip))
+                    magnitudes = np.abs(strip, out=room[: strip.size].reshape(strip.shape))
                     products[rows] += strip @ x[cols]
                     bounds[rows] += magnitudes @ sizes[cols]
                     if has_image(job, box):
@@ -121,8 +125,9 @@ def correct(ctx: StepContext, job: RefinementJob, is_last: bool) -> None:
         error = float((np.abs(residuals) / np.where(bounds, bounds, 1)).max()) / float(limits.eps)
     error = error if np.isfinite(bounds).all() else math.inf
     is_stuck = is_last or not error < ctx.vectors.get(("backward error", 0), [math.inf])[0] / 2
-    if error <= 2 or is_stuck:
-        ctx.record(ended=True, refined=error <= max(4, math.sqrt(len(x)) / 2))
+    allowed = max(4, math.sqrt(len(x)) / 2)  # `dsgesv` allows as much, against the norm
+    if error <= allowed / 2 or is_stuck:
+        ctx.record(ended=True, refined=error <= allowed)
         ctx.write((SOLUTION, 0, 0), x[:, :-PROBES])
         ctx.record(probe=triangles.frobenius(x[:, -PROBES:]))
         return
