@@ -21,6 +21,7 @@ from daskblas.cluster import memory, settings
 from daskblas.cluster.install import install_plugins, remove_plugins
 from daskblas.cluster.plugins.base import UNFIT
 from daskblas.cluster.plugins.versions import refusal
+from daskblas.core.cost import GPU_FLOPS_PER_SECOND
 from daskblas.core.machine import DEVICE_COPIES, Device, Machine
 from daskblas.core.rates import Rates
 from daskblas.errors import UsageError
@@ -29,7 +30,6 @@ from daskblas.kernels.dispatch import local_gpu
 _MEMORY_TO_COME = 10**9
 _DEVICE_MEMORY_TO_COME = 2 * 10**9
 _WORKERS_TO_COME = 4
-_GPU_FLOPS_PER_SECOND = 2e12  # between cards for games and for data centres, in double precision
 _WANTS_GPU = "daskblas.device is 'gpu', or an operand has CuPy chunks, so the work needs a GPU"
 
 trial_memory: ContextVar[int | None] = ContextVar("daskblas_trial_memory", default=None)
@@ -170,7 +170,7 @@ def _machine(
         if rates is not None:
             machine = machine.with_rates(rates)
         if gpus == real:
-            machine = replace(machine, flops_per_second=_GPU_FLOPS_PER_SECOND)
+            machine = replace(machine, flops_per_second=GPU_FLOPS_PER_SECOND)
     assert machine is not None
     return machine
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from daskblas.core.machine import Device, Machine
+from daskblas.core.machine import Machine
 from daskblas.core.rates import Price
 from daskblas.core.summary import Cost
 
@@ -69,11 +69,6 @@ def task_gains_on_gpu(cost: Cost | None, memory: int, threads: int) -> bool:
     moved = cost.bytes_read + cost.bytes_received + cost.bytes_written + cost.bytes_evaluated
     # A cost lacks a result that stays in memory. A task that moves nothing has its matrix on the device.
     return gpu_gains(cost.flops, moved and max(moved, memory), threads)
-
-
-def steady_device_for(machine: Machine, flops: float, nbytes: float) -> Device:
-    """`Machine.steady_device` for a whole routine, whose tasks cannot each ask whether a GPU gains."""
-    return "cpu" if machine.device == "auto" and not gpu_gains(flops, nbytes) else machine.steady_device
 
 
 def factoring_gains_on_gpu(shape: tuple[float, ...], item_bytes: int) -> bool:

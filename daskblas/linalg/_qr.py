@@ -28,9 +28,9 @@ from daskblas.operands.arguments import Argument
 def qr(a: ArrayLike, *, mode: Literal["reduced", "r"] = "reduced") -> Any:
     """The reduced QR factorisation A = Q·R of a matrix of any shape, lazily.
 
-    Let k be min(m, n). If a k × k matrix fits a task several times over, R takes one pass over `a` and Q a
-    second. For a wide matrix it is Q that comes first, from two passes over the first m columns, and R takes
-    one more over all. If it does not fit, the work is done on tiles in scratch.
+    Let k be min(m, n). If a k × k matrix fits a task several times over, R takes one pass over `a` and Q at
+    most a second. For a wide matrix it is Q that comes first, from two passes over the first m columns, and R
+    takes one more over all. If it does not fit, the work is done on tiles in scratch.
 
     Take Q and R from one call, since those of two calls may not match.
 

@@ -152,7 +152,7 @@ def assert_rounds_as_the_host(ptx, dtype):
     """No step of the grid is fused or flushed. The one multiply-add is in the sum of squares."""
     bits = 8 * dtype.itemsize
     assert all(f"{op}.rn.f{bits}" in ptx for op in ("add", "sub", "mul"))
-    assert not re.search(r"\b(add|sub|mul)\S*\.ftz|fma\S*\.f32", ptx)
+    assert not re.search(r"\b(add|sub|mul|cvt)\S*\.ftz|fma\S*\.f32", ptx)
     assert all(a == b for a, b in re.findall(r"fma\.rn\.f64\s+\S+, (\S+), (\S+),", ptx))
 
 

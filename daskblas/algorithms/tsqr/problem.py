@@ -13,11 +13,10 @@ import numpy as np
 
 from daskblas.algorithms.tsqr.from_r import FromR, QrFromR
 from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan, TsqrProblem, plan_second_pass, plan_tsqr
-from daskblas.algorithms.tsqr.tasks import NamedOperand, flops
+from daskblas.algorithms.tsqr.tasks import NamedOperand
 from daskblas.algorithms.tsqr.tree import ReductionTree, trees
 from daskblas.cluster.machine import scratch_root
 from daskblas.core import grid as g
-from daskblas.core.cost import steady_device_for
 from daskblas.core.layout import Target
 from daskblas.core.machine import Device, Machine
 from daskblas.engine.graph import Graph, machine_for
@@ -68,13 +67,10 @@ class TallQr:
         # R alone takes Q's tree and device, so that the two fit even if they come from two calls.
         is_r_alone = isinstance(self.from_r, QrFromR) and self.long_columns is None
         widths = [self.columns, None] if is_r_alone else [self.long_columns]
-        work = flops(self.dtype, chunks[-1], self.columns, self.columns)
-        nbytes = sum(part.operand.size * part.operand.dtype.itemsize for part in self.parts)
         slots: Machine | None = machine_for(self.operands, machine)
         while slots is not None:
             device = None if widths == [None] else slots.steady_device
-            on_gpu = (device or steady_device_for(slots, work, nbytes)) == "gpu"
-            candidates = trees(chunks, self.columns, may_be_tall, on_gpu)
+            candidates = trees(chunks, self.columns, may_be_tall, on_gpu=slots.steady_device == "gpu")
             for width, tree in itertools.product(widths, candidates):
                 found = replace(self, tree=tree, device=device, with_short_blocks=formerly)
                 with suppress(BudgetError):
