@@ -68,7 +68,9 @@ def test_blocks_name_what_is_wrong(gpu):
         linalg.cholesky(a).compute()
 
 
-@pytest.mark.parametrize(("share", "most"), [(0.8, 1.1), (0.15, 1.5), (0.04, 1.5)])
+@pytest.mark.parametrize(
+    ("share", "most"), [(0.8, 1.1), (0.15, 1.5), pytest.param(0.04, 1.5, marks=pytest.mark.long)]
+)
 def test_few_bytes_cross_the_bus_and_the_host_only_copies(share, most, fake_gpu, tmp_path):
     """The bound: a triangle comes out, and a triangle or n³/(3·√(2M)) entries go in."""
     n, a = 480, definite(480)

@@ -88,8 +88,8 @@ def test_the_plan_bounds_the_work_and_the_memory(routine, tmp_path, scratch):
     ("routine", "dtype", "workers", "copies"),
     [
         (linalg.eigh, "f8", 2, 3),
-        (linalg.eigh, "c8", 8, 3),
-        (linalg.svd, "f4", 2, 4),
+        pytest.param(linalg.eigh, "c8", 8, 3, marks=pytest.mark.long),
+        pytest.param(linalg.svd, "f4", 2, 4, marks=pytest.mark.long),
         (linalg.svd, "c16", 1, 4),
     ],
 )
