@@ -158,7 +158,9 @@ def test_scratch_that_a_worker_may_not_see_is_the_last_resort(client, tmp_path, 
 
     def uses_scratch(scratch):
         with dask.config.set({"daskblas.scratch": scratch}):
-            return "scratch" in daskblas.explain(linalg.cholesky(a)).algorithm
+            factor = linalg.cholesky(a)
+            assert "scratch" in daskblas.explain(factor).algorithm  # `to_zarr` has one beside its output
+            return "scratch" in factor.dask.layers[factor.name].algorithm
 
     assert uses_scratch(None)
     info = client.scheduler_info(n_workers=-1)
