@@ -112,7 +112,8 @@ def test_the_plan_of_two_stages_is_what_happens(routine, dtype, workers, copies,
 
     with budget(a.nbytes * 5 // 4, workers):
         results = routine(store(tmp_path / "a", a, (64, 64)))
-        with mock.patch.object(dag, "run_step", watched):
+        # pathlib interns names, and now and then that table is made anew
+        with mock.patch.object(dag, "run_step", watched), mock.patch("sys.intern", str):
             plan, (report, _) = daskblas.explain(*results), written(tmp_path, results)
     assert report.tasks == plan.tasks
     for figure in ("flops", "bytes_read", "bytes_written", "requests"):
