@@ -26,7 +26,7 @@ SMALLER = {
     ("bench.md", "daskblas bench  "): f"daskblas bench {_TINY} ",
     ("bench.md", "'W?' --data inputs"): f"'W[15]' --data inputs {_TINY}",
     ("bench.md", "--shrink 0.25"): _TINY,
-    ("performance.md", "'W?' --contenders daskblas,ram,dask --no-rates"): f"W1 {_TINY}",
+    ("performance.md", "'W?' 'W?-mixed' --contenders daskblas,ram,dask --no-rates"): f"W1 {_TINY}",
     ("performance.md", "'P?' --contenders daskblas,plain --no-rates"): f"P1 {_TINY}",
 }
 """For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""

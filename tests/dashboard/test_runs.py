@@ -175,7 +175,8 @@ def test_solve_poisson_is_one_steady_run_with_its_residuals(client, monkeypatch)
 
 
 @pytest.mark.long
-def test_lanczos_shows_its_residuals():
+def test_lanczos_shows_its_residuals(monkeypatch):
+    monkeypatch.setattr("daskblas.algorithms.spectral.lanczos.passes_worth_trying", lambda *_: 30)
     x = values((200, 200))
     symmetric = x + x.T + np.diag([1e6, *[0] * 199])
     with own_client(n_workers=1) as client, budget("1500kB"):
