@@ -28,6 +28,7 @@ SMALLER = {
     ("bench.md", "--shrink 0.25"): _TINY,
     ("performance.md", "'W?' 'W?-mixed' --contenders daskblas,ram,dask --no-rates"): f"W1 {_TINY}",
     ("performance.md", "'P?' --contenders daskblas,plain --no-rates"): f"P1 {_TINY}",
+    ("performance.md", "'P?' --contenders dask --no-rates --repeats 1"): f"P6 {_TINY}",
 }
 """For blocks that would take long as written: by page and a piece of their code, what replaces that piece."""
 
