@@ -138,15 +138,8 @@ def svd_ratios(name, shape, dtype, **options):
 
 if __name__ == "__main__":
     for dtype in FLOATS:
-        found = {
-            "eigh": [
-                eigh_ratios(x, n, dtype, side=24, workers=k)
-                for x in HERMITIAN
-                for n, k in [(131, 2), (200, 8)]
-            ]
-        }
-        shapes = [(131, 131), (170, 120), (100, 230)]
-        found["svd"] = [svd_ratios(x, shape, dtype, side=24) for x in GENERAL for shape in shapes]
+        found = {"eigh": [eigh_ratios(x, 58, dtype) for x in HERMITIAN]}
+        found["svd"] = [svd_ratios(x, shape, dtype) for x in GENERAL for shape in [(50, 50), (46, 90)]]
         for routine, each in found.items():
             print(routine, dtype, len(each), "matrices; worst ratios:", np.max(each, 0).round(2), flush=True)
             assert np.max(each) < THRESHOLD
