@@ -95,7 +95,10 @@ def _on_tiles(name: str, a: Any, **options: Any) -> Sample:
         daskblas.to_zarr_many(dict(zip(paths, results, strict=True)))
 
     # A shrunken matrix would fit a task.
-    with _scratch_sizes() as sizes, dask.config.set({"daskblas.memory": 2 * a.nbytes} if SHRINK > 1 else {}):
+    with (
+        _scratch_sizes() as sizes,
+        dask.config.set({"daskblas.memory": max(2 * a.nbytes, 64_000)} if SHRINK > 1 else {}),
+    ):
         sample = on_cluster(work)
     sample |= {"error": _error(a, *map(zarr.load, paths)), "scratch_copies": max(sizes) / a.nbytes}
     shutil.rmtree("results")
