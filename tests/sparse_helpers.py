@@ -1,7 +1,6 @@
 """Sparse matrices, in every form that an operand can take."""
 
 import dask.array as da
-import h5py
 import numpy as np
 import scipy.sparse
 import zarr
@@ -54,6 +53,8 @@ def write_zarr(path, matrix, chunk=64, storage_options=None, zarr_format=3, comp
 
 
 def write_hdf5(path, matrix, chunk=64, compression=None, **arrays):
+    import h5py  # a host for the GPU tests lacks it
+
     with h5py.File(path, "w") as file:
         (group := file.create_group("X")).attrs.update(attributes_of(matrix))
         for name in ARRAYS:
