@@ -22,7 +22,7 @@ from daskblas.engine.tiles.plan import (
 from daskblas.errors import BudgetError
 
 _TILES_IN_A_STEP = 8  # its own; for each factor, two buffers and one in flight; a conjugate
-_WIDEST_ON_A_GPU = 4096  # cuBLAS gains nothing from wider tiles
+_WIDEST_ON_A_GPU = 4096  # assumed to be wide enough for cuBLAS; untested on hardware
 _TILES_IN_A_BLOCK = 16  # along its side; with fewer, the diagonal's and the streaming tiles take much room
 
 

@@ -18,7 +18,7 @@ import scipy.sparse
 from numpy.typing import NDArray
 
 from daskblas.algorithms.spectral import lanczos
-from daskblas.algorithms.spectral.graph import add_signs
+from daskblas.algorithms.spectral.signs import add_signs
 from daskblas.core import grid as g
 from daskblas.core.layout import Target, bytes_once, cheapest
 from daskblas.core.machine import Machine
