@@ -18,7 +18,10 @@ from daskblas.storage.locate import locate
 from daskblas.storage.scratch import Scratch
 
 _SECONDS_BETWEEN_LOOKS = 0.5
-_PAUSE_FACTOR = 50  # after asking the schedulers, wait this many times as long as that took
+_PAUSE_PER_TASK = 5e-5
+"""Seconds, so that a scheduler spends about 1% of its time on our questions. How long it took to answer is no
+measure of that: it may have been busy with something else."""
+_LONGEST_PAUSE = 60
 
 _shared: weakref.WeakValueDictionary[Hashable, LazyScratch] = weakref.WeakValueDictionary()
 _owners: dict[str, _Owner] = {}
@@ -88,9 +91,8 @@ def _remove_unused() -> None:
     pause = 0.0
     while True:
         time.sleep(_SECONDS_BETWEEN_LOOKS + pause)
-        dropped, start = [x for x in list(_owners.values()) if x.user() is None], time.monotonic()
-        wanted = _wanted({owner.name for owner in dropped if owner.was_sent})
-        pause = min(60, _PAUSE_FACTOR * (time.monotonic() - start)) * bool(wanted)
+        dropped = [x for x in list(_owners.values()) if x.user() is None]
+        wanted, pause = _wanted({owner.name for owner in dropped if owner.was_sent})
         for owner in (unused := [owner for owner in dropped if owner.name not in wanted]):
             owner.remove()
         with _lock:
@@ -100,23 +102,26 @@ def _remove_unused() -> None:
                 return
 
 
-def _wanted(names: set[str]) -> set[str]:
-    """Those of the folders `names` that a task on a cluster may still use."""
+def _wanted(names: set[str]) -> tuple[set[str], float]:
+    """Those of the folders `names` that a task on a cluster may still use, and when to ask again."""
     found: set[str] = set()
+    most_tasks = 0
     for client in (x for x in prepared_clients() if names and x.status == "running"):
         try:
             pending = [key for key, future in list(client.futures.items()) if future.status == "pending"]
-            found.update(client.run_on_scheduler(_wanted_there, list(names), pending))
+            used, tasks = client.run_on_scheduler(_wanted_there, list(names), pending)
         except Exception:  # it is closing, or is busy
-            return names
-    return found
+            return names, 0
+        found, most_tasks = found.union(used), max(most_tasks, tasks)
+    return found, min(_LONGEST_PAUSE, _PAUSE_PER_TASK * most_tasks) * bool(found)
 
 
-def _wanted_there(names: list[str], pending: list[Any], dask_scheduler: Any) -> list[str]:
-    if not all(key in dask_scheduler.tasks for key in pending):  # a graph is still on its way
-        return names
-    used = {tag.scratch for task in dask_scheduler.tasks.values() if (tag := tag_of(task.run_spec))}
-    return [name for name in names if name in used]
+def _wanted_there(names: list[str], pending: list[Any], dask_scheduler: Any) -> tuple[list[str], int]:
+    tasks = dask_scheduler.tasks
+    if not all(key in tasks for key in pending):  # a graph is still on its way
+        return names, len(tasks)
+    used = {tag.scratch for task in tasks.values() if (tag := tag_of(task.run_spec))}
+    return [name for name in names if name in used], len(tasks)
 
 
 @atexit.register

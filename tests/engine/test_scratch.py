@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -149,7 +150,7 @@ def test_scratch_goes_with_the_last_array_that_refers_to_it(x, scratch):
     assert len(os.listdir(scratch)) == 2
     del dropped
     gc.collect()
-    until(lambda: len(os.listdir(scratch)) == 1, 10)
+    until(lambda: len(os.listdir(scratch)) == 1)
     assert_same(kept, FACTOR + 1)
 
 
@@ -159,11 +160,13 @@ def test_or_with_the_last_task_on_a_cluster(client, x, scratch):
     future = client.compute(dask.delayed(np.array)(linalg.cholesky(held)))
     gc.collect()
     [name] = (folder.name.removeprefix("daskblas-") for folder in scratch.iterdir())
-    assert lazy_scratch._wanted({name})
+    client.cluster.scheduler.loop.add_callback(time.sleep, 0.5)  # a busy moment must not lengthen the pause
+    wanted, pause = lazy_scratch._wanted({name})
+    assert wanted == {name} and pause <= lazy_scratch._PAUSE_PER_TASK * 1000
     gate.touch()
     assert_same(future.result(), FACTOR)
     del future
-    until(lambda: gc.collect() >= 0 and not os.listdir(scratch), 20)
+    until(lambda: gc.collect() >= 0 and not os.listdir(scratch))
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
