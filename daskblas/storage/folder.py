@@ -7,8 +7,10 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Shape
 from daskblas.core.meter import current_meter
 from daskblas.errors import StoreError
 from daskblas.storage.halting import halt_if_unwanted
@@ -127,6 +129,12 @@ class Folder(ABC):
 
     def get_into(self, key: str, out: NDArray[Any]) -> bool:
         """Fill `out` straight from an object of exactly its size, if this kind of folder can."""
+        return False
+
+    def get_part(
+        self, key: str, shape: Shape, dtype: np.dtype[Any], index: tuple[slice, ...], out: NDArray[Any]
+    ) -> bool:
+        """out[...] = object[index], for an object that is just such an array, if `get` would be slower."""
         return False
 
     def guard(self, key: str, check: Guard) -> Guard:

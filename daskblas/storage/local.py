@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import errno
+import math
 import mmap
 import os
 import shutil
 import sys
 import tempfile
+import threading
 import uuid
+from bisect import bisect_left
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -20,6 +23,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
+from daskblas.core.grid import Shape
 from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, StoreError
 from daskblas.kernels.buffers import recycled
@@ -34,10 +38,19 @@ _SMALLEST_HOLE = 2**20
 _MOST_VECTORS = 1024  # IOV_MAX on Linux and macOS
 _SHORTEST_VECTOR = 2048  # bytes; shorter rows are quicker to copy than to list
 _SMALLEST_UNCACHED = 2**20  # bytes; nothing reads ahead of a direct read
+_BYTES_IN_CACHE = 2**20
 _PAGE = 4096
 _RWF_DONTCACHE = 0x80  # from Linux 6.14 on
 
 _is_scanning = ContextVar("daskblas_scanning", default=False)
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.buffer = np.empty(_BYTES_IN_CACHE, np.uint8)
+
+
+_of_thread = _OfThread()
 
 
 @contextmanager
@@ -210,6 +223,31 @@ class LocalFolder(Folder):
                 if done != runs[0].nbytes * min(start + _MOST_VECTORS, len(runs)):
                     return False
             current_meter().add(requests=1, bytes_read=done)
+            return True
+        return False
+
+    def get_part(
+        self, key: str, shape: Shape, dtype: np.dtype[Any], index: tuple[slice, ...], out: NDArray[Any]
+    ) -> bool:
+        """The file passes through a buffer that stays in cache. Fresh memory would take twice as long."""
+        halt_if_unwanted()
+        row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        if not shape or not row_bytes <= _BYTES_IN_CACHE < (nbytes := shape[0] * row_bytes):
+            return False
+        wanted, height = range(shape[0])[index[0]], _BYTES_IN_CACHE // row_bytes
+        buffer = _of_thread.buffer[: height * row_bytes]
+        rows = buffer.view(dtype).reshape(height, *shape[1:])
+        with self._explained("read", key) as path, suppress(FileNotFoundError), open(path, "rb", 0) as file:
+            if os.fstat(file.fileno()).st_size != nbytes:
+                return False
+            for top in range(0, shape[0], height):
+                if file.readinto(buffer) != min(height, shape[0] - top) * row_bytes:
+                    return False
+                place = slice(bisect_left(wanted, top), bisect_left(wanted, top + height))
+                if met := wanted[place]:
+                    inside = slice(met.start - top, met.stop - top, met.step), *index[1:]
+                    np.copyto(out[place], rows[inside], casting="unsafe")
+            current_meter().add(requests=1, bytes_read=nbytes)
             return True
         return False
 

@@ -200,8 +200,7 @@ class StoredArray:
         if encoding.index is None:
             key = encoding.key(index)
             name, present = f"chunk {key}", True
-            direct = codec.plain is not None and codec.plain == out.dtype and out.shape == codec.shape
-            if direct and self.folder.get_into(key, out.transpose(codec.axes)):
+            if codec.plain is not None and self._read_plain(key, codec.plain, inside, out):
                 return
         else:
             shard, inner = self._shard_of(index)
@@ -217,6 +216,16 @@ class StoredArray:
                 out[...] = encoding.fill_value
             else:
                 self._decode(codec, data, inside, out, name)
+
+    def _read_plain(
+        self, key: str, dtype: np.dtype[Any], index: tuple[slice, ...], out: NDArray[Any]
+    ) -> bool:
+        """Read from a chunk that is nothing but its elements, with no copy of it, if the folder can."""
+        codec = self.encoding.chunk
+        shape, ordered = tuple(codec.shape[axis] for axis in codec.axes), out.transpose(codec.axes)
+        if (ordered.shape, out.dtype) == (shape, dtype) and self.folder.get_into(key, ordered):
+            return True
+        return self.folder.get_part(key, shape, dtype, tuple(index[axis] for axis in codec.axes), ordered)
 
     def _decode(
         self, codec: Codec, data: Bytes, index: tuple[slice, ...], out: NDArray[Any], name: str

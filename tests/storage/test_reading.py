@@ -1,10 +1,14 @@
+import os
 import shutil
+from unittest import mock
 
 import dask.array as da
 import numcodecs
 import numpy as np
 import pytest
 import zarr
+from hypothesis import given
+from hypothesis import strategies as st
 from zarr.codecs import (
     BloscCodec,
     BytesCodec,
@@ -16,8 +20,12 @@ from zarr.codecs import (
 )
 
 import daskblas
+from daskblas.core.meter import Meter, metering
 from daskblas.errors import CorruptChunkError, NotFoundError, StoreError
-from tests.helpers import assert_same, budget, load, store, values
+from daskblas.storage import local
+from daskblas.storage.locate import locate
+from daskblas.storage.reader import StoredArray
+from tests.helpers import assert_same, budget, folder, load, store, values
 
 ENCODINGS = {
     "plain": {},
@@ -164,3 +172,28 @@ def test_a_zip_store_that_is_not_open_yet(tmp_path):
     with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as place:
         zarr.create_array(place, data=np.eye(3))
     assert_same(daskblas.from_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="r")), np.eye(3))
+
+
+@given(
+    st.data(), st.sampled_from(["plain", "big-endian", "v2 Fortran"]), st.sampled_from(["f8", "f4", "c16"])
+)
+def test_parts_of_chunks_pass_through_a_small_buffer(data, name, dtype):
+    chunks = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3))
+    a = values([data.draw(st.integers(1, 20)) for _ in chunks])
+    box = tuple(range(data.draw(st.integers(0, n - 1)), n, data.draw(st.integers(1, 4))) for n in a.shape)
+    out = np.empty([len(x) for x in box], dtype, data.draw(st.sampled_from("CF")))
+    with folder() as path, mock.patch.object(local, "_BYTES_IN_CACHE", data.draw(st.integers(8, 400))):
+        store(path / "a", a, tuple(chunks), **ENCODINGS[name])
+        array = StoredArray.open(locate(path / "a"))
+        with metering(Meter()) as meter:
+            array.read(box, out)
+    assert np.array_equal(out, a[np.ix_(*box)].astype(dtype))
+    assert meter.snapshot()["bytes_read"] == len(array.objects_under([box])) * np.prod(chunks) * 8
+
+
+@pytest.mark.parametrize("change", [-8, 8])
+def test_a_part_of_a_large_chunk_of_the_wrong_size_is_refused(tmp_path, change):
+    store(tmp_path / "a", values((400, 400)), (400, 400))
+    os.truncate(tmp_path / "a/c/0/0", 400 * 400 * 8 + change)
+    with pytest.raises(CorruptChunkError, match="c/0/0"):
+        StoredArray.open(locate(tmp_path / "a"))[:3, :3]
