@@ -96,3 +96,8 @@ def _reap() -> None:
 def padding(row_bytes: Any) -> Any:
     """Bytes to leave after each row of a tile: rows 4 kB apart share cache sets, which costs BLAS 7%."""
     return 64 * (row_bytes % 2048 == 0)
+
+
+def padded_length(length: int, dtype: np.dtype[Any]) -> int:
+    """The elements of a row with its `padding`."""
+    return length + padding(length * dtype.itemsize) // dtype.itemsize

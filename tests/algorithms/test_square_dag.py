@@ -57,7 +57,7 @@ def test_padding_adds_tiles_of_zeros():
 
 @pytest.mark.parametrize(
     ("routine", "rows", "digest"),
-    [("cholesky", 1, "9cee6bbc"), ("lu", 3, "e29f57aa"), ("lu", 18, "893e3d20")],
+    [("cholesky", 1, "9cee6bbc"), ("lu", 3, "e29f57aa"), ("lu", 18, "70b393a6")],
 )
 def test_steps_keep_the_labels_and_reads_under_which_notes_are_stored(routine, rows, digest, monkeypatch):
     """A step's note is named by these. The stored runs of test_format_1.py have too few tiles to show all."""
@@ -72,5 +72,6 @@ def test_steps_keep_the_labels_and_reads_under_which_notes_are_stored(routine, r
         return list(dict.fromkeys(found))
 
     [end] = [key for key in tasks if isinstance(key, str) and "-seal-" in key]
-    steps = [[(key[0].split("-")[1], *key[1:]) for key in (step, *before(step))] for step in before(end)]
+    costly = [step for step in before(end) if "-sort-" not in step[0]]  # a rerun may copy L again
+    steps = [[(key[0].split("-")[1], *key[1:]) for key in (step, *before(step))] for step in costly]
     assert hashlib.sha256(repr(steps).encode()).hexdigest()[:8] == digest

@@ -19,7 +19,7 @@ from daskblas.core.grid import Box, Edges, Grid
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.kernels.backend import Array, Backend
-from daskblas.kernels.buffers import drop_spare_buffers, padding, recycled
+from daskblas.kernels.buffers import drop_spare_buffers, padded_length, recycled
 from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
@@ -95,8 +95,7 @@ def _summing(
     else:
         if job.recycles:
             drop_spare_buffers()
-        gap = padding(cols * dtype.itemsize) // dtype.itemsize
-        total = np.zeros((batch, rows, cols + gap), dtype)[..., :cols]
+        total = np.zeros((batch, rows, padded_length(cols, dtype)), dtype)[..., :cols]
     if so_far is not None:
         total[...] = so_far
     with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):

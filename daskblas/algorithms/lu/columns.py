@@ -10,6 +10,7 @@ is, and it is sorted at the end. Vector ("moved", k) lists the rows that column 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -24,13 +25,14 @@ from daskblas.engine.tiles.matrix import FACTOR, Access, TileGroup, TileRef
 from daskblas.engine.tiles.plan import split_sum
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels import triangles
-from daskblas.kernels.buffers import padding
+from daskblas.kernels.buffers import padded_length, recycled
 from daskblas.kernels.reflectors import add_product
+from daskblas.storage.journal import Name
 from daskblas.storage.lanes import prefetched
 
 
 def lu_by_columns(dag: TileDag, job: LuJob) -> None:
-    factor, n, count = job.factor, job.cols[-1], len(job.cols) - 1
+    factor, n = job.factor, job.cols[-1]
     below = [TileRef(("below", k), (n - job.cols[k + 1], len(job.column(k)))) for k in factor.cols]
     moved = [("moved", k) for k in factor.cols]
     # The entries of L in the first columns of tiles, with their whole diagonal tiles.
@@ -51,45 +53,70 @@ def lu_by_columns(dag: TileDag, job: LuJob) -> None:
                 label, writes = "column", [upper, factor[j, j], below[j], moved[j]]
                 terms += triangles.lu_terms(*rest.shape)
             step = label, _advance, job, j, part
-            dag.add(*step, reads=reads, writes=writes, terms=terms, index=(j, link), turn=turn)
+            dag.add(*step, reads=reads, writes=writes, terms=terms, index=(j, link), turn=turn, recycles=True)
     for k in factor.cols[:-1]:
-        tiles = TileGroup(("L", k), below[k].size, count - k - 1)
-        dag.add("sort", _sort, job, k, reads=[below[k], *moved[k:]], writes=[tiles], index=(k,), turn=1)
-
-
-def _exchange(rows: NDArray[Any], moved: NDArray[Any]) -> None:
-    rows[np.sort(moved)] = rows[moved]
+        # All but the last tile of L[k + 1 :, k] can be sorted while one worker ends the last column.
+        unsorted, later = below[k], factor.rows[k + 1 :]
+        for link, part in enumerate(split_sum(len(later), dag.plan.lookahead[:1])):
+            rows = later[part.start : part.stop]
+            rest = TileRef(("unsorted", k), (n - job.cols[rows.stop], unsorted.shape[1]))
+            writes = [TileGroup(("L", k), factor[rows, k].size, len(rows)), rest]
+            step, reads = ("sort", _sort, job, k, unsorted.name, rows), [unsorted, *moved[k : rows.stop]]
+            dag.add(*step, reads=reads, writes=writes, index=(k, *[link] * (rows != later)), turn=1)
+            unsorted = rest
 
 
 def _order(ctx: StepContext, job: LuJob, part: range) -> NDArray[np.intp]:
     """Where each row stood before the exchanges of these columns."""
     order = np.arange(job.cols[-1])
     for k in part:
-        _exchange(order[job.cols[k] :], ctx.vectors["moved", k])
+        rows, moved = order[job.cols[k] :], ctx.vectors["moved", k]
+        rows[np.sort(moved)] = rows[moved]
     return order
 
 
 def _advance(ctx: StepContext, job: LuJob, j: int, part: range) -> None:
     """Take column j through the eliminations of `part`, and factor it if they are its last."""
-    n, cols, first, item = job.cols[-1], job.column(j), job.cols[part.start], ctx.dtype.itemsize
-    tile = np.empty((n - first, len(cols) + padding(len(cols) * item) // item), ctx.dtype)[:, : len(cols)]
-    with holding(tile.nbytes):
+    n, cols, first = job.cols[-1], job.column(j), job.cols[part.start]
+    # Every step asks for the same size, so that it gets the memory of the one before.
+    width, [widest] = padded_length(len(cols), ctx.dtype), g.largest((job.cols,))
+    space, spare = recycled((2, n * max(width, padded_length(widest, ctx.dtype))), ctx.dtype)
+    padded = _shaped(space, (n - first, width))
+    with holding(2 * padded.nbytes):
         with phase("read"):
             start = ctx.tile_fill("sum", j) if first else given_rows(ctx, job, np.arange(n), (j,))
-            start((range(first, n), cols), tile)
+            start((range(first, n), cols), padded[:, : len(cols)])
         with prefetched(_multipliers(ctx, part)) as multipliers:
             for k in part:
-                _eliminate(ctx, k, j, tile[job.cols[k] - first :], *next(multipliers))
-        rest = tile[job.cols[part.stop] - first :]
+                rows = padded[job.cols[k] - first :]
+                _exchange(rows, ctx.vectors["moved", k], spare)
+                _eliminate(ctx, k, j, rows[:, : len(cols)], *next(multipliers), spare)
+        rest = padded[job.cols[part.stop] - first :, : len(cols)]
         if part.stop < j:
-            ctx.write(("sum", j), rest.copy())
+            ctx.write(("sum", j), _compact(ctx, rest, spare))
             return
         packed, order = triangles.getrf(rest)
-    del tile, rest
-    with holding(2 * packed.nbytes):
-        ctx.record_part(("moved", j), order[order != np.arange(len(order))].astype(np.int32))
-        write_diagonal(ctx, j, _order(ctx, job, range(j + 1))[cols.start : cols.stop], packed[: len(cols)])
-        ctx.write(("below", j), packed[len(cols) :])
+        with holding(packed.nbytes):
+            ctx.record_part(("moved", j), order[order != np.arange(len(order))].astype(np.int32))
+            pivots = _order(ctx, job, range(j + 1))[cols.start : cols.stop]
+            write_diagonal(ctx, j, pivots, _compact(ctx, packed[: len(cols)], spare))
+            ctx.write(("below", j), _compact(ctx, packed[len(cols) :], spare))
+
+
+def _shaped(flat: NDArray[Any], shape: g.Shape) -> NDArray[Any]:
+    return flat[: math.prod(shape)].reshape(shape)
+
+
+def _compact(ctx: StepContext, values: NDArray[Any], spare: NDArray[Any]) -> NDArray[Any]:
+    """A copy in C order, to be written: in `spare`, unless the store would keep it."""
+    copy = _shaped(spare, values.shape) if ctx.store.scratch else np.empty(values.shape, values.dtype)
+    copy[...] = values
+    return copy
+
+
+def _exchange(rows: NDArray[Any], moved: NDArray[Any], spare: NDArray[Any]) -> None:
+    taken = _shaped(spare, (len(moved), rows.shape[1]))
+    rows[np.sort(moved)] = np.take(rows, moved, axis=0, out=taken, mode="clip")  # "raise" would copy twice
 
 
 def _multipliers(ctx: StepContext, part: range) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
@@ -98,22 +125,25 @@ def _multipliers(ctx: StepContext, part: range) -> Iterator[tuple[NDArray[Any], 
 
 
 def _eliminate(
-    ctx: StepContext, k: int, j: int, rows: NDArray[Any], diagonal: NDArray[Any], below: NDArray[Any]
+    ctx: StepContext,
+    k: int,
+    j: int,
+    rows: NDArray[Any],
+    diagonal: NDArray[Any],
+    below: NDArray[Any],
+    spare: NDArray[Any],
 ) -> None:
     upper, lower = rows[: len(diagonal)], rows[len(diagonal) :]
-    with holding(2 * (diagonal.nbytes + below.nbytes + upper.nbytes)):  # the next ones are on their way
-        _exchange(rows, ctx.vectors["moved", k])
+    with holding(2 * (diagonal.nbytes + below.nbytes)):  # the next ones are on their way
         triangles.trsm(upper, diagonal, left=True, lower=True, unit=True)
-        ctx.write((FACTOR, k, j), finite(upper.copy()))  # a view would keep the whole column alive
+        ctx.write((FACTOR, k, j), finite(_compact(ctx, upper, spare)))
         add_product(lower, below, upper, -1)
 
 
-def _sort(ctx: StepContext, job: LuJob, k: int) -> None:
-    """L[k + 1 :, k], with the exchanges of the later columns."""
-    later = range(k + 1, len(job.cols) - 1)
-    places = _order(ctx, job, later) - job.cols[k + 1]
-    with phase("read"):
-        below = ctx.tiles["below", k].whole()
-    with holding(2 * below.nbytes):
+def _sort(ctx: StepContext, job: LuJob, k: int, name: Name, later: range) -> None:
+    """L[later, k], and what lies under it: the tile `name`, with the exchanges of those columns."""
+    places, unsorted = _order(ctx, job, later) - job.cols[later.start], ctx.lend(name)
+    with holding(2 * unsorted.nbytes):
         for j in later:
-            ctx.write((FACTOR, j, k), below[places[job.cols[j] : job.cols[j + 1]]])
+            ctx.write((FACTOR, j, k), unsorted[places[job.cols[j] : job.cols[j + 1]]])
+        ctx.write(("unsorted", k), unsorted[places[job.cols[later.stop] :]])

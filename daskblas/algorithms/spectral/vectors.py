@@ -14,7 +14,7 @@ from daskblas.engine.tiles.dag import Read, TileDag, Written
 from daskblas.engine.tiles.matrix import TileGroup, TileMatrix
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels.backend import HOST, Array
-from daskblas.kernels.buffers import padding
+from daskblas.kernels.buffers import padded_length
 from daskblas.kernels.dispatch import current_backend
 from daskblas.storage.journal import Name
 
@@ -86,9 +86,9 @@ def _transform(
     ctx: StepContext, old: str | None, out: TileMatrix, block: range, calls: list[tuple[Apply, bool]]
 ) -> None:
     columns = range(out.grid[1][block.start], out.grid[1][block.stop])
-    box, item = (range(out.shape[0]), columns), ctx.dtype.itemsize
-    gap = 0 if current_backend().is_device else padding(len(columns) * item) // item
-    x = np.zeros((out.shape[0], len(columns) + gap), ctx.dtype)[:, : len(columns)]
+    box = range(out.shape[0]), columns
+    width = len(columns) if current_backend().is_device else padded_length(len(columns), ctx.dtype)
+    x = np.zeros((out.shape[0], width), ctx.dtype)[:, : len(columns)]
     places = {(i, j): g.within(out.box(i, j), box) for i in out.rows for j in block}
     with holding(x.nbytes):
         for index, place in places.items() if old else ():

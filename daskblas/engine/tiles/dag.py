@@ -165,12 +165,13 @@ class TileDag:
         memory: int = 0,
         affinity: float | None = None,
         reuses: bool = False,
+        recycles: bool = False,
     ) -> None:
         """Add the step function(ctx, *args), to run after the steps that last wrote what it `reads`.
 
         `terms` counts its multiply-adds. Steps that are ready run in the order of `turn`, from 0 to 1.
-        `memory` is for a step that needs more bytes than the plan's, and `affinity` is that of a `Tag`.
-        With `reuses`, its tiles fit the room of those that earlier steps have deleted.
+        `memory` is for a step that needs more bytes than the plan's, and `affinity` and `recycles` are those
+        of a `Tag`. With `reuses`, its tiles fit the room of those that earlier steps have deleted.
 
         Steps of one `label` are told apart by `index`, or else counted. Both, and the order of `reads`, go
         into the name of the step's note: if they change, a run that was killed before starts again.
@@ -188,6 +189,7 @@ class TileDag:
                 max(memory, like.memory),
                 Cost() if self._condition.unless else access.cost + self._own_cost(writes, terms, reuses),
                 like.threads,
+                recycles,
                 affinity=affinity,
                 device=like.device,
                 work=like.work,
