@@ -7,7 +7,9 @@ import math
 import operator
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 Edges = tuple[int, ...]
 """Where an axis is cut, from its start to its end: (0, 4, 8, 10) is three parts."""
@@ -114,6 +116,19 @@ def overlaps(grid: Grid, box: Box) -> Iterator[Overlap]:
     """`axis_overlaps` for every part of `grid` that `box` meets."""
     for parts in itertools.product(*itertools.starmap(axis_overlaps, zip(grid, box, strict=True))):
         yield tuple(p[0] for p in parts), tuple(p[1] for p in parts), tuple(p[2] for p in parts)
+
+
+def final_parts(cuts: Edges, span: range, progress: Iterable[tuple[T, int]]) -> Iterator[tuple[T, range]]:
+    """`progress` gives a value and how much of `span` is final. This gives what is new, ending on `cuts`.
+
+    >>> list(final_parts((10, 14, 18), range(10, 18), zip("abc", (3, 5, 8))))
+    [('b', range(10, 14)), ('c', range(14, 18))]
+    """
+    start = span.start
+    for value, final in progress:
+        if (stop := cuts[bisect_right(cuts, span.start + final) - 1]) > start:
+            yield value, range(start, stop)
+            start = stop
 
 
 def coarsen(edges: Edges, most: int) -> Edges:

@@ -12,7 +12,7 @@ from daskblas.core.limits import with_graph
 from daskblas.core.machine import Machine
 
 _LARGEST_USEFUL_TILE = 64 * 2**20  # beyond this a tile saves no overhead worth its memory
-_ROUND_TRIPS_SECONDS = 0.03  # a task's link idles while it waits for its first byte and for its last answer
+_ROUND_TRIPS_SECONDS = 0.07  # a task's link idles while it checks the output, and waits for its last answer
 
 
 @dataclass(frozen=True)

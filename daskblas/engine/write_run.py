@@ -40,7 +40,7 @@ from daskblas.storage.halting import halting_threads
 from daskblas.storage.labels import Labels
 from daskblas.storage.local import LocalFolder
 from daskblas.storage.locate import locate
-from daskblas.storage.output import Output, OutputChangedError, format_for, new_document
+from daskblas.storage.output import Output, OutputChangedError, for_each_output, format_for, new_document
 from daskblas.storage.partials import partials_in
 from daskblas.storage.scratch import LostScratchError
 from daskblas.storage.writer import MismatchedTilesError, Writer
@@ -228,8 +228,9 @@ class WriteRun:
             if work.scratch is None or not all(output.is_resuming for output in self._outputs):
                 self._remove_earlier_scratch()
             # The records name the scratch folder, so they come first: else no rerun could find it.
-            for place in places:
-                place.begin()
+            for group in groups:
+                group.begin()
+            for_each_output(Output.begin, unfinished)
             stack.enter_context(_scratch_of(work, all(output.can_resume for output in unfinished)))
             if active_client() is None:
                 stack.enter_context(halting_threads())
@@ -242,7 +243,7 @@ class WriteRun:
                     changes, counts = run(work.graph, work.keys, work.tags, watching)
             for output in unfinished:
                 output.folder.merge(changes)
-                output.finish()
+            for_each_output(Output.finish, unfinished)
             for group in groups:
                 group.finish()
         return counts

@@ -241,7 +241,7 @@ class LocalFolder(Folder):
             if os.fstat(file.fileno()).st_size != nbytes:
                 return False
             for top in range(0, shape[0], height):
-                if file.readinto(buffer) != min(height, shape[0] - top) * row_bytes:
+                if file.readinto(buffer.data) != min(height, shape[0] - top) * row_bytes:
                     return False
                 place = slice(bisect_left(wanted, top), bisect_left(wanted, top + height))
                 if met := wanted[place]:

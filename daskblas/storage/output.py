@@ -6,7 +6,7 @@ import json
 import math
 import re
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from zarr.storage import MemoryStore
 
 from daskblas.core.grid import Shape, ceil_div
 from daskblas.core.limits import check_chunks
+from daskblas.core.machine import MOST_LANES
 from daskblas.core.meter import current_meter
 from daskblas.errors import AccessError, DtypeError, OutputExistsError, StoreError, UsageError
 from daskblas.storage import claim
@@ -32,6 +33,7 @@ from daskblas.storage.encoding import (
 )
 from daskblas.storage.folder import Folder, Stamp
 from daskblas.storage.labels import Labels
+from daskblas.storage.lanes import for_each
 from daskblas.storage.local import PARTIAL_SUFFIX
 from daskblas.storage.metadata import describe_group, is_group, read_node
 from daskblas.storage.parents import Parents
@@ -331,6 +333,14 @@ class Output:
         document = record.save(self.folder, document)
         self.folder.sync(document_files(document))
         return document
+
+
+def for_each_output(action: Callable[[Output], object], outputs: Collection[Output]) -> None:
+    """Behind a link they wait for their answers together, unless they could change the same object."""
+    are_apart = all(
+        x.folder.takes_any_key and not x.folder.is_local and x._parents.stay_as_they_are for x in outputs
+    )
+    for_each(action, outputs, MOST_LANES if are_apart else 1)
 
 
 def format_for(folder: Folder, options: Mapping[str, Any], usual: int | None) -> int:

@@ -70,6 +70,10 @@ class Parents:
     def are_consolidated(self) -> bool:
         return any(x.listed is not None for x in self._groups)
 
+    @property
+    def stay_as_they_are(self) -> bool:
+        return all(x.node is not None and x.listed is None for x in self._groups)
+
     def create(self, zarr_format: int, consolidated: bool = False) -> None:
         for x in (x for x in self._groups if x.node is None):
             x.node, x.listed = new_group(zarr_format), {} if consolidated else None

@@ -1,6 +1,7 @@
 """How the square factorisations run: their plans, their memory, clusters, and resuming."""
 
 import os
+import threading
 import time
 import tracemalloc
 from unittest import mock
@@ -14,12 +15,14 @@ from distributed import Client
 
 import daskblas
 from daskblas import linalg
+from daskblas.algorithms.gemm import update
 from daskblas.cli import main
 from daskblas.engine.tiles import results
 from daskblas.engine.tiles.steps import consistent_digests
 from daskblas.engine.tiles.store import StepOutput
 from daskblas.errors import LinAlgError
 from daskblas.kernels import triangles
+from daskblas.storage.bucket import S3Folder
 from tests.algorithms.gemm.test_planning import metadata_only
 from tests.algorithms.test_square import assert_solves, definite
 from tests.conftest import local_cluster
@@ -325,3 +328,22 @@ def test_q_and_r_on_tiles_fit_when_written_on_different_clusters(tmp_path):
     with budget("1GB", workers=7):
         daskblas.to_zarr(r, tmp_path / "r")
     assert_stable(a, load(tmp_path / "q"), load(tmp_path / "r"))
+
+
+@pytest.mark.parametrize(("dtype", "lower"), [("f8", True), ("f4", False), ("c16", False), ("c8", True)])
+def test_cholesky_sums_while_its_input_crosses_a_link(dtype, lower, s3, s3_folder, tmp_path, monkeypatch):
+    a, summing, get, multiply = definite(96, dtype), threading.Event(), S3Folder._get, update.multiply
+    half = np.where(np.tri(96, dtype=bool) if lower else np.tri(96, dtype=bool).T, a, np.nan)
+    x = store(f"{s3_folder}/a", half, (24, 24), storage_options=s3.options)
+
+    def getting(folder, key, *span):
+        assert key != "c/1/1" or summing.wait(60)  # the first step that has a sum
+        return get(folder, key, *span)
+
+    monkeypatch.setattr(S3Folder, "_get", getting)
+    monkeypatch.setattr(update, "multiply", lambda *args: summing.set() or multiply(*args))
+    with budget(16 * 24**2 * a.itemsize), dask.config.set(scheduler="sync"):
+        plan = daskblas.explain(factor := linalg.cholesky(x, lower))
+        report = daskblas.to_zarr(factor, tmp_path / "factor")
+    assert "24 x 24" in plan.algorithm and report.task_memory_bytes <= plan.task_memory_bytes
+    assert_same(load(tmp_path / "factor"), scipy.linalg.cholesky(a, lower))

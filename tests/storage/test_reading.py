@@ -174,9 +174,7 @@ def test_a_zip_store_that_is_not_open_yet(tmp_path):
     assert_same(daskblas.from_zarr(zarr.storage.ZipStore(tmp_path / "a.zip", mode="r")), np.eye(3))
 
 
-@given(
-    st.data(), st.sampled_from(["plain", "big-endian", "v2 Fortran"]), st.sampled_from(["f8", "f4", "c16"])
-)
+@given(st.data(), st.sampled_from(["plain", "big-endian", "v2 Fortran"]), st.sampled_from("dfD"))
 def test_parts_of_chunks_pass_through_a_small_buffer(data, name, dtype):
     chunks = data.draw(st.lists(st.integers(1, 9), min_size=1, max_size=3))
     a = values([data.draw(st.integers(1, 20)) for _ in chunks])

@@ -1,6 +1,7 @@
 import itertools
 import logging
 import pickle
+import threading
 import traceback
 
 import dask
@@ -19,6 +20,7 @@ from daskblas.errors import (
     StoreError,
     UnfinishedError,
 )
+from daskblas.storage.output import Output
 from tests.helpers import assert_same, budget, load, store, values
 from tests.proxy import proxy_to, retrying_at_once
 
@@ -165,3 +167,11 @@ def test_credentials_in_a_url_are_refused_without_being_repeated(s3):
     with pytest.raises(ValueError, match="storage_options") as caught:
         daskblas.from_zarr(f"s3://key:{SECRET}/x@bucket/a", storage_options=s3.options)
     assert SECRET not in str(caught.value)
+
+
+def test_outputs_are_begun_and_finished_side_by_side(x, s3, s3_folder, monkeypatch):
+    together, save = threading.Barrier(3, timeout=60), Output._save
+    monkeypatch.setattr(Output, "_save", lambda *args: (together.wait(), save(*args))[1])
+    daskblas.to_zarr_many({f"{s3_folder}/{i}": x * i for i in range(3)}, s3.options)
+    for i in range(3):
+        assert_same(load(f"{s3_folder}/{i}", storage_options=s3.options), A * i)

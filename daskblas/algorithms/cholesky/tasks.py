@@ -6,6 +6,8 @@ The names of the three public steps are their labels, under which notes are stor
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from daskblas.engine.tiles.store import StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels import triangles
 from daskblas.kernels.householder import Matrix
+from daskblas.storage.lanes import prefetched
 
 
 def stored_box(factor: TileMatrix, i: int, j: int) -> g.Box:
@@ -43,7 +46,21 @@ def _summed(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int
     left, right = (rows.conjugate(), rows) if factor.transposed and i > j else (rows, rows.conjugate())
     start = ctx.tile_fill("sum", i, j) if part.start else given
     box, panels = stored_box(factor, i, j), factor.grid[1][part.start : part.stop + 1]
-    return updated(ctx, start, left, right.transpose((1, 0)), box, panels, diagonal=i == j)
+    sum_from = partial(
+        updated, ctx, left=left, right=right.transpose((1, 0)), box=box, panels=panels, diagonal=i == j
+    )
+    if part.start or not part or all(x.is_local for x in a.operand.sources):
+        return sum_from(start)
+
+    def arriving() -> Iterator[Matrix]:
+        given(box, tile := np.empty(g.shape_of(box), ctx.dtype))
+        yield tile
+
+    # A[i, j] crosses a link while the products are summed.
+    with holding(g.size_of(box) * ctx.dtype.itemsize), prefetched(arriving()) as tiles:
+        total = sum_from(None)
+        total += next(tiles)
+    return total
 
 
 def update(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> None:

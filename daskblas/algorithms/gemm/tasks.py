@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from bisect import bisect_right
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -74,13 +73,10 @@ def multiply_in_parts(
     cuts: Edges, job: GemmJob, tile: TileSpec, *args: Any
 ) -> Iterator[tuple[Box, NDArray[Any]]]:
     """The finished tile of `multiply`, a matrix, as its rows become final. Parts end only on `cuts`."""
-    [rows], given = tile.rows, 0
     with closing(_summing(job, tile, *args)) as progress:
-        for total, final in progress:
-            if (stop := cuts[bisect_right(cuts, rows.start + final) - 1] - rows.start) > given:
-                part = replace(tile, rows=(rows[given:stop],))
-                yield tuple(part.box[i] for i in job.result_axes), finish(job, part, total[:, given:stop])
-                given = stop
+        for total, rows in g.final_parts(cuts, tile.rows[0], progress):
+            part, [place] = replace(tile, rows=(rows,)), g.within((rows,), tile.rows)
+            yield tuple(part.box[i] for i in job.result_axes), finish(job, part, total[:, place])
 
 
 def _summing(

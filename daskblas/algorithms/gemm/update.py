@@ -19,7 +19,7 @@ from daskblas.operands.expression import Operand
 
 def updated(
     ctx: StepContext,
-    start: Fill,
+    start: Fill | None,
     left: Operand,
     right: Operand,
     box: g.Box,
@@ -29,15 +29,17 @@ def updated(
 ) -> Matrix:
     """start[box] + alpha · left[rows, panels]·right[panels, columns], streamed one panel at a time.
 
-    With `diagonal`, `right` is the adjoint of `left` and only the lower triangle is summed.
+    With no `start`, the sum begins at zero. With `diagonal`, `right` is the adjoint of `left` and only the
+    lower triangle is summed.
     """
     rows, cols = box
-    if len(panels) < 2:
+    if start and len(panels) < 2:
         total = np.empty(g.shape_of(box), ctx.dtype)
         with phase("read"):
             start(box, total)
         return total
-    c, hermitian = ctx.operand(start, (rows.stop, cols.stop)), diagonal and ctx.dtype.kind == "c"
+    c = ctx.operand(start, (rows.stop, cols.stop)) if start else None
+    hermitian = diagonal and ctx.dtype.kind == "c"
     kernel, right = GemmKernel(ctx.dtype, alpha), right.transpose((1, 0))
     job = GemmJob(left, right, c, kernel, 1, hermitian, (0, 1), True, ctx.store.lanes)
     spec = TileSpec((), (rows,), (cols,), g.outline((rows,)), diagonal)

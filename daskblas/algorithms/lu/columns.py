@@ -61,8 +61,8 @@ def lu_by_columns(dag: TileDag, job: LuJob) -> None:
             rows = later[part.start : part.stop]
             rest = TileRef(("unsorted", k), (n - job.cols[rows.stop], unsorted.shape[1]))
             writes = [TileGroup(("L", k), factor[rows, k].size, len(rows)), rest]
-            step, reads = ("sort", _sort, job, k, unsorted.name, rows), [unsorted, *moved[k : rows.stop]]
-            dag.add(*step, reads=reads, writes=writes, index=(k, *[link] * (rows != later)), turn=1)
+            sort, reads = ("sort", _sort, job, k, unsorted.name, rows), [unsorted, *moved[k : rows.stop]]
+            dag.add(*sort, reads=reads, writes=writes, index=(k, *[link] * (rows != later)), turn=1)
             unsorted = rest
 
 

@@ -189,6 +189,13 @@ def kept_q_bytes(problem: TsqrProblem, plan: TsqrPlan, tiles: SecondPassPlan, ma
     return each if tiles.task_memory + beside * each <= machine.memory else 0
 
 
+def spare_bytes(problem: TsqrProblem, plan: TsqrPlan, machine: Machine) -> int:
+    """The memory that a tile made from a kept Q does not need for reading, and so has for writing."""
+    leaves, blocks = (_TreeLevel(problem, level, machine) for level in (plan.leaf_level, 0))
+    at_work = 2 * blocks.rows * problem.columns * problem.item_bytes + _RECONCILING * problem.factor_bytes
+    return max(0, int(plan.second_memory - problem.q_bytes(leaves.rows, leaves.blocks) - at_work))
+
+
 def _tilings(
     problem: TsqrProblem, plan: TsqrPlan, target: Target, machine: Machine
 ) -> Iterator[tuple[float, SecondPassPlan]]:

@@ -15,7 +15,7 @@ from daskblas.algorithms.tsqr import tasks
 from daskblas.algorithms.tsqr.from_r import WIDE, QrFromR, SvdFromR
 from daskblas.algorithms.tsqr.graph import LeafTask, TsqrGraph
 from daskblas.algorithms.tsqr.least_squares import LeastSquares
-from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan, kept_q_bytes
+from daskblas.algorithms.tsqr.plan import SecondPassPlan, TsqrPlan, kept_q_bytes, spare_bytes
 from daskblas.algorithms.tsqr.problem import TallQr
 from daskblas.algorithms.tsqr.tree import trees
 from daskblas.cluster.tags import EAGER, Tag, in_turn
@@ -201,6 +201,10 @@ class _TwoPasses:
         columns = slice(result.first, result.first + g.size_of(across))
         c = self.tsqr.coefficients(self._signed())
         leaves = [x.leaf if x.factored is None else x.factored for x in self.leaves]
+        early_lanes = 0
+        if self.leaves[0].factored is not None and sink.takes_parts and across and not result.transposed:
+            spare = spare_bytes(self.problem, self.plan, self.graph.machine)
+            early_lanes = min(tiles.write_lanes, spare // sink.target.buffer_bytes)
         for number, rows in enumerate(spans):
             if (needed := sink.still_needed((rows, *across)[::order])) is None:
                 continue
@@ -219,6 +223,9 @@ class _TwoPasses:
             priority, alone = in_turn(number, len(spans)), len(spans) == 1
             tag = Tag(priority, tiles.task_memory, cost, threads, recycles=True, work=work, alone=alone)
             tile = Tile((name, number), (rows, *across)[::order], write_lanes=tiles.write_lanes)
-            sink.add(
-                self.graph, tile, tag, tasks.long_tile, rows, result.transposed, len(result.shape), *pairs
-            )
+            if early_lanes:
+                [cuts], tile = g.clip(sink.target.grid[:1], (rows,)), tile._replace(early_lanes=early_lanes)
+                sink.add(self.graph, tile, tag, tasks.long_tile_in_parts, cuts, rows, *pairs)
+            else:
+                form = result.transposed, len(result.shape)
+                sink.add(self.graph, tile, tag, tasks.long_tile, rows, *form, *pairs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -347,26 +348,45 @@ def _blocks_of(
             yield rows, block, c
 
 
-def long_tile(
-    rows: range | None, transposed: bool, ndim: int, *given: tuple[TsqrLeaf | FactoredLeaf, Coefficients]
-) -> Matrix:
+_Given = tuple[TsqrLeaf | FactoredLeaf, Coefficients]
+
+
+def long_tile(rows: range | None, transposed: bool, ndim: int, *given: _Given) -> Matrix:
     """`rows` of Q·C, or all that the one leaf has; `transposed` or as a vector, if so asked."""
+    *_, (tile, _) = _multiplying(rows, transposed, given)
+    return tile[:, 0] if ndim == 1 else tile.T if transposed else tile
+
+
+def long_tile_in_parts(cuts: Edges, rows: range, *given: _Given) -> Iterator[tuple[g.Box, Matrix]]:
+    """The matrix of `long_tile`, as its rows become final. Parts end only on `cuts`."""
+    with closing(_multiplying(rows, False, given)) as progress:
+        for tile, part in g.final_parts(cuts, rows, progress):
+            yield (part, range(tile.shape[1])), tile[g.within((part,), (rows,))]
+
+
+def _multiplying(
+    rows: range | None, transposed: bool, given: Sequence[_Given]
+) -> Generator[tuple[Matrix, int], None, None]:
+    """Gives the tile again and again, with the number of its rows that are final."""
     leaves = [(x.leaf, c, x.node) if isinstance(x, FactoredLeaf) else (x, c, None) for x, c in given]
     first, q, columns = leaves[0][0], leaves[0][1].q, leaves[0][1].c.shape[1]
     rows, order = first.rows if rows is None else rows, -1 if transposed else 1
     tile = recycled((len(rows), columns)[::order], first.dtype).transpose((0, 1)[::order])
     work = 0 if q is not None and not q.v.size else flops(first.dtype, len(rows), first.columns, columns)
-    with holding(tile.nbytes), current_backend().working(work):
-        for leaf, coefficients, node in leaves if tile.size else ():
-            whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop
-            for span, block, c in _blocks_of(leaf, coefficients, whole, node):
-                wanted = range(max(span.start, rows.start), min(span.stop, rows.stop))
-                if wanted == span:
-                    block.times(c, tile[g.within((span,), (rows,))])
-                elif wanted:
-                    block.times(c, product := np.empty((len(span), columns), tile.dtype))
-                    tile[g.within((wanted,), (rows,))] = product[g.within((wanted,), (span,))]
-    return tile[:, 0] if ndim == 1 else tile.T if transposed else tile
+    with holding(tile.nbytes):
+        with current_backend().working(work):
+            for leaf, coefficients, node in leaves if tile.size else ():
+                whole = rows.start <= leaf.rows.start and leaf.rows.stop <= rows.stop
+                for span, block, c in _blocks_of(leaf, coefficients, whole, node):
+                    wanted = range(max(span.start, rows.start), min(span.stop, rows.stop))
+                    if wanted == span:
+                        block.times(c, tile[g.within((span,), (rows,))])
+                    elif wanted:
+                        block.times(c, product := np.empty((len(span), columns), tile.dtype))
+                        tile[g.within((wanted,), (rows,))] = product[g.within((wanted,), (span,))]
+                    if wanted:
+                        yield tile, wanted.stop - rows.start
+        yield tile, len(rows)
 
 
 def leaf_peaks(leaf: TsqrLeaf, given: Coefficients) -> tuple[Matrix, Matrix]:

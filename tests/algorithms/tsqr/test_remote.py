@@ -1,6 +1,7 @@
 """A matrix behind a link is read once, if its Q can wait in memory."""
 
 import pickle
+from unittest import mock
 
 import dask
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import daskblas
 from daskblas import linalg
 from daskblas.algorithms.tsqr import tasks
+from daskblas.storage.writer import Writer
 from tests.engine.test_resume import killed_at
 from tests.helpers import assert_same, assert_stable, budget, load, store, values, with_spectrum
 
@@ -70,3 +72,16 @@ def test_a_kept_q_can_move_to_another_worker(s3, s3_folder, tmp_path, monkeypatc
     q, r = linalg.qr(store(f"{s3_folder}/a", a, (1000, 20), storage_options=s3.options))
     assert "Q waits" in daskblas.to_zarr_many({tmp_path / "q": q, tmp_path / "r": r}).algorithm
     assert_stable(a, load(tmp_path / "q"), load(tmp_path / "r"))
+
+
+def test_rows_of_a_kept_q_are_stored_while_the_next_are_made(x, tmp_path):
+    parts, write_parts = [], Writer.write_parts
+
+    def writing(writer, given, *lanes):
+        write_parts(writer, (parts.append(part[0][0]) or part for part in given), *lanes)
+
+    with budget("20MB", 1), mock.patch.object(Writer, "write_parts", writing):
+        q, r = linalg.qr(x)
+        daskblas.to_zarr(q, tmp_path / "q", chunks=(700, 20))
+        assert_stable(HARD, load(tmp_path / "q"), r.compute())
+    assert len(parts) > 2 and sorted(row for rows in parts for row in rows) == list(range(8000))
