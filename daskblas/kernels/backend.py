@@ -23,7 +23,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from daskblas.core.meter import current_meter, phase
-from daskblas.kernels.buffers import recycled
+from daskblas.kernels.buffers import padded_length, recycled
 from daskblas.kernels.cpu import blas, chase, lapack, qr, secular, sparse, stencil, tridiagonal
 from daskblas.kernels.householder import BlockQr, Matrix
 
@@ -55,6 +55,10 @@ class Backend:
 
     def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
         return Buffer(np.empty(size, dtype))
+
+    def row_length(self, length: int, dtype: np.dtype[Any]) -> int:
+        """The elements to allocate for each row of a matrix that `gemm` adds to."""
+        return padded_length(length, dtype)
 
     def put(self, values: NDArray[Any]) -> Array:
         """`values` on the back end, for reading."""
@@ -94,6 +98,11 @@ class Backend:
     def syrk(self, c: Array, a: Array, alpha: complex = 1, hermitian: bool = False) -> None:
         """At least the lower triangle of c += alpha · a·aᵀ, or of a·aᴴ with a real alpha."""
         blas.syrk(c, a, alpha, hermitian)
+
+    def laswp(self, rows: Array, moved: NDArray[Any], spare: NDArray[Any]) -> None:
+        """rows[sorted(moved)] = rows[moved], for a contiguous matrix. `spare` is flat, and as large."""
+        taken = spare[: len(moved) * rows.shape[1]].reshape(len(moved), rows.shape[1])
+        rows[np.sort(moved)] = np.take(rows, moved, axis=0, out=taken, mode="clip")  # "raise" copies twice
 
     # Kernels on arrays of the host. A GPU may leave out any of these.
 

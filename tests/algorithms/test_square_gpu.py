@@ -1,4 +1,4 @@
-"""Cholesky in blocks that stay on the device."""
+"""Cholesky in blocks, and LU in columns, that stay on the device."""
 
 from unittest import mock
 
@@ -19,6 +19,7 @@ from daskblas.engine.tiles.plan import StepTimes
 from daskblas.kernels import triangles
 from daskblas.kernels.backend import HOST
 from daskblas.kernels.cpu import blas, lapack
+from daskblas.operands import reading
 from daskblas.operands.layouts import layout_of
 from daskblas.operands.tracing.surface import trace
 from tests.helpers import assert_same, budget, load, store, values
@@ -100,3 +101,34 @@ def test_a_large_card_is_used(n, count):
         trace(da.from_zarr(zarr.create_array({}, shape=(n, n), chunks=(2000, 2000), dtype="f8"))), "a"
     )
     assert len(plan_cholesky(a, StepTimes(machine, 8, 2, True)).blocks) - 1 == count
+
+
+@pytest.mark.parametrize("lower", [True, False])
+def test_the_device_evaluates_the_tiles_beside_the_diagonal(lower, fake_gpu, tmp_path, monkeypatch):
+    a, w, on_host, evaluate = definite(240).astype("f4"), 2 + np.arange(240) / 240, [], reading._evaluate
+    monkeypatch.setattr(reading, "_evaluate", lambda *args: on_host.append(args[2].size) or evaluate(*args))
+    x = store(tmp_path / "a", a, (12, 12))
+    with budget("400kB", 1), dask.config.set({"daskblas.device": "gpu"}):
+        factor = linalg.cholesky(x * w * w[:, None], lower)
+        fake_gpu.counts.clear()
+        plan, report = daskblas.explain(factor), daskblas.to_zarr(factor, tmp_path / "factor")
+    assert_same(load(tmp_path / "factor"), scipy.linalg.cholesky(a * w * w[:, None], lower))
+    assert sum(on_host) < 0.1 * a.size and fake_gpu.counts["bytes_in"] < 0.8 * a.nbytes
+    assert report.bytes_read == pytest.approx(plan.bytes_read, rel=0.05)
+    assert fake_gpu.peak <= 2 * 400_000
+
+
+@pytest.mark.parametrize("dtype", ["f8", "c8"])
+def test_a_column_of_lu_stays_on_the_device(dtype, fake_gpu, tmp_path):
+    a = values((240, 240), dtype)
+    x = store(tmp_path / "a", a, (20, 20))
+    with budget(memory := a.nbytes * 2 // 3, 1), dask.config.set({"daskblas.device": "gpu"}):
+        packed, pivots = linalg.lu_factor(x)
+        fake_gpu.counts.clear()
+        fake_gpu.peak = 0
+        report = daskblas.to_zarr_many({tmp_path / "lu": packed, tmp_path / "pivots": pivots})
+    wanted = scipy.linalg.lu_factor(a)
+    assert "tiles of 240 x 2" in report.algorithm and np.array_equal(load(tmp_path / "pivots"), wanted[1])
+    assert_same(load(tmp_path / "lu"), wanted[0], terms=2000)
+    # It comes back once after its eliminations, and its lower part once more, factored.
+    assert fake_gpu.counts["bytes_out"] <= 1.7 * a.nbytes and fake_gpu.peak <= 2 * memory

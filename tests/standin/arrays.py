@@ -91,6 +91,10 @@ def _in_place(function):
     return method
 
 
+def _lists_rows(index):
+    return isinstance(index, ndarray) and index.ndim == 1 and index.dtype.kind == "i"
+
+
 def _plain(index):
     parts = index if isinstance(index, tuple) else (index,)
     if not all(part is None or part is ... or isinstance(part, slice | int | np.integer) for part in parts):
@@ -155,10 +159,12 @@ class ndarray:
         return len(self._values)
 
     def __getitem__(self, index):
+        if _lists_rows(index):
+            return made(read(self)[read(index)])
         return self._derived(self._values[_plain(index)])
 
     def __setitem__(self, index, value):
-        written(self)[_plain(index)] = read(value)
+        written(self)[read(index) if _lists_rows(index) else _plain(index)] = read(value)
 
     def __int__(self):
         return int(self.get())

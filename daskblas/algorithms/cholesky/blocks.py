@@ -23,6 +23,7 @@ from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels import triangles
 from daskblas.kernels.backend import Array
 from daskblas.kernels.dispatch import current_backend
+from daskblas.operands.rings import ring_for
 from daskblas.storage.lanes import prefetched
 
 
@@ -64,12 +65,6 @@ def _factor_block(ctx: StepContext, a: InputMatrix, factor: TileMatrix, rows: ra
             else [j for j in cols[k - cols.start :] if rows != cols]
         )
 
-    def arriving() -> Iterator[np.ndarray]:
-        for i, j in own:
-            a.unchecked(ctx)(box := stored_box(factor, i, j), tile := np.empty(g.shape_of(box), ctx.dtype))
-            yield tile
-        yield from (ctx.tiles[factor.name(i, k)].whole() for k in range(cols.stop) for i in earlier(k))
-
     def subtract(i: int, left: Array, right: dict[int, Array]) -> None:
         """A[i, j] −= L[i, k]·L[j, k]ᴴ, for each j in `right`."""
         for j in (j for j in right if j <= i):
@@ -77,10 +72,12 @@ def _factor_block(ctx: StepContext, a: InputMatrix, factor: TileMatrix, rows: ra
             with backend.working(triangles.flops(ctx.dtype, tiles[i, j].size * x.shape[1])):
                 backend.gemm(tiles[i, j], x, y, -1)
 
+    arriving = (ctx.tiles[factor.name(i, k)].whole() for k in range(cols.stop) for i in earlier(k))
     nbytes = (4 + (len(own) + len(cols)) * (not backend.is_device)) * factor[0, 0].size * ctx.dtype.itemsize
-    with holding(nbytes), prefetched(arriving()) as on_host:
+    with holding(nbytes):
+        tiles = dict(_loaded(ctx, a, factor, own))
+    with holding(nbytes), prefetched(arriving) as on_host:
         stream = map(backend.put, on_host)
-        tiles = {ij: next(stream) for ij in own}
         norms = [_norm(ctx, a, factor, ij, tile) for ij, tile in tiles.items()]
         ctx.record_part(("norm", *own[0]), math.sqrt(2) * math.hypot(*norms))
         for _ in range(cols.start):
@@ -99,6 +96,26 @@ def _factor_block(ctx: StepContext, a: InputMatrix, factor: TileMatrix, rows: ra
                 ctx.write(factor[i, k], backend.get(tile))
                 if i not in cols:
                     del column[i]
+
+
+def _loaded(
+    ctx: StepContext, a: InputMatrix, factor: TileMatrix, own: list[tuple[int, int]]
+) -> Iterator[tuple[tuple[int, int], Array]]:
+    """The input's tiles on the back end, which evaluates all but the triangles on the diagonal."""
+    backend, boxes = current_backend(), {(i, j): stored_box(factor, i, j) for i, j in own}
+    ring = ring_for(a.operand, list(boxes.values()), ctx.dtype, 2, backend)
+
+    def read(box: g.Box) -> Array:
+        if box[0] != box[1]:
+            return ring.read(box, ctx.inputs, ctx.store.lanes)
+        a.unchecked(ctx)(box, triangle := np.empty(g.shape_of(box), ctx.dtype))
+        return triangle
+
+    with prefetched(map(read, boxes.values())) as arriving:
+        for i, j in own:
+            with backend.working(0):  # the copy must have ended before its buffer's next turn
+                tile = backend.put(next(arriving)) if i == j else next(arriving).copy()
+            yield (i, j), tile
 
 
 def _norm(ctx: StepContext, a: InputMatrix, factor: TileMatrix, index: tuple[int, int], tile: Array) -> float:

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -26,7 +25,7 @@ from daskblas.engine.tiles.plan import split_sum
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels import triangles
 from daskblas.kernels.buffers import padded_length, recycled
-from daskblas.kernels.reflectors import add_product
+from daskblas.kernels.dispatch import current_backend
 from daskblas.storage.journal import Name
 from daskblas.storage.lanes import prefetched
 
@@ -79,18 +78,18 @@ def _advance(ctx: StepContext, job: LuJob, j: int, part: range) -> None:
     """Take column j through the eliminations of `part`, and factor it if they are its last."""
     n, cols, first = job.cols[-1], job.column(j), job.cols[part.start]
     # Every step asks for the same size, so that it gets the memory of the one before.
-    width, [widest] = padded_length(len(cols), ctx.dtype), g.largest((job.cols,))
+    width, [widest] = current_backend().row_length(len(cols), ctx.dtype), g.largest((job.cols,))
     space, spare = recycled((2, n * max(width, padded_length(widest, ctx.dtype))), ctx.dtype)
     padded = _shaped(space, (n - first, width))
     with holding(2 * padded.nbytes):
         with phase("read"):
             start = ctx.tile_fill("sum", j) if first else given_rows(ctx, job, np.arange(n), (j,))
             start((range(first, n), cols), padded[:, : len(cols)])
-        with prefetched(_multipliers(ctx, part)) as multipliers:
-            for k in part:
-                rows = padded[job.cols[k] - first :]
-                _exchange(rows, ctx.vectors["moved", k], spare)
-                _eliminate(ctx, k, j, rows[:, : len(cols)], *next(multipliers), spare)
+        if part:
+            _eliminate(ctx, job, part, padded, len(cols), spare)
+        for k in part:
+            upper = padded[job.cols[k] - first : job.cols[k + 1] - first, : len(cols)]
+            ctx.write((FACTOR, k, j), finite(_compact(ctx, upper, spare)))
         rest = padded[job.cols[part.stop] - first :, : len(cols)]
         if part.stop < j:
             ctx.write(("sum", j), _compact(ctx, rest, spare))
@@ -114,30 +113,22 @@ def _compact(ctx: StepContext, values: NDArray[Any], spare: NDArray[Any]) -> NDA
     return copy
 
 
-def _exchange(rows: NDArray[Any], moved: NDArray[Any], spare: NDArray[Any]) -> None:
-    taken = _shaped(spare, (len(moved), rows.shape[1]))
-    rows[np.sort(moved)] = np.take(rows, moved, axis=0, out=taken, mode="clip")  # "raise" would copy twice
-
-
-def _multipliers(ctx: StepContext, part: range) -> Iterator[tuple[NDArray[Any], NDArray[Any]]]:
-    for k in part:
-        yield ctx.tiles[FACTOR, k, k].whole(), ctx.tiles["below", k].whole()
-
-
 def _eliminate(
-    ctx: StepContext,
-    k: int,
-    j: int,
-    rows: NDArray[Any],
-    diagonal: NDArray[Any],
-    below: NDArray[Any],
-    spare: NDArray[Any],
+    ctx: StepContext, job: LuJob, part: range, padded: NDArray[Any], width: int, spare: NDArray[Any]
 ) -> None:
-    upper, lower = rows[: len(diagonal)], rows[len(diagonal) :]
-    with holding(2 * (diagonal.nbytes + below.nbytes)):  # the next ones are on their way
-        triangles.trsm(upper, diagonal, left=True, lower=True, unit=True)
-        ctx.write((FACTOR, k, j), finite(_compact(ctx, upper, spare)))
-        add_product(lower, below, upper, -1)
+    """The column stays on the back end, while the earlier ones stream past."""
+    backend, first = current_backend(), job.cols[part.start]
+    stored = ((ctx.tiles[FACTOR, k, k].whole(), ctx.tiles["below", k].whole()) for k in part)
+    with prefetched(stored) as multipliers, backend.resident(padded) as column:
+        for k in part:
+            (diagonal, below), rows = next(multipliers), column[job.cols[k] - first :]
+            upper, lower = rows[: len(diagonal), :width], rows[len(diagonal) :, :width]
+            with holding(2 * (diagonal.nbytes + below.nbytes)):  # the next ones are on their way
+                backend.laswp(rows, ctx.vectors["moved", k], spare)
+                triangles.trsm(upper, diagonal, left=True, lower=True, unit=True)
+                with backend.working(triangles.flops(ctx.dtype, lower.size * len(upper))):
+                    backend.gemm(lower, backend.put(below), upper.T, -1)
+            del diagonal, below
 
 
 def _sort(ctx: StepContext, job: LuJob, k: int, name: Name, later: range) -> None:

@@ -14,7 +14,6 @@ from daskblas.engine.tiles.dag import Read, TileDag, Written
 from daskblas.engine.tiles.matrix import TileGroup, TileMatrix
 from daskblas.engine.tiles.store import StepContext
 from daskblas.kernels.backend import HOST, Array
-from daskblas.kernels.buffers import padded_length
 from daskblas.kernels.dispatch import current_backend
 from daskblas.storage.journal import Name
 
@@ -87,7 +86,7 @@ def _transform(
 ) -> None:
     columns = range(out.grid[1][block.start], out.grid[1][block.stop])
     box = range(out.shape[0]), columns
-    width = len(columns) if current_backend().is_device else padded_length(len(columns), ctx.dtype)
+    width = current_backend().row_length(len(columns), ctx.dtype)
     x = np.zeros((out.shape[0], width), ctx.dtype)[:, : len(columns)]
     places = {(i, j): g.within(out.box(i, j), box) for i in out.rows for j in block}
     with holding(x.nbytes):

@@ -121,6 +121,9 @@ class Cuda(Backend):
     def buffer(self, size: int, dtype: np.dtype[Any]) -> Buffer:
         return _PinnedBuffer(self.cupy, self._pinned, size, dtype)
 
+    def row_length(self, length: int, dtype: np.dtype[Any]) -> int:
+        return length
+
     def put(self, values: NDArray[Any]) -> Array:
         return on_device(values)
 
@@ -201,6 +204,10 @@ class Cuda(Backend):
             product = self._cublas.gemm("N", "T", a[start:stop], conjugate[:stop], alpha=alpha)
             c[start:stop, :stop] += product
             del product
+
+    def laswp(self, rows: Array, moved: NDArray[Any], spare: NDArray[Any]) -> None:
+        if len(moved):
+            rows[self.put(np.sort(moved))] = rows[self.put(moved)]
 
     potrf = or_on_host(lapack.potrf)
     trsm = or_on_host(lapack.trsm)
