@@ -214,13 +214,20 @@ def test_a_lasting_fault_is_named_and_the_rerun_resumes(s3, s3_folder, proxy):
     a, out = A[:96, :96], f"{s3_folder}/c"
     store(f"{s3_folder}/a", a, (32, 32), storage_options=s3.options)
     x = daskblas.from_zarr(f"{s3_folder}/a", storage_options=proxy.options)
+    written = {}
+
+    def at_one_read(method, path):
+        return "reset" if method == "GET" and path.endswith("a/c/2/0") else None
+
+    def at_the_last_write(method, path):
+        """Dask's threads take the tiles in any order."""
+        is_chunk = method == "PUT" and "/c/c/" in path
+        return 507 if is_chunk and written.setdefault(path, len(written)) == 8 else None
+
     with budget("70kB"):
-        for method, key, fault in [("GET", "a/c/2/0", "reset"), ("PUT", "c/c/2/2", 507)]:
-            proxy.fault = lambda *request, m=method, k=key, f=fault: (
-                f if request[0] == m and request[1].endswith(k) else None
-            )
+        for proxy.fault, key in [(at_one_read, "a/c/2/0"), (at_the_last_write, r"c/c/\d/\d")]:
             with pytest.raises(StoreError, match=rf"cannot (read|write) s3://.*/{key}"):
-                daskblas.to_zarr(daskblas.matmul(x, x), out, storage_options=proxy.options)
+                daskblas.to_zarr(daskblas.matmul(x, x), out, storage_options=proxy.options, overwrite=True)
         proxy.fault = lambda method, path: None
         assert daskblas.to_zarr(daskblas.matmul(x, x), out, storage_options=proxy.options).tiles_skipped > 0
     assert_same(load(out, storage_options=s3.options), a @ a)
