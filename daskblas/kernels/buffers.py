@@ -21,7 +21,8 @@ from numpy.typing import NDArray
 
 KERNEL_ROWS = 512
 """Kernels that cannot accumulate in place make their temporary products for this many rows at a time."""
-_SMALLEST = 2**22
+_SMALLEST = 2**17
+_SMALLEST_LARGE = 2**22  # smaller buffers have their own pool, so that they drive out no large ones
 _SECONDS_KEPT = 1.5
 
 _pools: list[Pool] = []
@@ -62,14 +63,20 @@ class Pool(deque[NDArray[np.uint8]]):
             self.append(memory)
 
 
-_spare = Pool(lambda nbytes: np.empty(nbytes, np.uint8))
+def _allocate_large(nbytes: int) -> NDArray[np.uint8]:
+    _small.clear()
+    return np.empty(nbytes, np.uint8)
+
+
+_small, _spare = Pool(lambda nbytes: np.empty(nbytes, np.uint8)), Pool(_allocate_large)
 
 
 def recycled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     """As `numpy.empty`. The memory is used again once the array and all its views are gone."""
-    if math.prod(shape) * dtype.itemsize < _SMALLEST or dtype.kind not in "biufc":
+    nbytes = (size := math.prod(shape)) * dtype.itemsize
+    if nbytes < _SMALLEST or dtype.kind not in "biufc":
         return np.empty(shape, dtype)
-    return _spare.empty(math.prod(shape), dtype).reshape(shape)
+    return (_small if nbytes < _SMALLEST_LARGE else _spare).empty(size, dtype).reshape(shape)
 
 
 def keep_spare_buffers() -> None:

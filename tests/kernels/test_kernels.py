@@ -91,3 +91,12 @@ def test_a_buffer_is_used_again_only_when_its_last_view_is_gone():
     assert (recycled(shape, dtype) == 7).all()
     recycled((2048, 1024), dtype)
     assert [len(memory) for memory in buffers._spare] == [2**24]
+
+
+def test_small_buffers_are_recycled_beside_large_ones():
+    dtype = np.dtype("f8")
+    recycled((1024, 1024), dtype)[...] = 7
+    recycled((256, 256), dtype)[...] = 8
+    assert (recycled((256, 256), dtype) == 8).all() and (recycled((1024, 1024), dtype) == 7).all()
+    recycled((1100, 1024), dtype)
+    assert not buffers._small

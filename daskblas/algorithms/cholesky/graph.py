@@ -54,11 +54,17 @@ class Cholesky(SquareStage):
         # The next diagonal tile goes before the rest of this column.
         turn = ((j - 1) * count + j + 0.5 if i == j > 0 else j * count + i) / count**2
         total: Read = self.a.region(tasks.stored_box(factor, i, j))
-        for link, part in enumerate(split_sum(j, dag.plan.lookahead or (1,) * (i == j))):
+        # The longest sum comes last, when there is nothing left to run beside it, unless most is done early.
+        is_longest = i > j == count - 2 and not (dag.plan.lookahead or dag.plan.held_bytes)
+        lookahead = (2,) if is_longest else dag.plan.lookahead or (1,) * (i == j)
+        for link, part in enumerate(split_sum(j, lookahead)):
             rows = {k: factor[k, part] for k in {i, j}}  # notes are named by the set's order
             work = rows[i].size * ((out.shape[1] + 1) / 2 if i == j else out.shape[1])
             step, reads, total = tasks.update, [total, *rows.values()], TileRef(("sum", i, j), out.shape)
             if part.stop == j:
                 step, reads, total, work = task, [*reads, *also], out, work + terms
             call = step.__name__, step, self.a, factor, i, j, part
-            dag.add(*call, reads=reads, writes=[total], terms=work, index=(i, j, link), turn=turn)
+            when = (j - 1) / count if is_longest and part.stop < j else turn
+            dag.add(
+                *call, reads=reads, writes=[total], terms=work, index=(i, j, link), turn=when, recycles=True
+            )

@@ -15,11 +15,13 @@ from daskblas.algorithms.gemm.update import updated
 from daskblas.core import grid as g
 from daskblas.core.meter import holding
 from daskblas.engine.tiles.inputs import InputMatrix
-from daskblas.engine.tiles.matrix import TileMatrix
+from daskblas.engine.tiles.matrix import TileMatrix, TileRef
 from daskblas.engine.tiles.store import StepContext
 from daskblas.errors import LinAlgError
 from daskblas.kernels import triangles
+from daskblas.kernels.buffers import recycled
 from daskblas.kernels.householder import Matrix
+from daskblas.storage.journal import Name
 from daskblas.storage.lanes import prefetched
 
 
@@ -53,7 +55,7 @@ def _summed(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int
         return sum_from(start)
 
     def arriving() -> Iterator[Matrix]:
-        given(box, tile := np.empty(g.shape_of(box), ctx.dtype))
+        given(box, tile := recycled(g.shape_of(box), ctx.dtype))
         yield tile
 
     # A[i, j] crosses a link while the products are summed.
@@ -63,10 +65,18 @@ def _summed(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int
     return total
 
 
+def _write(ctx: StepContext, name: TileRef | Name, tile: Matrix) -> None:
+    """The store would make its copy in C order in fresh memory."""
+    if not tile.flags.c_contiguous:
+        np.copyto(copy := recycled(tile.shape, tile.dtype), tile)
+        tile = copy
+    ctx.write(name, tile)
+
+
 def update(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> None:
     tile = _summed(ctx, a, factor, i, j, part)
     with holding(tile.nbytes):
-        ctx.write(("sum", i, j), tile)
+        _write(ctx, ("sum", i, j), tile)
 
 
 def potrf(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> None:
@@ -75,12 +85,12 @@ def potrf(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, 
         lower = tile.T if factor.transposed and j == 0 else tile
         if minor := triangles.potrf(lower):
             raise not_definite(a, factor.grid[0][j] + minor)
-        ctx.write(factor[j, j], lower.T if factor.transposed else lower)
+        _write(ctx, factor[j, j], lower.T if factor.transposed else lower)
 
 
 def trsm(ctx: StepContext, a: InputMatrix, factor: TileMatrix, i: int, j: int, part: range) -> None:
     tile, upper = _summed(ctx, a, factor, i, j, part), factor.transposed
-    diagonal = ctx.read(factor.name(j, j))
+    diagonal = ctx.lend(factor.name(j, j))
     with holding(tile.nbytes + diagonal.nbytes):
-        triangles.trsm(tile, np.conjugate(diagonal, out=diagonal).T, left=upper, lower=upper)
-        ctx.write(factor[i, j], tile)
+        triangles.trsm(tile, diagonal.conj().T, left=upper, lower=upper)
+        _write(ctx, factor[i, j], tile)

@@ -18,7 +18,7 @@ from daskblas.core.grid import Box, Edges, Grid
 from daskblas.core.meter import holding, phase
 from daskblas.engine.graph import held_bytes
 from daskblas.kernels.backend import Array, Backend
-from daskblas.kernels.buffers import drop_spare_buffers, padded_length, recycled
+from daskblas.kernels.buffers import drop_spare_buffers, recycled
 from daskblas.kernels.gemm import GemmKernel, mirror_lower
 from daskblas.operands.expression import Operand
 from daskblas.operands.reading import read
@@ -86,12 +86,10 @@ def _summing(
     (batch, rows, cols), dtype = map(g.size_of, (tile.batch, tile.rows, tile.cols)), job.kernel.tile_dtype
     backend, add_c = job.kernel.backend(), add_c and job.c is not None
     cols *= job.kernel.planes
-    if backend.is_device:  # it is filled before it is read
-        total = recycled((batch, rows, cols), dtype)
-    else:
-        if job.recycles:
-            drop_spare_buffers()
-        total = np.zeros((batch, rows, padded_length(cols, dtype)), dtype)[..., :cols]
+    if job.recycles and not backend.is_device:
+        drop_spare_buffers()
+    allocate = recycled if backend.is_device or add_c else np.zeros  # those fill it before it is read
+    total = allocate((batch, rows, backend.row_length(cols, dtype)), dtype)[..., :cols]
     if so_far is not None:
         total[...] = so_far
     with holding(total.nbytes * (1 if so_far is None else 2) + held_bytes(inputs)):

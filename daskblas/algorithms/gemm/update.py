@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import itertools
 
-import numpy as np
-
 from daskblas.algorithms.gemm.tasks import GemmJob, TileSpec, multiply
 from daskblas.core import grid as g
 from daskblas.core.meter import phase
 from daskblas.engine.tiles.dag import TileDag
 from daskblas.engine.tiles.matrix import ZERO, TileMatrix
 from daskblas.engine.tiles.store import Fill, StepContext
+from daskblas.kernels.buffers import recycled
 from daskblas.kernels.gemm import GemmKernel
 from daskblas.kernels.householder import Matrix
 from daskblas.operands.expression import Operand
@@ -34,7 +33,7 @@ def updated(
     """
     rows, cols = box
     if start and len(panels) < 2:
-        total = np.empty(g.shape_of(box), ctx.dtype)
+        total = recycled(g.shape_of(box), ctx.dtype)
         with phase("read"):
             start(box, total)
         return total

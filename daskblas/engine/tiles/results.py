@@ -28,6 +28,7 @@ from daskblas.engine.tiles.matrix import RESULT, ZERO, TileMatrix
 from daskblas.engine.tiles.plan import ROW_BYTES
 from daskblas.engine.tiles.store import StepContext, StepOutput, TileStore
 from daskblas.errors import BudgetError
+from daskblas.kernels.buffers import recycled
 from daskblas.operands.arguments import Chunks
 from daskblas.operands.expression import Operand
 from daskblas.operands.source import Namer
@@ -137,7 +138,13 @@ class StageResult:
                 cost = sum((stored.cost(g.outline(part)) for part in parts), Cost())
                 # Dask would give them all to the worker that finished the stage.
                 affinity = None if done.held_bytes else i % machine.slots / machine.slots
-                tag = Tag(in_turn(i, count), plan.task_memory + reserved, cost, affinity=affinity)
+                tag = Tag(
+                    in_turn(i, count),
+                    plan.task_memory + reserved,
+                    cost,
+                    recycles=sink.takes_parts,
+                    affinity=affinity,
+                )
                 part = Tile((name, i), box, write_lanes=plan.write_lanes, may_be_chunk=True)
                 args = done.store, done.matrix, self.view, box, self.dtype, done.ref
                 sink.add(graph, part, tag, _extract, *args)
@@ -160,7 +167,7 @@ def _extract(
 ) -> NDArray[Any]:
     if isinstance(view, MatrixView) and not view.reads(matrix, box):  # the other triangle
         return np.zeros(g.shape_of(box), dtype)  # which touches no memory
-    ctx, out = StepContext(store, {}, [done]), np.empty(g.shape_of(box), dtype)
+    ctx, out = StepContext(store, {}, [done]), recycled(g.shape_of(box), dtype)
     with holding(ctx.nbytes + out.nbytes), phase("read"), store.reading():
         if isinstance(view, MatrixView):
             view.fill(ctx, matrix, box, out)
