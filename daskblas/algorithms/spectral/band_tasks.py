@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import itertools
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -112,6 +113,7 @@ class _Pass:
         self._backend, self._space = current_backend(), np.empty(job.side**2, ctx.dtype)
         stack.enter_context(holding(2 * self._space.nbytes))
         self._there: dict[Any, Array] = {}
+        self._places = cache(job.places)
         self.sums: dict[int, Matrix] = {}
         """By tile, the transpose of Y. BLAS is quicker with a result that is wide."""
         self.strips: dict[int, Matrix] = {}
@@ -160,7 +162,7 @@ class _Pass:
         if (name := self._job.name(word, h, i % self._job.classes)) not in self._there:
             self._there[name] = self._backend.put(piece := self._ctx.lend(name))
             self._stack.enter_context(holding(piece.nbytes))
-        return self._there[name][self._job.places(rows, i % self._job.classes)[i]]
+        return self._there[name][self._places(rows, i % self._job.classes)[i]]
 
     def _sum(self, i: int) -> Array:
         if i not in self.sums:

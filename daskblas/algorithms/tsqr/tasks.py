@@ -221,7 +221,9 @@ def _clear_or_refuse(
 
 
 def _lost_in(r: Matrix) -> Matrix:
-    return np.asarray(np.isnan(r[:1]).any(0))
+    """The columns whose first entry is NaN. `r` may be `_packed`."""
+    first_row = r[:1] if r.ndim == 2 else r[None, np.arange(math.isqrt(2 * len(r))).cumsum()]
+    return np.asarray(np.isnan(first_row).any(0))
 
 
 def _marked(r: Matrix, lost: Matrix) -> Matrix:
@@ -278,7 +280,7 @@ def _stacked(addresses: Sequence[int], children: Sequence[RFactor], with_q: bool
 
 def join(addresses: Sequence[int], *children: RFactor) -> RFactor:
     with phase("kernel"):
-        lost = np.any([_lost_in(_unpacked(child.r)) for child in children], 0)
+        lost = np.any([_lost_in(child.r) for child in children], 0)
         if lost.any():
             children = tuple(child._replace(r=np.where(lost, 0, _unpacked(child.r))) for child in children)
         r = _r_of(_stacked(addresses, children, with_q=False))
